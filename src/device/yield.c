@@ -2,7 +2,6 @@
 
 #include <errno.h>
 #include <limits.h>
-#include <linux/futex.h>
 #include <sched.h>
 
 #include "device/background.h"
@@ -37,7 +36,7 @@ static bool nap(uint64_t start, const _Atomic uint32_t *completions)
     someone_naps = true;
     background_listen();
     if (!*completions)
-        syscall(SYS_futex, &someone_naps, FUTEX_WAIT_PRIVATE, true, &length);
+        sys_futex_wait(&someone_naps, true, &length);
     errno = saved_errno;
     return clock_now() < start + TIME_SLICE;
 }
@@ -45,7 +44,7 @@ static bool nap(uint64_t start, const _Atomic uint32_t *completions)
 void yield_end_naps(void)
 {
     if (atomic_load_explicit(&someone_naps, memory_order_relaxed) && atomic_exchange(&someone_naps, false))
-        syscall(SYS_futex, &someone_naps, FUTEX_WAKE_PRIVATE, INT_MAX);
+        sys_futex_wake(&someone_naps, INT_MAX);
 }
 
 static void yield(uint64_t now)

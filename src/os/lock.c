@@ -1,9 +1,8 @@
 #include "os/lock.h"
 
 #include <errno.h>
-#include <linux/futex.h>
-#include <sys/syscall.h>
-#include <unistd.h>
+
+#include "os/sys.h"
 
 /* Most holders are running on another core, and are done sooner than a sleep would begin. */
 enum { SPINS = 1000 };
@@ -17,14 +16,12 @@ bool lock_take_until(struct lock *lock, const struct timespec *limit)
     int saved_errno = errno;
     bool late = false;
     while (!late && atomic_exchange(&lock->state, LOCK_AWAITED) != LOCK_FREE)
-        late = syscall(SYS_futex, &lock->state, FUTEX_WAIT_BITSET_PRIVATE | FUTEX_CLOCK_REALTIME, LOCK_AWAITED, limit,
-                       NULL, FUTEX_BITSET_MATCH_ANY) &&
-               errno == ETIMEDOUT;
+        late = sys_futex_wait_until(&lock->state, LOCK_AWAITED, limit) && errno == ETIMEDOUT;
     errno = saved_errno;
     return !late;
 }
 
 void lock_wake(struct lock *lock)
 {
-    syscall(SYS_futex, &lock->state, FUTEX_WAKE_PRIVATE, 1);
+    sys_futex_wake(&lock->state, 1);
 }

@@ -4,6 +4,7 @@
  */
 #pragma once
 
+#include <linux/futex.h>
 #include <poll.h>
 #include <signal.h>
 #include <stdint.h>
@@ -45,6 +46,24 @@ static inline ssize_t sys_recvmsg(int fd, struct msghdr *message, int flags)
 static inline int sys_ppoll(struct pollfd *fds, nfds_t count, struct timespec *timeout)
 {
     return (int)syscall(SYS_ppoll, fds, count, timeout, NULL, 0);
+}
+
+/* Sleeps while `word` holds `value`, for at most `length`. */
+static inline int sys_futex_wait(_Atomic uint32_t *word, uint32_t value, const struct timespec *length)
+{
+    return (int)syscall(SYS_futex, word, FUTEX_WAIT_PRIVATE, value, length);
+}
+
+/* The same until a real time, or for ever if `limit` is NULL. */
+static inline int sys_futex_wait_until(_Atomic uint32_t *word, uint32_t value, const struct timespec *limit)
+{
+    return (int)syscall(SYS_futex, word, FUTEX_WAIT_BITSET_PRIVATE | FUTEX_CLOCK_REALTIME, value, limit, NULL,
+                        FUTEX_BITSET_MATCH_ANY);
+}
+
+static inline void sys_futex_wake(_Atomic uint32_t *word, int sleepers)
+{
+    syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, sleepers);
 }
 
 /* Unpredictable bits, for keys and numbers that must be hard to guess. */

@@ -250,10 +250,10 @@ static bool take_segment_data(struct qp *qp, struct sink *sink, struct segment *
     uint32_t first = data->psn - segment->flow_psn;
 
     /* A later transfer's error is met again when its turn comes. */
-    bool is_early = segment->transfer != sink->oldest;
-    if (is_early && !(has_right_length(qp, segment, data) && can_keep_early(qp, sink)))
+    bool is_early = segment->transfer != sink->oldest, fits = has_right_length(qp, segment, data);
+    if (is_early && !(fits && can_keep_early(qp, sink)))
         return true;
-    if (!has_right_length(qp, segment, data)) {
+    if (!fits) {
         refuse_length(qp, transfer, data);
         return false;
     }
