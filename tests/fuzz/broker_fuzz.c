@@ -1,44 +1,29 @@
 /*
  * The broker's code in this process, with the input as its clients: requests, descriptors, datagrams and hang-ups. It
- * binds and sends to what the input names, so it runs only in a network namespace of its own, which has nothing but lo.
+ * binds and sends to what the input names, so it runs only in a network namespace of its own.
  * Once its clients have gone it must hold nothing.
  *
  * System calls take most of the time, so a step seldom ends a connection, and most datagrams go straight to the router.
  */
-#include <net/if.h>
-#include <sched.h>
-#include <sys/ioctl.h>
-
 #include "broker/client.h"
 #include "broker/estate.h"
 #include "broker/group.h"
 #include "broker/router.h"
 #include "broker/slots.h"
 #include "input.h"
+#include "isolate.h"
 #include "os/clock.h"
 #include "os/descriptor.h"
 #include "os/local.h"
 #include "os/settings.h"
 #include "os/sys.h"
 
-enum { CLIENTS = 3, MAX_STEPS = 60, SKIPPED = 77 };
+enum { CLIENTS = 3, MAX_STEPS = 60 };
 
 static struct far_end {
     int connection, channel, park, claim;
     uint32_t slot;
 } clients[CLIENTS];
-
-/* Before libFuzzer starts a thread, after which a user namespace could not be made. */
-__attribute__((constructor)) static void isolate(void)
-{
-    if (unshare(CLONE_NEWNET) && unshare(CLONE_NEWUSER | CLONE_NEWNET)) {
-        perror("cannot make a network namespace");
-        exit(SKIPPED);
-    }
-    int fd = socket(AF_INET, SOCK_DGRAM, 0);
-    REQUIRE(ioctl(fd, SIOCSIFFLAGS, &(struct ifreq){.ifr_name = "lo", .ifr_flags = IFF_UP}) == 0);
-    close(fd);
-}
 
 static struct gid take_address(void)
 {
