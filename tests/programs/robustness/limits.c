@@ -112,6 +112,27 @@ CASE(the_deepest_queues_hold_that_many_requests_and_no_more)
             EXPECT_COMPLETION(end->cq, i, IBV_WC_SUCCESS);
 }
 
+CASE(the_largest_cq_holds_that_many_completions_and_no_more)
+{
+    int count = device_limits().max_cqe;
+    struct end end = {.cq = cq_new(count), .mr = region_new(adapter.pd, REGION_SIZE, FULL_ACCESS)};
+    struct ibv_wc completion;
+
+    CHECK_REFUSED(ibv_create_cq(adapter.context, count + 1, NULL, NULL, 0), EINVAL);
+    end.qp = qp_new(adapter.pd, IBV_QPT_RC, end.cq, 1);
+    qp_raise(end.qp, end_aim(&end, &end), IBV_QPS_INIT);
+    qp_move(end.qp, IBV_QPS_ERR);
+    for (int i = 0; i < count; i++)
+        CHECK_OK(end_receive(&end, i, 1));
+    for (int i = 0; i < count; i++) {
+        CHECK_EQUAL(ibv_poll_cq(end.cq, 1, &completion), 1);
+        CHECK_EQUAL(completion.wr_id, i);
+    }
+    for (int i = 0; i <= count; i++)
+        CHECK_OK(end_receive(&end, i, 1));
+    CHECK(EXPECT_EVENT(IBV_EVENT_CQ_ERR).element.cq == end.cq);
+}
+
 /* ibv_query_device has no field for it. */
 enum { MAX_INLINE = 1024 };
 
