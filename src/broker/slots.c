@@ -31,11 +31,14 @@ static int claim_name(unsigned slot)
     return local_listen(settings()->port, name);
 }
 
-/* Takes the result of an attempt to claim a name. */
+/*
+ * Takes the result of an attempt to claim a name. One that failed because clients have all our descriptors shows
+ * nobody to be dead. Without clients that shortage would never end.
+ */
 static bool was_held(int claim)
 {
     descriptor_close(claim);
-    return claim < 0 && errno == EADDRINUSE;
+    return claim < 0 && (errno == EADDRINUSE || clients_any());
 }
 
 static bool name_is_held(unsigned slot)

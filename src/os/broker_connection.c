@@ -48,6 +48,11 @@ static int await_reply(int connection, struct broker_message *message, int *pass
             return passed && fd < 0 ? EMFILE : 0;
         }
         descriptor_close(fd);
+        if (current && (reply.error == EMFILE || reply.error == ETOOMANYREFS))
+            log_print(
+                LOG_ERROR,
+                "the broker of port %u is out of descriptors; it has the hard ulimit -n of the program that started it",
+                settings()->port);
         if (current || !understood)
             return understood ? reply.error : EPROTO;
     }

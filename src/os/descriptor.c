@@ -8,7 +8,7 @@
 #include "os/sys.h"
 #include "wire/util.h"
 
-enum { PREFERRED_FLOOR = 512, DESCRIPTOR_LIMIT = 1 << 20 };
+enum { LOWEST = STDERR_FILENO + 1, PREFERRED_FLOOR = 512, DESCRIPTOR_LIMIT = 1 << 20 };
 
 /* One bit a descriptor. Pages that are never written cost nothing. */
 static _Atomic uint64_t ours[DESCRIPTOR_LIMIT / 64];
@@ -24,13 +24,11 @@ static int duplicate_upwards(int fd)
 {
     struct rlimit limit = {.rlim_cur = RLIM_INFINITY};
     getrlimit(RLIMIT_NOFILE, &limit);
-    for (rlim_t floor = MIN(limit.rlim_cur / 2, PREFERRED_FLOOR); floor > STDERR_FILENO; floor /= 2) {
-        int copy = (int)syscall(SYS_fcntl, fd, F_DUPFD_CLOEXEC, floor);
-        if (copy >= 0 || errno != EMFILE)
+    for (rlim_t floor = MIN(limit.rlim_cur / 2, PREFERRED_FLOOR);; floor /= 2) {
+        int copy = (int)syscall(SYS_fcntl, fd, F_DUPFD_CLOEXEC, MAX(floor, LOWEST));
+        if (copy >= 0 || errno != EMFILE || floor <= LOWEST)
             return copy;
     }
-    errno = EMFILE;
-    return -1;
 }
 
 int descriptor_adopt(int fd)

@@ -2,6 +2,7 @@
  * connections CASE                        one of the checks in connections/cases.c
  * connections serve ADDRESS PORT          accepts until killed, unless the private data says "reject"
  * connections ignore ADDRESS PORT         listens until killed, and reads no event
+ * connections hoard ADDRESS 0             binds free ports until that fails, and keeps them until killed
  * connections hold|reject ADDRESS PORT    connects once, and waits to be disconnected or rejected
  * connections cycle ADDRESS PORT COUNT    connects and disconnects
  *
@@ -51,6 +52,15 @@ static void ignore(struct rdma_event_channel *channel, const char *address, int 
         pause();
 }
 
+static void hoard(struct rdma_event_channel *channel, const char *address)
+{
+    while (rdma_bind_addr(id_new(channel, RDMA_PS_TCP), address_of(address, 0)) == 0)
+        continue;
+    printf("refused: %m\n");
+    for (;;)
+        pause();
+}
+
 static void run_client(struct rdma_event_channel *channel, const char *mode, const char *address, int port)
 {
     struct rdma_cm_id *id = id_new(channel, RDMA_PS_TCP);
@@ -81,6 +91,8 @@ int main(int argc, char **argv)
         serve(channel, argv[2], atoi(argv[3]));
     if (strcmp(argv[1], "ignore") == 0)
         ignore(channel, argv[2], atoi(argv[3]));
+    if (strcmp(argv[1], "hoard") == 0)
+        hoard(channel, argv[2]);
     for (int count = argc > 4 ? atoi(argv[4]) : 1; count > 0; count--)
         run_client(channel, argv[1], argv[2], atoi(argv[3]));
     rdma_destroy_event_channel(channel);

@@ -1,5 +1,6 @@
 """The broker: how it comes and goes, and what happens when it is killed, imitated or flooded."""
 import contextlib
+import errno
 import os
 import random
 import re
@@ -19,6 +20,9 @@ from harness.cm import connection_request, start_held_connection, start_server
 from harness.host import has_other_users
 
 NAME = "\0uroce/4791/broker"
+# Linux counts a user's descriptors in flight on the whole machine against the sender's limit, so a test with a low
+# limit needs a user that no other test has.
+LONE_USER = 60000
 needs_two_users = pytest.mark.skipif(not has_other_users(), reason="this user namespace has one user")
 
 
@@ -79,13 +83,63 @@ def test_slots_take_turns_among_a_few(host):
 
 
 def test_every_slot_works_under_a_low_descriptor_limit_and_survives_the_broker(host):
-    members = [start_member(host, "prlimit --nofile=1024") for _ in range(254)]
+    members = [start_member(host, "prlimit --nofile=1024", user=LONE_USER) for _ in range(254)]
     assert sorted(map(slot_of, members)) == list(range(1, 255))
-    assert "254 processes" in refusal(host)
+    assert "254 processes" in refusal(host, user=LONE_USER)
     kill_broker(host)
-    assert "254 processes" in refusal(host)
+    assert "254 processes" in refusal(host, user=LONE_USER)
     for member in members:
         release(member)
+
+
+@needs_two_users
+@pytest.mark.parametrize("limit", [30, 31, 32])
+def test_broker_that_runs_out_of_descriptors_says_so_and_goes_on(host, limit):
+    """Each limit stops a different step of joining."""
+    user = LONE_USER + limit
+    server = host.start(f"prlimit --nofile={limit} connections serve 127.0.0.1 7000", user=user)
+    server.wait_for("listening")
+    held = host.start("connections hold 127.0.0.1 7000", user=user)
+    held.wait_for("ESTABLISHED")
+    before, members = brokers(host), []
+    for _ in range(limit):
+        member = start_member(host, user=user)
+        member.wait_for("^slot|^uroce:")
+        if member.stderr:
+            break
+        members.append(member)
+    assert members and "broker of port 4791 is out of descriptors" in member.stderr
+    member.popen.stdin.close()
+    member.finish(status=None)
+
+    for member in members:
+        release(member)
+    assert "ESTABLISHED" in host.run("connections cycle 127.0.0.1 7000", user=user).stdout
+    assert held.status is None and brokers(host) == before
+    server.kill()
+    assert "DISCONNECTED" in held.finish().stdout
+
+
+def test_broker_that_runs_out_of_memory_refuses_ports_and_goes_on(host):
+    server = start_server(host)
+    held = start_held_connection(host, "127.0.0.1")
+    [broker] = brokers(host)
+    used = int(status_of(broker)["VmData"].split()[0]) * 1024
+    host.run(f"prlimit --pid {broker} --data={used}", device=False)
+    hoarder = host.start("connections hoard 127.0.0.1 0")
+    assert hoarder.wait_for("refused: (.*)\n")[1] == os.strerror(errno.ENOMEM)
+    server.kill()
+    assert "DISCONNECTED" in held.finish().stdout
+    hoarder.kill()
+    start_server(host)
+    assert "ESTABLISHED" in host.run("connections cycle 127.0.0.1 7000").stdout
+    assert brokers(host) == [broker]
+
+
+def test_broker_that_cannot_be_started_is_explained(host):
+    process = host.run("refuse clone member", status=None)
+    assert process.status == 1 and re.search("cannot start the broker.*not permitted", process.stderr)
+    host.run("member")
 
 
 def test_killed_broker_is_replaced_and_forgets_nothing(veth):
