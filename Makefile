@@ -5,6 +5,7 @@ CMAKE_FLAGS ?=
 PYTEST_FLAGS ?=
 FUZZ_SECONDS ?= 600
 SOAK_SECONDS ?= 1800
+STRESS_RUNS ?= 10
 TSAN_SECONDS ?= 60
 BENCH_FLAGS ?=
 JOBS ?= $(shell nproc)
@@ -12,7 +13,7 @@ MAKEFLAGS += --no-print-directory
 
 build = cmake -S . -B $(BUILD) --log-level=WARNING $(1) $(CMAKE_FLAGS) && cmake --build $(BUILD) -j $(JOBS)
 
-.PHONY: all demo install deb test lint bench coverage mutants fuzz soak soak-tsan test-aarch64 clean
+.PHONY: all demo install deb test-programs test lint bench coverage mutants fuzz soak soak-tsan stress test-aarch64 clean
 .NOTPARALLEL:
 
 all:
@@ -30,11 +31,16 @@ deb: all
 	@scripts/install-packages deb
 	@cd $(BUILD) && cpack
 
-test:
+test-programs:
 	@scripts/install-packages build test
 	-@scripts/fetch-newer-rdma-core $(BUILD)
 	@$(call build,-DUROCE_TESTS=ON)
+
+test: test-programs
 	@scripts/run-tests $(BUILD) $(PYTEST_FLAGS)
+
+stress: test-programs
+	@scripts/stress $(BUILD) $(STRESS_RUNS) $(PYTEST_FLAGS)
 
 lint:
 	@scripts/install-packages build test bench lint
