@@ -1,7 +1,6 @@
 #include "broker/client.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <stdlib.h>
 
 #include "broker/bindings.h"
@@ -24,8 +23,6 @@ static struct watch listener;
 static uint64_t listen_again_at = NEVER;
 static unsigned client_count;
 static bool stranger_came;
-/* Accepting takes two descriptors. These make room for it, so that a newcomer can be told that there are no more. */
-static int spares[] = {-1, -1};
 
 static void remove_client(struct client *client)
 {
@@ -137,24 +134,8 @@ bool client_charge(struct client *client)
     return true;
 }
 
-static void take_spares(void)
-{
-    for (size_t i = 0; i < ARRAY_SIZE(spares); i++)
-        if (spares[i] < 0)
-            spares[i] = fcntl(listener.fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
-}
-
-static void free_spares(void)
-{
-    for (size_t i = 0; i < ARRAY_SIZE(spares); i++) {
-        descriptor_close(spares[i]);
-        spares[i] = -1;
-    }
-}
-
 static void listener_ready(struct watch *watch)
 {
-    free_spares();
     int connection = local_accept(watch->fd, NULL);
     if (connection >= 0) {
         client_add(connection);
@@ -175,7 +156,6 @@ int clients_listen(int fd)
 
 uint64_t clients_tick(uint64_t now)
 {
-    take_spares();
     if (now >= listen_again_at)
         listen_again_at = watch_add(&listener) ? now + ACCEPT_PAUSE : NEVER;
     return listen_again_at;
