@@ -105,3 +105,13 @@ bool guard_sigaction(int signal, const struct sigaction *action, struct sigactio
         *old = previous;
     return true;
 }
+
+bool guard_sigaction_in_child(int signal, const struct sigaction *action, struct sigaction *old)
+{
+    struct wish *wish = wish_for(signal);
+    if (!wish || !recover_hook || libc_sigaction(signal, action, old))
+        return false;
+    if (old && old->sa_sigaction == handle)
+        *old = wish->copies[wish->current];
+    return true;
+}

@@ -22,3 +22,6 @@ static inline void guard_thread(void)
 
 /* Stands in for sigaction on the two signals once the handler is installed, and returns whether it did. */
 bool guard_sigaction(int signal, const struct sigaction *action, struct sigaction *old);
+
+/* The same for a vfork child, which has its own handlers but its parent's memory. Its choice replaces our handler. */
+bool guard_sigaction_in_child(int signal, const struct sigaction *action, struct sigaction *old);

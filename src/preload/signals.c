@@ -5,16 +5,22 @@
 #include "os/guard.h"
 #include "preload/hook.h"
 
+static bool guard_action(int number, const struct sigaction *action, struct sigaction *old)
+{
+    return hook_in_borrowed_process() ? guard_sigaction_in_child(number, action, old)
+                                      : guard_sigaction(number, action, old);
+}
+
 HOOK(int, sigaction, int number, const struct sigaction *action, struct sigaction *old)
 {
-    return guard_sigaction(number, action, old) ? 0 : NEXT(sigaction)(number, action, old);
+    return guard_action(number, action, old) ? 0 : NEXT(sigaction)(number, action, old);
 }
 
 /* Returns whether the guard took the handler, and if so replaces it by the previous one. */
 static bool guard_handler(int number, sighandler_t *handler, int flags)
 {
     struct sigaction action = {.sa_handler = *handler, .sa_flags = flags}, old;
-    if (*handler == SIG_ERR || !guard_sigaction(number, &action, &old))
+    if (*handler == SIG_ERR || !guard_action(number, &action, &old))
         return false;
     *handler = old.sa_handler;
     return true;

@@ -170,6 +170,18 @@ CASE(a_handler_set_after_ours_gets_only_its_own_faults)
     check_own_handler();
 }
 
+/* Python's subprocess module does this. */
+CASE(a_vfork_child_that_resets_the_handler_leaves_its_parent_alone)
+{
+    end_new(IBV_QPT_RC);
+    CHECK_OK(sigaction(SIGSEGV, &own_handler, NULL));
+    pid_t child = vfork();
+    if (!child)
+        _exit(signal(SIGSEGV, SIG_DFL) != own_handler.sa_handler);
+    peer_join(child);
+    check_own_handler();
+}
+
 static sigjmp_buf escape;
 
 static void jump_out(int number)
