@@ -32,7 +32,7 @@ struct key_table *region_keys(void)
     if (memory == MAP_FAILED)
         return NULL;
     key_table_init(&keys, memory, KEY_TABLE_SIZE, sys_random(), relax);
-    guard_install(memory_recover);
+    guard_install(memory_is_touching, memory_recover);
     return &keys;
 }
 

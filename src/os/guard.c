@@ -8,6 +8,7 @@
 /* glibc's own name for sigaction, which no preloaded library hooks. */
 int libc_sigaction(int signal, const struct sigaction *action, struct sigaction *old) __asm__("__sigaction");
 
+static bool (*is_ours_hook)(const void *address);
 static void (*_Atomic recover_hook)(void);
 _Thread_local bool guard_covers_thread;
 
@@ -52,7 +53,7 @@ static void pass_on(int signal, siginfo_t *info, void *context)
 
 static void handle(int signal, siginfo_t *info, void *context)
 {
-    if (info->si_code > 0)
+    if (info->si_code == SI_KERNEL || (info->si_code > 0 && is_ours_hook(info->si_addr)))
         recover_hook();
     pass_on(signal, info, context);
 }
@@ -65,7 +66,7 @@ static void stand_in_front(int signal, const struct sigaction *wished)
     libc_sigaction(signal, &ours, NULL);
 }
 
-void guard_install(void (*recover)(void))
+void guard_install(bool (*is_ours)(const void *address), void (*recover)(void))
 {
     static const int signals[] = {SIGSEGV, SIGBUS};
 
@@ -73,6 +74,7 @@ void guard_install(void (*recover)(void))
         return;
     for (size_t i = 0; i < 2; i++)
         libc_sigaction(signals[i], NULL, &wish_for(signals[i])->copies[0]);
+    is_ours_hook = is_ours;
     recover_hook = recover;
     for (size_t i = 0; i < 2; i++)
         stand_in_front(signals[i], &wish_for(signals[i])->copies[0]);

@@ -4,8 +4,11 @@
 #include <signal.h>
 #include <stdbool.h>
 
-/* `recover` is called first on every fault, and returns only if the fault is not ours. Needs the control lock. */
-void guard_install(void (*recover)(void));
+/*
+ * `recover` is called first on a fault whose address `is_ours` or is unknown, and returns only if the fault is not
+ * ours after all. Needs the control lock.
+ */
+void guard_install(bool (*is_ours)(const void *address), void (*recover)(void));
 
 extern _Thread_local bool guard_covers_thread;
 void guard_cover_thread(void);

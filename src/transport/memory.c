@@ -6,29 +6,59 @@
 #include "wire/crc32.h"
 #include "wire/util.h"
 
-static _Thread_local sigjmp_buf *volatile landing;
+/* The smallest page. A fault's address may lie outside the bytes asked for, but never outside their pages. */
+enum { PAGE_BITS = 12 };
 
-/* Runs `statement` and returns from the enclosing function whether it finished without a fault. */
-#define RETURN_GUARDED(statement)                                                                                      \
+struct access {
+    sigjmp_buf landing;
+    const struct span_part *parts;
+    unsigned count;
+};
+
+static _Thread_local struct access *volatile current;
+
+/* Runs `statement`, which touches these parts, and returns from the enclosing function whether it had no fault. */
+#define RETURN_GUARDED(touched, touched_count, statement)                                                              \
     do {                                                                                                               \
-        sigjmp_buf here;                                                                                               \
-        if (sigsetjmp(here, 0))                                                                                        \
+        struct access here;                                                                                            \
+        here.parts = touched;                                                                                          \
+        here.count = touched_count;                                                                                    \
+        if (sigsetjmp(here.landing, 0))                                                                                \
             return false;                                                                                              \
-        landing = &here;                                                                                               \
+        current = &here;                                                                                               \
         atomic_signal_fence(memory_order_seq_cst);                                                                     \
         statement;                                                                                                     \
         atomic_signal_fence(memory_order_seq_cst);                                                                     \
-        landing = NULL;                                                                                                \
+        current = NULL;                                                                                                \
         return true;                                                                                                   \
     } while (0)
 
+/* Without the top byte, where a pointer may have a tag that a fault's address lacks. */
+static uint64_t page_of(uint64_t address)
+{
+    return address << 8 >> (8 + PAGE_BITS);
+}
+
+bool memory_is_touching(const void *address)
+{
+    const struct access *access = current;
+    uint64_t page = page_of((uintptr_t)address);
+
+    for (unsigned i = 0; access && i < access->count; i++) {
+        uintptr_t start = (uintptr_t)access->parts[i].memory;
+        if (page >= page_of(start) && page <= page_of(start + access->parts[i].length - 1))
+            return true;
+    }
+    return false;
+}
+
 void memory_recover(void)
 {
-    sigjmp_buf *target = landing;
-    if (!target)
+    struct access *access = current;
+    if (!access)
         return;
-    landing = NULL;
-    siglongjmp(*target, 1);
+    current = NULL;
+    siglongjmp(access->landing, 1);
 }
 
 static bool span_add(struct span *span, struct key_table *table, const struct key_request *request,
@@ -119,12 +149,12 @@ __attribute__((noinline)) static void gather(const struct span_part *part, uint3
 
 bool span_read(const struct span *span, uint32_t offset, void *to, uint32_t length, uint32_t *crc)
 {
-    RETURN_GUARDED(gather(span->parts, offset, to, length, crc, COPY_ASCENDING));
+    RETURN_GUARDED(span->parts, span->count, gather(span->parts, offset, to, length, crc, COPY_ASCENDING));
 }
 
 bool span_stream(const struct span *span, uint32_t offset, void *to, uint32_t length)
 {
-    RETURN_GUARDED(gather(span->parts, offset, to, length, NULL, COPY_PAST_CACHE));
+    RETURN_GUARDED(span->parts, span->count, gather(span->parts, offset, to, length, NULL, COPY_PAST_CACHE));
 }
 
 /* Programs poll the last byte or word. Release stores keep it behind the rest, and whole where it is aligned. */
@@ -166,15 +196,17 @@ __attribute__((noinline)) static void scatter(const struct span *span, const uin
 
 bool span_write(const struct span *span, const void *from, unsigned placing)
 {
-    RETURN_GUARDED(scatter(span, from, placing));
+    RETURN_GUARDED(span->parts, span->count, scatter(span, from, placing));
 }
 
 bool memory_compare_swap(void *word, uint64_t compare, uint64_t swap, uint64_t *original)
 {
-    RETURN_GUARDED(*original = __sync_val_compare_and_swap((uint64_t *)word, compare, swap));
+    const struct span_part part = {word, sizeof *original, NULL};
+    RETURN_GUARDED(&part, 1, *original = __sync_val_compare_and_swap((uint64_t *)word, compare, swap));
 }
 
 bool memory_fetch_add(void *word, uint64_t add, uint64_t *original)
 {
-    RETURN_GUARDED(*original = __sync_fetch_and_add((uint64_t *)word, add));
+    const struct span_part part = {word, sizeof *original, NULL};
+    RETURN_GUARDED(&part, 1, *original = __sync_fetch_and_add((uint64_t *)word, add));
 }

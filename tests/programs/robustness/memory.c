@@ -3,6 +3,7 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/time.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -180,6 +181,31 @@ CASE(a_vfork_child_that_resets_the_handler_leaves_its_parent_alone)
         _exit(signal(SIGSEGV, SIG_DFL) != own_handler.sa_handler);
     peer_join(child);
     check_own_handler();
+}
+
+static volatile sig_atomic_t ticks;
+
+static void spring_trap(int number)
+{
+    ticks++;
+    mprotect((void *)trap, 1, PROT_NONE);
+    *trap = 1;
+}
+
+/* A profiler's handler may fault on purpose while it walks the stack. */
+CASE(a_fault_in_a_handler_that_interrupts_our_copy_is_the_programs)
+{
+    struct end a, b;
+
+    ends_new(IBV_QPT_RC, &a, &b);
+    set_trap();
+    CHECK_OK(sigaction(SIGSEGV, &own_handler, NULL));
+    signal(SIGALRM, spring_trap);
+    CHECK_OK(setitimer(ITIMER_REAL, &(struct itimerval){{0, 500}, {0, 500}}, NULL));
+    while (ticks < 200)
+        PERFORM(&a, IBV_WR_RDMA_WRITE, REGION_SIZE, IBV_WC_SUCCESS);
+    signal(SIGALRM, SIG_IGN);
+    CHECK_EQUAL(faults, ticks);
 }
 
 static sigjmp_buf escape;
