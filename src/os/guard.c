@@ -51,9 +51,23 @@ static void pass_on(int signal, siginfo_t *info, void *context)
         action.sa_handler(signal);
 }
 
+/* On x86 a handler starts with the default rounding and denormal modes, and only returning restores the program's. */
+static void restore_arithmetic_modes(const ucontext_t *context)
+{
+#ifdef __x86_64__
+    const struct _libc_fpstate *saved = context->uc_mcontext.fpregs;
+    if (saved)
+        __asm__ volatile("ldmxcsr %0; fldcw %1" : : "m"(saved->mxcsr), "m"(saved->cwd));
+#endif
+}
+
 static void handle(int signal, siginfo_t *info, void *context)
 {
-    if (info->si_code == SI_KERNEL || (info->si_code > 0 && is_ours_hook(info->si_addr)))
+    bool is_ours = info->si_code > 0 && info->si_code != SI_KERNEL && is_ours_hook(info->si_addr);
+
+    if (is_ours)
+        restore_arithmetic_modes(context);
+    if (is_ours || info->si_code == SI_KERNEL)
         recover_hook();
     pass_on(signal, info, context);
 }

@@ -17,7 +17,7 @@ endforeach()
 file(GLOB robustness_sources CONFIGURE_DEPENDS robustness/*.c)
 add_executable(program_robustness conformance.c conformance/case.c ${robustness_sources})
 set_target_properties(program_robustness PROPERTIES OUTPUT_NAME robustness RUNTIME_OUTPUT_DIRECTORY bin)
-target_link_libraries(program_robustness program_support seccomp)
+target_link_libraries(program_robustness program_support seccomp m)
 target_link_libraries(program_refuse seccomp)
 
 # Built against newer headers than Debian's; see scripts/fetch-newer-rdma-core.

@@ -1,4 +1,5 @@
 /* Memory that goes bad while it is registered, and the program's own handling of faults. */
+#include <fenv.h>
 #include <setjmp.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -95,6 +96,16 @@ CASE(a_thread_that_blocks_every_signal_survives_a_bad_region)
     CHECK_OK(pthread_sigmask(SIG_BLOCK, &all, NULL));
     check_damage(PROTECTED);
     check_damage(TRUNCATED);
+}
+
+CASE(a_bad_region_leaves_the_rounding_mode_alone)
+{
+    volatile double tiny = 1e-30;
+
+    CHECK_OK(fesetround(FE_UPWARD));
+    check_damage(PROTECTED);
+    CHECK_EQUAL(fegetround(), FE_UPWARD);
+    CHECK(1 + tiny > 1);
 }
 
 CASE(a_bad_region_fails_an_unreliable_send)
