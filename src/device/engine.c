@@ -15,6 +15,7 @@
 #include "link/stage.h"
 #include "os/clock.h"
 #include "os/descriptor.h"
+#include "os/guard.h"
 #include "os/sys.h"
 
 static struct {
@@ -93,6 +94,7 @@ int engine_start(void)
 
 static void take_passed_on(const struct datagram *datagram)
 {
+    GUARD_SCOPE();
     uint64_t now = clock_now();
 
     engine_lock();
@@ -154,6 +156,7 @@ int engine_add_qp(struct queue_pair *pair)
 
 void engine_remove_qp(struct queue_pair *pair)
 {
+    GUARD_SCOPE();
     engine_lock();
     lock_take(&pair->lock);
     qp_respond(&pair->qp, true);

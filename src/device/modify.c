@@ -8,6 +8,7 @@
 #include "device/why/observe.h"
 #include "device/why/text.h"
 #include "os/clock.h"
+#include "os/guard.h"
 #include "os/log.h"
 
 #define VERB "ibv_modify_qp"
@@ -181,6 +182,7 @@ static int ignored_attributes(enum ibv_qp_type type)
 int device_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask)
 {
     CONTROL_SCOPE();
+    GUARD_SCOPE();
     struct queue_pair *pair = queue_pair_resolve(qp);
 
     engine_lock();

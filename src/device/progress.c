@@ -117,6 +117,7 @@ void engine_post_and_unlock(struct queue_pair *pair, uint32_t count)
 /* This may interrupt the very thread that holds a lock, from a signal handler, so it does not wait for ever. */
 void device_flush(void)
 {
+    GUARD_SCOPE();
     struct timespec limit = clock_timespec(clock_read(CLOCK_REALTIME) + FLUSH_PATIENCE);
 
     if (!engine_lock_until(&limit))

@@ -94,14 +94,27 @@ void guard_install(bool (*is_ours)(const void *address), void (*recover)(void))
         stand_in_front(signals[i], &wish_for(signals[i])->copies[0]);
 }
 
-void guard_cover_thread(void)
+sigset_t guard_scope_begin(void)
 {
-    sigset_t faults;
+    sigset_t faults, before;
 
     sigemptyset(&faults);
     sigaddset(&faults, SIGSEGV);
     sigaddset(&faults, SIGBUS);
-    pthread_sigmask(SIG_UNBLOCK, &faults, NULL);
+    pthread_sigmask(SIG_UNBLOCK, &faults, &before);
+    sigandset(&faults, &faults, &before);
+    return faults;
+}
+
+void guard_scope_end(const sigset_t *blocked)
+{
+    if (sigismember(blocked, SIGSEGV) || sigismember(blocked, SIGBUS))
+        pthread_sigmask(SIG_BLOCK, blocked, NULL);
+}
+
+void guard_cover_thread(void)
+{
+    guard_scope_begin();
     guard_covers_thread = true;
 }
 

@@ -23,6 +23,14 @@ static inline void guard_thread(void)
         guard_cover_thread();
 }
 
+/* The first returns those of the two signals that were blocked, and the second blocks them again. */
+sigset_t guard_scope_begin(void);
+void guard_scope_end(const sigset_t *blocked);
+
+/* For calls off the data path that may touch registered memory: unblocks the two until the enclosing block ends. */
+#define GUARD_SCOPE()                                                                                                  \
+    __attribute__((cleanup(guard_scope_end), unused)) const sigset_t guard_blocked = guard_scope_begin()
+
 /* Stands in for sigaction on the two signals once the handler is installed, and returns whether it did. */
 bool guard_sigaction(int signal, const struct sigaction *action, struct sigaction *old);
 

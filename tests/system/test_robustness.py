@@ -150,3 +150,7 @@ def test_user_namespace_of_an_ordinary_user(linked_host):
         pytest.skip("this machine gives ordinary users no namespaces")
     script = "ip link set lo up && robustness a_stopped_peer_does_not_break_the_connection"
     linked_host.run([*enter, "sh", "-c", script], env={"STOP_SECONDS": "0.7"})
+
+
+def test_checks_survive_a_bad_region_in_a_thread_that_blocks_every_signal(host):
+    host.run(["robustness", "a_first_post_with_every_signal_blocked_survives_a_bad_region"], env={"UROCE_CHECK": "on"})

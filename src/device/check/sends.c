@@ -4,6 +4,7 @@
  */
 #include "device/check/internal.h"
 #include "device/engine.h"
+#include "os/guard.h"
 
 static bool is_signalled(const struct qp *qp, const struct send_wqe *request)
 {
@@ -28,6 +29,7 @@ static bool checksum(const struct qp *qp, const struct send_wqe *request, uint32
         return false;
     bool readable = true;
     *crc = 0;
+    guard_thread();
     for (uint32_t offset = 0; readable && offset < request->length; offset += sizeof chunk)
         readable = span_read(&span, offset, chunk, MIN(request->length - offset, sizeof chunk), crc);
     span_release(&span);

@@ -98,6 +98,44 @@ CASE(a_thread_that_blocks_every_signal_survives_a_bad_region)
     check_damage(TRUNCATED);
 }
 
+CASE(a_first_post_with_every_signal_blocked_survives_a_bad_region)
+{
+    struct end a, b;
+    sigset_t all;
+
+    ends_new(IBV_QPT_RC, &a, &b);
+    sigfillset(&all);
+    CHECK_OK(pthread_sigmask(SIG_BLOCK, &all, NULL));
+    damage_region(a.mr, PROTECTED, REGION_SIZE);
+    PERFORM(&a, IBV_WR_RDMA_WRITE, SMALL_SIZE, IBV_WC_LOC_PROT_ERR);
+}
+
+static void *resume_sending(void *qp)
+{
+    sigset_t mask;
+
+    sigfillset(&mask);
+    CHECK_OK(pthread_sigmask(SIG_BLOCK, &mask, NULL));
+    qp_move(qp, IBV_QPS_RTS);
+    CHECK_OK(pthread_sigmask(SIG_BLOCK, NULL, &mask));
+    CHECK(sigismember(&mask, SIGSEGV));
+    return NULL;
+}
+
+CASE(a_thread_that_blocks_every_signal_and_never_posts_survives_a_bad_region)
+{
+    struct end a, b;
+    pthread_t thread;
+
+    ends_new(IBV_QPT_RC, &a, &b);
+    qp_move(a.qp, IBV_QPS_SQD);
+    CHECK_OK(end_post(&a, IBV_WR_RDMA_WRITE, 1, SMALL_SIZE));
+    damage_region(a.mr, PROTECTED, REGION_SIZE);
+    CHECK_OK(pthread_create(&thread, NULL, resume_sending, a.qp));
+    CHECK_OK(pthread_join(thread, NULL));
+    EXPECT_COMPLETION(a.cq, 1, IBV_WC_LOC_PROT_ERR);
+}
+
 CASE(a_bad_region_leaves_the_rounding_mode_alone)
 {
     volatile double tiny = 1e-30;
