@@ -6,6 +6,7 @@
 #include <stdio.h>
 
 #include "os/clock.h"
+#include "os/muffle.h"
 #include "os/sys.h"
 #include "wire/describe.h"
 #include "wire/util.h"
@@ -26,6 +27,7 @@ void log_print(enum log_level level, const char *format, ...)
         va_end(arguments);
         length = strlen(line);
         line[length++] = '\n';
+        MUFFLE_SCOPE();
         sys_write(STDERR_FILENO, line, length);
     }
     errno = saved_errno;

@@ -277,6 +277,42 @@ CASE(cancelling_the_only_polling_thread_stops_no_traffic)
     }
 }
 
+static void fail_a_request(void)
+{
+    struct end a, b;
+    ends_new(IBV_QPT_RC, &a, &b);
+    CHECK_OK(mprotect(a.mr->addr, REGION_SIZE, PROT_NONE));
+    PERFORM(&a, IBV_WR_RDMA_WRITE, SMALL_SIZE, IBV_WC_LOC_PROT_ERR);
+}
+
+static void fail_a_request_with_nobody_reading(void)
+{
+    int ends[2];
+    signal(SIGPIPE, SIG_DFL);
+    CHECK_OK(pipe(ends));
+    close(ends[0]);
+    CHECK_EQUAL(dup2(ends[1], STDERR_FILENO), STDERR_FILENO);
+    fail_a_request();
+}
+
+static void write_with_no_room(void)
+{
+    struct end a, b;
+    ends_new(IBV_QPT_RC, &a, &b);
+    ends_check_send(&a, &b); /* makes the ring while there is room */
+    signal(SIGXFSZ, SIG_DFL);
+    CHECK_EQUAL(dup2(memfd_create("log", 0), STDERR_FILENO), STDERR_FILENO);
+    CHECK_OK(setrlimit(RLIMIT_FSIZE, &(struct rlimit){0}));
+    fail_a_request();
+    CHECK(open("/sys/class/infiniband/uroce0/node_type", O_RDONLY) < 0 && errno == EFBIG);
+}
+
+CASE(our_own_writes_raise_no_signal)
+{
+    CHECK_OK(status_of(fail_a_request_with_nobody_reading));
+    CHECK_OK(status_of(write_with_no_room));
+}
+
 static void ignore(int number)
 {
 }
