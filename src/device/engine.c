@@ -5,6 +5,7 @@
 #include "device/background.h"
 #include "device/check/check.h"
 #include "device/inspect.h"
+#include "device/last_thread.h"
 #include "device/multicast.h"
 #include "device/peer.h"
 #include "device/region.h"
@@ -84,6 +85,7 @@ int engine_start(void)
     if (error || (error = background_start()))
         return error;
     engine.running = true;
+    last_thread_watch();
     inspect_listen();
     /* Without this watch there are no port events, but everything else works. */
     engine.interfaces = (struct watch){netdev_monitor(), interfaces_changed};

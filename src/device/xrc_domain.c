@@ -31,7 +31,7 @@ static int bind_to_file(struct xrc_domain *domain, int fd, int flags)
 
     if (fstat(fd, &status))
         return EBADF;
-    snprintf(path, sizeof path, "/proc/self/fd/%d", fd);
+    snprintf(path, sizeof path, "/proc/thread-self/fd/%d", fd);
     domain->fd = descriptor_adopt((int)syscall(SYS_openat, AT_FDCWD, path, O_RDONLY | O_CLOEXEC | O_NONBLOCK));
     if (domain->fd < 0 || syscall(SYS_fcntl, domain->fd, F_OFD_GETLK, &mark))
         return errno;

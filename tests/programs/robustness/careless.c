@@ -164,6 +164,39 @@ CASE(exit_or_exec_in_mid_transfer_is_clean_and_the_peer_is_told)
     }
 }
 
+/* ThreadSanitizer has a thread of its own, which never ends. */
+#ifndef __SANITIZE_THREAD__
+enum { STATUS_AFTER_HANDLERS = 42 };
+
+static void use_device_at_exit(void)
+{
+    struct end a, b;
+    ends_new(IBV_QPT_RC, &a, &b);
+    ends_check_send(&a, &b);
+    _exit(STATUS_AFTER_HANDLERS);
+}
+
+static void *outlive(void *main_thread)
+{
+    CHECK_OK(pthread_join((pthread_t)main_thread, NULL));
+    xrcd_open(adapter.context, memfd_create("domain", 0), O_CREAT);
+    CHECK_OK(atexit(use_device_at_exit));
+    return NULL;
+}
+
+static void end_main_thread_first(void)
+{
+    pthread_t thread;
+    CHECK_OK(pthread_create(&thread, NULL, outlive, (void *)pthread_self()));
+    pthread_exit(NULL);
+}
+
+CASE(a_process_ends_with_the_last_of_its_own_threads)
+{
+    CHECK_EQUAL(WEXITSTATUS(status_of(end_main_thread_first)), STATUS_AFTER_HANDLERS);
+}
+#endif
+
 static void exec_and_count_descriptors(void)
 {
     struct chatter chatter;
