@@ -88,12 +88,14 @@ void estate_execute(struct client *client)
     }
 }
 
-static bool names_dead_neighbour(const struct cm_will *will)
+static bool names_dead_neighbour(const struct cm_will *will, bool older_than_broker)
 {
-    return will->remote_id && slot_is_vacant(cm_id_slot(will->remote_id)) && group_find(&will->path.destination);
+    uint8_t slot = cm_id_slot(will->remote_id);
+    bool is_dead = slot_is_vacant(slot) || (older_than_broker && slot_was_given_out(slot));
+    return will->remote_id && is_dead && group_find(&will->path.destination);
 }
 
-void estate_find_bereaved(void)
+void estate_find_bereaved(const struct client *latecomer)
 {
     for (unsigned slot = FIRST_SLOT; slot <= LAST_SLOT; slot++) {
         struct client *client = slot_owner((uint8_t)slot);
@@ -101,7 +103,7 @@ void estate_find_bereaved(void)
             continue;
         LIST_EACH (struct record, record, &client->wills, node) {
             struct cm_will of_peer = cm_will_of_peer(&record->will);
-            if (names_dead_neighbour(&record->will) && !table_find(&ids, of_peer.local_id))
+            if (names_dead_neighbour(&record->will, client == latecomer) && !table_find(&ids, of_peer.local_id))
                 add_record(NULL, &of_peer);
         }
     }

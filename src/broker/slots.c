@@ -18,7 +18,7 @@ enum { SPARE_SLOTS = 8 };
 static struct slot {
     struct client *owner;
     uint64_t released_at;
-    bool absent;
+    bool absent, given_out;
 } slots[256];
 
 static unsigned absent_count;
@@ -111,6 +111,7 @@ int slot_allocate(struct client *client, int *claim)
         *claim = claim_name(slot);
         if (*claim >= 0) {
             assign(client, slot);
+            slots[slot].given_out = true;
             return 0;
         }
         if (errno != EADDRINUSE)
@@ -137,7 +138,7 @@ void slot_restored(uint8_t slot, uint64_t now)
     if (slots_recovering())
         recovery_ends = now + RECOVERY_TIME;
     else
-        estate_find_bereaved();
+        estate_find_bereaved(slots[slot].owner);
 }
 
 bool slot_is_restored(uint8_t slot)
@@ -159,6 +160,11 @@ struct client *slot_owner(uint8_t slot)
 bool slot_is_vacant(uint8_t slot)
 {
     return !slots[slot].owner && !slots[slot].absent;
+}
+
+bool slot_was_given_out(uint8_t slot)
+{
+    return slots[slot].given_out;
 }
 
 /* Returns whether an absent slot's process has died. */
@@ -184,6 +190,6 @@ uint64_t slots_tick(uint64_t now)
         changed = true;
     }
     if (changed)
-        estate_find_bereaved();
+        estate_find_bereaved(NULL);
     return absent_count ? next_probe : NEVER;
 }

@@ -36,5 +36,8 @@ struct client *slot_owner(uint8_t slot);
 /* Whether it is certain that no process has the slot. */
 bool slot_is_vacant(uint8_t slot);
 
+/* Whether this broker has given it to a new process, so that any owner from an earlier broker's time is dead. */
+bool slot_was_given_out(uint8_t slot);
+
 /* Returns the next deadline. */
 uint64_t slots_tick(uint64_t now);

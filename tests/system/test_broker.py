@@ -163,6 +163,20 @@ def test_neighbour_that_dies_with_the_broker_is_reported(host):
     assert "DISCONNECTED" in held.finish().stdout
 
 
+def test_stopped_process_hears_of_a_dead_neighbour_whose_slot_has_a_new_owner(host):
+    server = start_server(host)
+    held = start_held_connection(host, "127.0.0.1")
+    slot_of(start_member(host))
+    stop(held)
+    stop(server)
+    kill_broker(host)
+    server.kill()
+    while slot_of(member := start_member(host)) != 1:
+        release(member)
+    held.kill(signal.SIGCONT)
+    assert "DISCONNECTED" in held.finish().stdout
+
+
 def test_stopped_process_keeps_its_slot_when_the_broker_is_killed(host):
     stopped = start_member(host)
     slot = slot_of(stopped)
