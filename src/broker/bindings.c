@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <stdlib.h>
 
+#include "broker/slots.h"
 #include "os/sys.h"
 #include "wire/table.h"
 
@@ -26,7 +27,8 @@ static int choose_port(struct cm_binding *binding)
     uint32_t start = (uint32_t)sys_random() % EPHEMERAL_PORTS;
     for (uint32_t i = 0; i < EPHEMERAL_PORTS; i++) {
         binding->port = (uint16_t)(FIRST_EPHEMERAL_PORT + (start + i) % EPHEMERAL_PORTS);
-        if (!table_find(&ports, cm_service_id(binding->space, binding->port)))
+        if (!table_find(&ports, cm_service_id(binding->space, binding->port)) &&
+            !slots_absent_listener(binding->space, binding->port))
             return 0;
     }
     return EADDRNOTAVAIL;

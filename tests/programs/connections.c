@@ -54,9 +54,10 @@ static void ignore(struct rdma_event_channel *channel, const char *address, int 
 
 static void hoard(struct rdma_event_channel *channel, const char *address)
 {
+    int count = 0;
     while (rdma_bind_addr(id_new(channel, RDMA_PS_TCP), address_of(address, 0)) == 0)
-        continue;
-    printf("refused: %m\n");
+        count++;
+    printf("%d ports, then refused: %m\n", count);
     for (;;)
         pause();
 }

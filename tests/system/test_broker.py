@@ -206,6 +206,14 @@ def test_stopped_listener_keeps_its_port_when_the_broker_is_killed(host):
     assert "ESTABLISHED" in client.finish().stdout
 
 
+def test_ephemeral_port_of_a_stopped_listener_is_not_chosen_when_the_broker_is_killed(host):
+    server = start_server(host, port=40000)
+    slot_of(start_member(host))
+    stop(server)
+    kill_broker(host)
+    assert host.start("connections hoard 127.0.0.1 0").wait_for(r"^(\d+) ports")[1] == "28231"
+
+
 @pytest.mark.parametrize("shared", [False, True])
 def test_port_held_by_another_program_is_explained(host, shared):
     with open_socket(host, socket.AF_INET, socket.SOCK_DGRAM) as holder:
