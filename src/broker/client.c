@@ -120,6 +120,13 @@ void client_deliver(const struct client *client, const struct broker_datagram *d
         local_send(client->channel.fd, datagram, BROKER_DATAGRAM_HEAD + frame_size, -1);
 }
 
+bool client_is_behind(const struct client *client)
+{
+    /* Linux calls a local socket writable until a quarter of its buffer is in use. */
+    struct pollfd channel = {.fd = client->channel.fd, .events = POLLOUT};
+    return channel.fd >= 0 && sys_ppoll(&channel, 1, &(struct timespec){0}) == 0;
+}
+
 bool client_is_gone(const struct client *client)
 {
     return local_is_hung_up(client->connection.fd);

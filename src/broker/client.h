@@ -30,6 +30,9 @@ int client_open_channel(struct client *client, int *far_end);
 /* Drops the datagram if the client is not keeping up. */
 void client_deliver(const struct client *client, const struct broker_datagram *datagram, size_t frame_size);
 
+/* Whether so much lies unread in its channel that datagrams may have been dropped. */
+bool client_is_behind(const struct client *client);
+
 /* Whether it has hung up, even if that has not been dealt with yet. */
 bool client_is_gone(const struct client *client);
 

@@ -125,10 +125,27 @@ void estate_acknowledge(const struct gid *peer, const struct cm_message *drep)
             record->will.duties &= ~(uint32_t)WILL_DISCONNECT;
 }
 
+static void wait_in_queue(struct record *record, unsigned sends, uint64_t now)
+{
+    record->due = now + (FIRST_INTERVAL << (sends - 1));
+    move_to(record, &queues[sends]);
+}
+
+static bool names_neighbour_that_is_behind(const struct cm_will *will)
+{
+    const struct client *neighbour = slot_owner(cm_id_slot(will->remote_id));
+    return neighbour && group_find(&will->path.destination) && client_is_behind(neighbour);
+}
+
 static void carry_out(struct record *record, unsigned sends, uint64_t now)
 {
-    bool any = false;
+    bool any = false, is_last = sends + 1 == SENDS;
 
+    /* A stopped process may have had no room for any of the earlier sends. */
+    if (is_last && names_neighbour_that_is_behind(&record->will)) {
+        wait_in_queue(record, sends, now);
+        return;
+    }
     for (enum will_duty duty = WILL_DISCONNECT; duty <= WILL_REJECT; duty <<= 1) {
         if (record->will.duties & duty) {
             struct cm_message message = cm_will_message(&record->will, duty);
@@ -136,12 +153,10 @@ static void carry_out(struct record *record, unsigned sends, uint64_t now)
             any = true;
         }
     }
-    if (!any || sends + 1 == SENDS) {
+    if (!any || is_last)
         drop_record(record);
-        return;
-    }
-    record->due = now + (FIRST_INTERVAL << sends);
-    move_to(record, &queues[sends + 1]);
+    else
+        wait_in_queue(record, sends + 1, now);
 }
 
 uint64_t estate_tick(uint64_t now)
@@ -150,7 +165,7 @@ uint64_t estate_tick(uint64_t now)
     uint64_t deadline = NEVER;
 
     for (unsigned sends = 0; sends < SENDS; sends++) {
-        LIST_EACH (struct record, record, &queues[sends], node) {
+        for (struct record *record; (record = LIST_FIRST_ITEM(&queues[sends], struct record, node));) {
             if (record->due > now || !budget) {
                 deadline = MIN(deadline, record->due);
                 break;

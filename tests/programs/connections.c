@@ -5,6 +5,7 @@
  * connections hoard ADDRESS 0             binds free ports until that fails, and keeps them until killed
  * connections hold|reject ADDRESS PORT    connects once, and waits to be disconnected or rejected
  * connections cycle ADDRESS PORT COUNT    connects and disconnects
+ * connections crowd ADDRESS PORT COUNT    makes that many connections, and never answers their disconnects
  *
  * Each prints a line for every step, for the test to wait for.
  */
@@ -62,6 +63,23 @@ static void hoard(struct rdma_event_channel *channel, const char *address)
         pause();
 }
 
+static void crowd(struct rdma_event_channel *channel, const char *address, int port, int count)
+{
+    for (int i = 0; i < count; i++) {
+        struct rdma_cm_id *id = id_new(channel, RDMA_PS_TCP);
+        id_resolve(id, address, port);
+        id_add_qp(id);
+        CHECK_OK(rdma_connect(id, &(struct rdma_conn_param){0}));
+        EXPECT_EVENT(channel, ESTABLISHED, 0);
+    }
+    puts("all connected");
+    for (int i = 0; i < count; i++)
+        EXPECT_EVENT(channel, DISCONNECTED, 0);
+    puts("all disconnected");
+    for (;;)
+        pause();
+}
+
 static void run_client(struct rdma_event_channel *channel, const char *mode, const char *address, int port)
 {
     struct rdma_cm_id *id = id_new(channel, RDMA_PS_TCP);
@@ -94,6 +112,8 @@ int main(int argc, char **argv)
         ignore(channel, argv[2], atoi(argv[3]));
     if (strcmp(argv[1], "hoard") == 0)
         hoard(channel, argv[2]);
+    if (strcmp(argv[1], "crowd") == 0 && argc > 4)
+        crowd(channel, argv[2], atoi(argv[3]), atoi(argv[4]));
     for (int count = argc > 4 ? atoi(argv[4]) : 1; count > 0; count--)
         run_client(channel, argv[1], argv[2], atoi(argv[3]));
     rdma_destroy_event_channel(channel);

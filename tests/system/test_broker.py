@@ -177,6 +177,19 @@ def test_stopped_process_hears_of_a_dead_neighbour_whose_slot_has_a_new_owner(ho
     assert "DISCONNECTED" in held.finish().stdout
 
 
+def test_stopped_process_hears_of_more_dead_connections_than_its_channel_holds(host):
+    server = start_server(host)
+    stopped = host.start("connections crowd 127.0.0.1 7000 5000")
+    stopped.wait_for("all connected")
+    witness = host.start("connections crowd 127.0.0.1 7000 1", options="--log debug")
+    server.wait_until(lambda: server.stdout.count("ESTABLISHED") == 5001, "every connection")
+    stop(stopped)
+    server.kill()
+    witness.wait_until(lambda: witness.stderr.count("CM DREQ from") == 7, "the broker's last attempt")
+    stopped.kill(signal.SIGCONT)
+    stopped.wait_for("all disconnected")
+
+
 def test_stopped_process_keeps_its_slot_when_the_broker_is_killed(host):
     stopped = start_member(host)
     slot = slot_of(stopped)
