@@ -110,6 +110,11 @@ def test_a_failure_is_explained_once_on_each_side(linked_host, name):
     assert_says(linked_host.run(f"mistakes {name}"), FAILURES[name])
 
 
+def test_many_regions_are_not_searched_for_every_failure(host):
+    log = host.run("mistakes unset-keys-among-many", options="--log debug").stderr
+    assert log.count("probably never set") == 100 and 5 <= log.count("the region that holds") < 50
+
+
 def test_a_peer_that_does_not_answer_is_asked_why(linked_host):
     """These spend their time waiting, so they run together; each has a port, lest one take another's slot."""
     running = {name: linked_host.start(f"mistakes {name}", options=f"--port {5000 + index}")

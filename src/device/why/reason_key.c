@@ -3,6 +3,9 @@
 
 #include "device/why/reason.h"
 #include "link/fault.h"
+#include "os/log.h"
+
+enum { FEW_KEYS = 4096 };
 
 static void add_rights(struct text *text, uint64_t rights)
 {
@@ -51,6 +54,11 @@ bool reason_rkey_is_local(const struct qp *qp, const struct send_wqe *request)
 /* The key of the region that the program probably meant, or 0. */
 static uint32_t intended_key(const struct incident *incident, uint64_t address)
 {
+    static struct log_limit limit;
+
+    /* A long search holds up all traffic, and thousands of QPs may fail together. */
+    if (incident->qp->keys->used > FEW_KEYS && !log_limit_allows(&limit))
+        return 0;
     return key_covering(incident->qp->keys, incident->qp->pd, address, incident->why->access.length);
 }
 

@@ -184,6 +184,21 @@ static void forked_child(struct end *end)
     peer_join(child);
 }
 
+static void unset_keys_among_many(struct end *end)
+{
+    struct ibv_sge sge = {(uintptr_t)end->mr->addr, 64, 0};
+
+    for (int i = 0; i < 5000; i++)
+        MUST(ibv_reg_mr(end->adapter.pd, end->mr->addr, 1, 0));
+    for (int i = 0; i < 100; i++) {
+        CHECK_OK(post_request(end->qp, make_request(IBV_WR_SEND, WR_ID, &sge, 0, 0)));
+        EXPECT_COMPLETION(end->cq, WR_ID, IBV_WC_LOC_PROT_ERR);
+        qp_move(end->qp, IBV_QPS_RESET);
+        end_connect(end);
+    }
+    exit(0);
+}
+
 const struct mistake local_mistakes[] = {
     {"oversized-qp", oversized_qp, IBV_QPT_RC, true},
     {"oversized-inline", oversized_inline, IBV_QPT_RC, true},
@@ -206,5 +221,6 @@ const struct mistake local_mistakes[] = {
     {"leave-at-once", leave_at_once, IBV_QPT_RC, true},
     {"fail-after-finding", fail_after_finding, IBV_QPT_RC, true},
     {"forked-child", forked_child, IBV_QPT_RC, true},
+    {"unset-keys-among-many", unset_keys_among_many, IBV_QPT_RC, true},
     {0},
 };
