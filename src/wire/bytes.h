@@ -23,14 +23,3 @@ DEFINE_FIELD(be, 32)
 DEFINE_FIELD(be, 64)
 DEFINE_FIELD(le, 32)
 DEFINE_FIELD(le, 64)
-
-static inline uint32_t get_be24(const uint8_t *at)
-{
-    return (uint32_t)at[0] << 16 | get_be16(at + 1);
-}
-
-static inline void put_be24(uint8_t *at, uint32_t value)
-{
-    at[0] = (uint8_t)(value >> 16);
-    put_be16(at + 1, (uint16_t)value);
-}

@@ -66,7 +66,7 @@ static void run_timers(void)
 static void catch_up(void)
 {
     engine_lock();
-    for (int i = 0; i < CATCH_UP_ROUNDS && engine_run(clock_now(), false).packets; i++)
+    for (int i = 0; i < CATCH_UP_ROUNDS && engine_run(clock_now(), 0).packets; i++)
         continue;
     engine_unlock();
 }
