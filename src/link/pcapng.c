@@ -9,6 +9,7 @@
 #include <sys/uio.h>
 
 #include "os/descriptor.h"
+#include "os/muffle.h"
 #include "os/sys.h"
 #include "wire/util.h"
 
@@ -153,19 +154,11 @@ static int append_to_pipe(int fd, struct iovec *parts, int count)
     return 0;
 }
 
-/* A closed pipe and a limit on file size each raise a signal, which must not reach the program. */
 static int append(const struct pcapng *file, struct iovec *parts, int count, long size)
 {
-    sigset_t fatal, before;
-
-    sigemptyset(&fatal);
-    sigaddset(&fatal, file->regular ? SIGXFSZ : SIGPIPE);
-    pthread_sigmask(SIG_BLOCK, &fatal, &before);
-    int error = file->regular ? append_to_file(file, parts, count, size) : append_to_pipe(file->fd, parts, count);
-    if (error == EPIPE || error == EFBIG)
-        syscall(SYS_rt_sigtimedwait, &fatal, NULL, &(struct timespec){0}, _NSIG / 8);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    return error;
+    MUFFLE_SCOPE();
+    errno = file->regular ? append_to_file(file, parts, count, size) : append_to_pipe(file->fd, parts, count);
+    return errno;
 }
 
 int pcapng_append(const struct pcapng *file, const struct pcapng_packet *packet)

@@ -135,6 +135,11 @@ def test_offload_refused_at_one_end(veth, refused):
     veth.run(f"refuse {refused} {TRANSFER}", TRANSFER)
 
 
+def test_limit_on_file_size_leaves_no_room_for_a_ring(host):
+    Pair(host, host).run(f"prlimit --fsize=100000 {TRANSFER}")
+    assert host.udp_datagrams() > 20
+
+
 def test_read_only_root_without_ipv6(local):
     local.server.admin("sysctl -w net.ipv6.conf.all.disable_ipv6=1")
     for path in "/", "/tmp", "/dev/shm":
