@@ -8,6 +8,7 @@
 #include "os/clock.h"
 #include "os/descriptor.h"
 #include "os/sys.h"
+#include "os/wait.h"
 
 #define MIN_LEASE MICROSECONDS(125)
 #define MAX_LEASE MILLISECONDS(1)
@@ -23,6 +24,8 @@
 #define MAX_LINK_WAIT MILLISECONDS(2)
 #define CONTROL_INTERVAL MICROSECONDS(500)
 #define CONTROL_RETRY MICROSECONDS(50)
+#define CONTROL_PATIENCE MILLISECONDS(5)
+#define BLIND_SLEEP MILLISECONDS(1)
 #define BATCH_BAN MILLISECONDS(20)
 #define SHORT_SLICE MICROSECONDS(100)
 
@@ -183,16 +186,25 @@ static uint64_t choose_deadline(struct habits *habits, const struct round *round
     return round->backlog == BACKLOG_LINK_FULL ? MIN(deadline, now + habits->link_wait) : deadline;
 }
 
-/* A slow verb must not stop the data path, so we wait for the control lock only after many tries. Returns how many. */
+/* A slow verb must not stop the data path, so we wait for the control lock seldom and briefly. Returns the misses. */
 static unsigned serve_control(unsigned misses)
 {
-    if (misses == MAX_CONTROL_MISSES)
-        control_lock();
-    else if (!control_try_lock())
-        return misses + 1;
+    if (!(misses == MAX_CONTROL_MISSES ? control_lock_within(CONTROL_PATIENCE) : control_try_lock()))
+        return misses % MAX_CONTROL_MISSES + 1;
     watch_dispatch();
     control_unlock();
     return 0;
+}
+
+/* Linux refuses to poll more descriptors than the limit allows open. Then any of them may be ready after a pause. */
+static void poll_or_guess(struct pollfd *fds, nfds_t count, struct timespec *timeout)
+{
+    if (sys_ppoll(fds, count, timeout) >= 0 || errno == EINTR)
+        return;
+    if (!timeout || timeout->tv_sec || timeout->tv_nsec)
+        wait_idly(BLIND_SLEEP);
+    for (nfds_t i = 0; i < count; i++)
+        fds[i].revents = fds[i].fd >= 0 ? POLLIN : 0;
 }
 
 /* Called with the engine's lock, which it gives up while it waits. With a deadline of 0 it only looks. */
@@ -215,10 +227,11 @@ static void sleep_until(struct habits *habits, uint64_t deadline)
 
     uint64_t now = clock_now();
     struct timespec timeout = clock_timespec(deadline > now && count >= 0 && !overtaken ? deadline - now : 0);
-    sys_ppoll(fds, 2 + (nfds_t)MAX(count, 0), deadline == NEVER && count >= 0 && !overtaken ? NULL : &timeout);
+    poll_or_guess(fds, 2 + (nfds_t)MAX(count, 0), deadline == NEVER && count >= 0 && !overtaken ? NULL : &timeout);
     shared.wakes_at = 0;
+    /* The program has closed every descriptor behind our back. The thread stays, since last_thread.c counts on it. */
     if (fds[0].revents & POLLNVAL || fds[1].revents & POLLNVAL)
-        pthread_exit(NULL); /* the program has closed every descriptor behind our back */
+        wait_until(NEVER, NULL, 0);
     if (fds[0].revents)
         sys_read(shared.bell, &(uint64_t){0}, sizeof(uint64_t));
     habits->control_misses = fds[1].revents || skips_control ? serve_control(habits->control_misses) : 0;

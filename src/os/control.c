@@ -2,7 +2,6 @@
 
 #include <errno.h>
 #include <pthread.h>
-#include <sched.h>
 #include <sys/epoll.h>
 
 #include "os/clock.h"
@@ -65,21 +64,23 @@ void control_lock(void)
     pthread_mutex_lock(&mutex);
 }
 
+static bool enter_if(bool locked)
+{
+    if (locked && depth++ == 0)
+        pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &outer_cancel_state);
+    return locked;
+}
+
 bool control_try_lock(void)
 {
-    if (depth == 0 && pthread_mutex_trylock(&mutex))
-        return false;
-    if (depth++ == 0)
-        pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &outer_cancel_state);
-    return true;
+    return enter_if(depth || pthread_mutex_trylock(&mutex) == 0);
 }
 
 bool control_lock_within(uint64_t patience)
 {
-    for (uint64_t limit = clock_now() + patience; !control_try_lock(); sched_yield())
-        if (clock_now() > limit)
-            return false;
-    return true;
+    struct timespec limit = clock_timespec(clock_read(CLOCK_REALTIME) + patience);
+
+    return enter_if(depth || pthread_mutex_timedlock(&mutex, &limit) == 0);
 }
 
 void control_unlock(void)

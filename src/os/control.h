@@ -11,7 +11,7 @@
 /* Recursive, and first in the lock order. The thread cannot be cancelled while it holds the lock. */
 void control_lock(void);
 bool control_try_lock(void);
-/* For a process that is leaving: a signal may have made it exit while it held a lock that the holder waits for. */
+/* The holder may be waiting for the broker, or for a lock that a thread held when a signal made it call exit. */
 bool control_lock_within(uint64_t patience);
 void control_unlock(void);
 

@@ -5,14 +5,17 @@ import fcntl
 import os
 import random
 import re
+import signal
 import socket
 import struct
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
 
 from harness import wait_until
+from harness.broker import brokers
 from harness.cm import connection_request
 from harness.host import has_other_users
 from synthetic import icrc, ip_udp
@@ -81,6 +84,22 @@ def test_wrong_key_touches_nothing(host, bit):
     target.send(target.write(b"evil", key_change=1 << bit))
     assert target.syndrome() == 0x62
     assert target.holds() == ""
+
+
+def test_writes_are_served_while_a_call_waits_for_the_broker(host):
+    target = Target(host)
+    [broker] = brokers(host)
+    os.kill(broker, signal.SIGSTOP)
+    target.process.popen.stdin.write(b"bind\n")
+    target.process.wait_for("binding")
+    # News of the interface gives the background thread work that needs the lock which that call holds.
+    host.admin("ip link set lo mtu 60000")
+    end = time.monotonic() + 0.5
+    while time.monotonic() < end:
+        target.send(target.write(b"good"))
+        assert target.syndrome() < 0x20
+    os.kill(broker, signal.SIGCONT)
+    assert target.holds() == "good"
 
 
 def test_flood_of_junk_takes_bounded_memory_and_few_words(host):
