@@ -144,7 +144,7 @@ static void take_interface(struct device *device, const struct netdev *fresh)
         raise_port_event(device, IBV_EVENT_LID_CHANGE);
 }
 
-void device_refresh(struct device *device)
+int device_refresh(struct device *device)
 {
     struct netdev fresh;
 
@@ -154,10 +154,11 @@ void device_refresh(struct device *device)
     if (!error)
         take_interface(device, &fresh);
     bool down = !device->netdev.up || device->forced_down;
-    if (atomic_exchange(&device->down, down) == down)
-        return;
-    counter_add(device->index, COUNTER_LINK_DOWNED, down);
-    raise_port_event(device, down ? IBV_EVENT_PORT_ERR : IBV_EVENT_PORT_ACTIVE);
+    if (atomic_exchange(&device->down, down) != down) {
+        counter_add(device->index, COUNTER_LINK_DOWNED, down);
+        raise_port_event(device, down ? IBV_EVENT_PORT_ERR : IBV_EVENT_PORT_ACTIVE);
+    }
+    return error;
 }
 
 uint64_t device_counter(const struct device *device, enum counter counter)

@@ -40,8 +40,9 @@ void device_port_attributes(struct device *device, struct ibv_port_attr *attr);
 /* The process's total for one counter. */
 uint64_t device_counter(const struct device *device, enum counter counter);
 
-/* Reads the interface again, and raises port events for what has changed. Needs the control lock. */
-void device_refresh(struct device *device);
+/* Reads the interface again, and raises port events for what has changed. Returns 0 or an errno. Needs the control
+ * lock. */
+int device_refresh(struct device *device);
 
 /* The port's path MTU in bytes. Needs the control lock. */
 uint32_t device_mtu(const struct device *device);

@@ -17,6 +17,7 @@
 #include "os/clock.h"
 #include "os/descriptor.h"
 #include "os/guard.h"
+#include "os/retry.h"
 #include "os/sys.h"
 
 static struct {
@@ -62,6 +63,14 @@ static void after_fork_in_child(void)
     engine_lock_after_fork();
 }
 
+static void refresh_devices(void)
+{
+    static struct retry retry = {.again = refresh_devices};
+
+    for (unsigned i = 0; i < device_count(); i++)
+        retry_if_short(&retry, device_refresh(device_at(i)));
+}
+
 static void interfaces_changed(struct watch *watch)
 {
     char message;
@@ -69,8 +78,7 @@ static void interfaces_changed(struct watch *watch)
         continue;
     if (errno != EAGAIN)
         watch_remove(watch);
-    for (unsigned i = 0; i < device_count(); i++)
-        device_refresh(device_at(i));
+    refresh_devices();
 }
 
 int engine_start(void)
@@ -82,7 +90,7 @@ int engine_start(void)
         return 0;
     control_on_fork(&fork_handler);
     int error = stage_start();
-    if (error || (error = background_start()))
+    if (error || (error = retry_prepare()) || (error = background_start()))
         return error;
     engine.running = true;
     last_thread_watch();

@@ -8,6 +8,7 @@
 #include "os/local.h"
 #include "os/log.h"
 #include "os/netdev.h"
+#include "os/retry.h"
 #include "os/sys.h"
 
 enum { MAX_SOCKETS = 2 * MAX_DEVICES * MAX_GIDS, RECEIVE_BUDGET = 64, MAX_STALE_PACKETS = 1 << 16, MAX_REJOINS = 3 };
@@ -90,8 +91,11 @@ static int rejoin_once(void)
     return broker_send(connection, &(struct broker_message){.request = BROKER_RESTORED}, -1);
 }
 
+static void rejoin_if_apart(void);
+
 static int rejoin(void)
 {
+    static struct retry retry = {.again = rejoin_if_apart};
     int error = EPIPE;
 
     log_print(LOG_INFO, "the broker is gone; registering with a new one");
@@ -99,7 +103,14 @@ static int rejoin(void)
     for (int i = 0; i < MAX_REJOINS && error == EPIPE; i++)
         error = rejoin_once();
     self.rejoining = false;
+    retry_if_short(&retry, error);
     return error;
+}
+
+static void rejoin_if_apart(void)
+{
+    if (!self.connected)
+        rejoin();
 }
 
 static int call(struct broker_message *message, int *passed)

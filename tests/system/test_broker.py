@@ -154,6 +154,16 @@ def test_killed_broker_is_replaced_and_forgets_nothing(veth):
     assert "DISCONNECTED" in held.finish().stdout
 
 
+def test_listener_that_had_no_descriptors_when_the_broker_was_killed_comes_back(host):
+    server = start_server(host)
+    host.run(f"prlimit --pid {server.pid} --nofile=0:", device=False)
+    kill_broker(host)
+    server.wait_for("Too many open files")
+    host.run(f"prlimit --pid {server.pid} --nofile=1024:", device=False)
+    wait_until(lambda: brokers(host), "the listener to rejoin")
+    assert "ESTABLISHED" in host.run("connections cycle 127.0.0.1 7000").stdout
+
+
 def test_neighbour_that_dies_with_the_broker_is_reported(host):
     server = start_server(host)
     held = start_held_connection(host, "127.0.0.1")

@@ -143,6 +143,14 @@ def test_a_process_answers_again_after_a_shortage_of_descriptors(host):
     assert patient.ask("write") == "success"
 
 
+def test_a_port_that_goes_down_in_a_shortage_of_descriptors_is_reported_afterwards(veth):
+    host, patient = veth.server, Patient(veth.server, 0)
+    host.run(f"prlimit --pid {patient.pid} --nofile=3:", device=False)
+    host.admin("ip link set net0 down")
+    host.run(f"prlimit --pid {patient.pid} --nofile=1024:", device=False)
+    patient.process.wait_for("event: port error")
+
+
 def test_the_lid_follows_the_address(veth):
     patient = Patient(veth.server, 0, options="--link ib")
     assert patient.ask("lid") == "0x1"
