@@ -249,7 +249,7 @@ CASE(a_fault_in_a_handler_that_interrupts_our_copy_is_the_programs)
     ends_new(IBV_QPT_RC, &a, &b);
     set_trap();
     CHECK_OK(sigaction(SIGSEGV, &own_handler, NULL));
-    signal(SIGALRM, spring_trap);
+    CHECK_OK(sigaction(SIGALRM, &(struct sigaction){.sa_handler = spring_trap, .sa_flags = SA_RESTART}, NULL));
     CHECK_OK(setitimer(ITIMER_REAL, &(struct itimerval){{0, 500}, {0, 500}}, NULL));
     while (ticks < 200)
         PERFORM(&a, IBV_WR_RDMA_WRITE, REGION_SIZE, IBV_WC_SUCCESS);
