@@ -286,7 +286,8 @@ static struct queue_pair *close_handle(struct ibv_qp *qp)
     }
     if (!pair->abandoned || pair->object.users)
         return NULL;
-    if (!pair->inherited)
+    /* The engine has forgotten an inherited QP, and one whose destroy was cancelled while it waited. */
+    if (engine_find_qp(pair->qp.number) == pair)
         engine_remove_qp(pair);
     cq_purge(pair->send_cq, pair->qp.number);
     cq_purge(pair->receive_cq, pair->qp.number);

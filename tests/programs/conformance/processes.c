@@ -285,3 +285,37 @@ CASE(a_target_that_connects_under_traffic_still_answers)
         close(peer);
     }
 }
+
+static void *destroy_while_cancelled(void *qp)
+{
+    pthread_cancel(pthread_self());
+    ibv_destroy_qp(qp);
+    return NULL;
+}
+
+static void run_until_cancelled(void *(*work)(void *), void *argument)
+{
+    pthread_t thread;
+    void *result;
+
+    CHECK_OK(pthread_create(&thread, NULL, work, argument));
+    CHECK_OK(pthread_join(thread, &result));
+    CHECK(result == PTHREAD_CANCELED);
+}
+
+CASE(a_destroy_that_is_cancelled_while_it_waits_may_be_repeated)
+{
+    enum { ROUNDS = 40 };
+    struct end end = end_with_srq(srq_new(DEPTH));
+    struct ibv_async_event event;
+
+    qp_raise(end.qp, end_aim(&end, &end), IBV_QPS_INIT);
+    qp_move(end.qp, IBV_QPS_ERR);
+    CHECK_OK(ibv_get_async_event(adapter.context, &event));
+    for (int i = 0; i < ROUNDS; i++)
+        run_until_cancelled(destroy_while_cancelled, end.qp);
+    ibv_ack_async_event(&event);
+    CHECK_OK(ibv_destroy_qp(end.qp));
+    for (int i = 0; i < ROUNDS; i++)
+        qp_new(adapter.pd, IBV_QPT_RC, end.cq, 1);
+}
