@@ -221,6 +221,10 @@ def test_a_child_does_not_answer_for_its_parent(host):
     assert process.stdout == "done\n" and "left at" not in process.stderr
 
 
+def test_a_finding_is_no_cancellation_point(host):
+    assert "overlaps" in host.run("conformance posting_is_no_cancellation_point", options="--check").stderr
+
+
 # Both links and both modes, in two runs.
 QUIET_RUNS = pytest.mark.parametrize("options", ["--wire", "--check=strict"])
 

@@ -4,6 +4,7 @@
 #include <execinfo.h>
 #include <inttypes.h>
 #include <link.h>
+#include <pthread.h>
 #include <sys/auxv.h>
 
 #ifdef BACKTRACE_HEADER
@@ -104,7 +105,10 @@ static void describe_source(struct description *description, const void *address
 void site_describe(struct text *text, const struct site *site)
 {
     struct description description = {.text = text};
+    int cancel_state;
 
+    /* libbacktrace opens files, and our caller may hold a queue's lock. */
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
     for (unsigned i = 0; i < SITE_FRAMES && site->frames[i] && !description.finished; i++) {
         /* The return address may belong to the next line already. */
         const char *call = (const char *)site->frames[i] - 1;
@@ -122,6 +126,7 @@ void site_describe(struct text *text, const struct site *site)
             text_add(text, "%s+0x%" PRIxPTR, module, offset);
         description.finished |= description.symbol && strcmp(description.symbol, "main") == 0;
     }
+    pthread_setcancelstate(cancel_state, NULL);
 }
 
 const char *site_module(const struct site *site)

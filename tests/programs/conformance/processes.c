@@ -319,3 +319,24 @@ CASE(a_destroy_that_is_cancelled_while_it_waits_may_be_repeated)
     for (int i = 0; i < ROUNDS; i++)
         qp_new(adapter.pd, IBV_QPT_RC, end.cq, 1);
 }
+
+static void *overlap_receives_while_cancelled(void *end)
+{
+    pthread_cancel(pthread_self());
+    end_receive(end, 1, SMALL_SIZE);
+    end_receive(end, 2, SMALL_SIZE);
+    pthread_testcancel();
+    return NULL;
+}
+
+/* test_why.py runs this under --check, which has a finding to print. */
+CASE(posting_is_no_cancellation_point)
+{
+    struct end a, b;
+
+    ends_new(IBV_QPT_RC, &a, &b);
+    run_until_cancelled(overlap_receives_while_cancelled, &b);
+    qp_move(b.qp, IBV_QPS_ERR);
+    EXPECT_COMPLETION(b.cq, 1, IBV_WC_WR_FLUSH_ERR);
+    EXPECT_COMPLETION(b.cq, 2, IBV_WC_WR_FLUSH_ERR);
+}
