@@ -66,6 +66,17 @@ static struct send_wqe *current(struct ibv_qp_ex *qp)
     return pair->building.error ? NULL : pair->building.wqe;
 }
 
+/* Only --check looks at a free slot, so only then does taking one need the QP's lock. */
+static int start_request(struct queue_pair *pair, unsigned opcode)
+{
+    if (pair->checks)
+        lock_take(&pair->lock);
+    int error = wqe_start(pair, pair->building.count++, opcode, &pair->building.wqe);
+    if (pair->checks)
+        lock_give(&pair->lock);
+    return error;
+}
+
 static struct send_wqe *add(struct ibv_qp_ex *qp, unsigned opcode, uint32_t immediate)
 {
     struct queue_pair *pair = pair_of(qp);
@@ -74,7 +85,7 @@ static struct send_wqe *add(struct ibv_qp_ex *qp, unsigned opcode, uint32_t imme
     if (!pair->building.error && !(pair->building.enabled & flag_of(opcode)))
         pair->building.error = refuse(EINVAL, VERB, "%s is not in the QP's send_ops_flags", wr_table[opcode].name);
     if (!pair->building.error)
-        pair->building.error = wqe_start(pair, pair->building.count++, opcode, &pair->building.wqe);
+        pair->building.error = start_request(pair, opcode);
     struct send_wqe *wqe = current(qp);
     if (wqe) {
         wqe->wr_id = qp->wr_id;

@@ -43,6 +43,8 @@ int wqe_start(struct queue_pair *pair, uint32_t ahead, unsigned opcode, struct s
     *wqe = send_queue_vacancy(&qp->sq, ahead);
     if (!*wqe)
         return refuse_full(pair);
+    if (pair->checks)
+        check_slot_claimed(pair->checks, qp->sq.posted + ahead);
     static const struct send_wqe blank; /* copying it is several times faster than the `rep stos` of a literal */
     **wqe = *(const volatile struct send_wqe *)&blank;
     (*wqe)->opcode = (uint8_t)opcode;

@@ -225,6 +225,11 @@ def test_a_finding_is_no_cancellation_point(host):
     assert "overlaps" in host.run("conformance posting_is_no_cancellation_point", options="--check").stderr
 
 
+def test_a_refilled_slot_is_not_taken_for_a_changed_buffer(host):
+    process = host.run("conformance slots_may_be_refilled_before_their_poll_returns", options="--check")
+    assert "was changed" not in process.stderr
+
+
 # Both links and both modes, in two runs.
 QUIET_RUNS = pytest.mark.parametrize("options", ["--wire", "--check=strict"])
 

@@ -34,6 +34,8 @@ void check_deregistration(uint32_t lkey);
 
 /* sends.c */
 
+/* The send queue's slot for this index is about to be overwritten. Needs the QP's lock. */
+void check_slot_claimed(struct checks *checks, uint32_t index);
 /* As observe_posts. */
 void check_sends(struct queue_pair *pair, uint32_t count);
 /* The program is about to be given these completions. */

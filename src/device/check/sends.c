@@ -111,6 +111,15 @@ static void excuse_repeated_write(struct checks *checks, const struct send_wqe *
     *last = fresh;
 }
 
+/* Another thread may have polled the slot free, and not yet have come to look at it. */
+void check_slot_claimed(struct checks *checks, uint32_t index)
+{
+    uint32_t max_wr = checks->pair->qp.sq.ring.max_wr;
+
+    if (is_before(checks->settled + max_wr, index + 1))
+        checks->settled = index + 1 - max_wr;
+}
+
 void check_sends(struct queue_pair *pair, uint32_t count)
 {
     struct checks *checks = pair->checks;
@@ -118,9 +127,6 @@ void check_sends(struct queue_pair *pair, uint32_t count)
     uint32_t end = qp->sq.posted + count;
     struct site site = site_here();
 
-    /* Another thread may have polled these slots free, and not yet have come to look at them. */
-    if (end - checks->settled > qp->sq.ring.max_wr)
-        checks->settled = end - qp->sq.ring.max_wr;
     for (uint32_t index = qp->sq.posted; index != end; index++) {
         const struct send_wqe *request = send_queue_at(&qp->sq, index);
         struct send_record *record = send_record_at(checks, index);

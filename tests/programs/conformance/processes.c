@@ -340,3 +340,64 @@ CASE(posting_is_no_cancellation_point)
     EXPECT_COMPLETION(b.cq, 1, IBV_WC_WR_FLUSH_ERR);
     EXPECT_COMPLETION(b.cq, 2, IBV_WC_WR_FLUSH_ERR);
 }
+
+static struct end builder;
+static pthread_t poller;
+
+/* Writes of `first` to `last` bytes, with their sizes as ids. The last is signalled, and the batch is left open. */
+static struct ibv_qp_ex *build_writes(size_t first, size_t last)
+{
+    struct ibv_qp_ex *qp = ibv_qp_to_qp_ex(builder.qp);
+
+    ibv_wr_start(qp);
+    for (size_t size = first; size <= last; size++) {
+        qp->wr_id = size;
+        qp->wr_flags = size == last ? IBV_SEND_SIGNALED : 0;
+        ibv_wr_rdma_write(qp, builder.remote.rkey, builder.remote.address);
+        ibv_wr_set_sge(qp, builder.mr->lkey, (uintptr_t)builder.mr->addr, size);
+    }
+    return qp;
+}
+
+static void *poll_first_batch(void *unused)
+{
+    EXPECT_COMPLETION(builder.cq, 3, IBV_WC_SUCCESS);
+    return NULL;
+}
+
+/* Runs inside a verb, which under --check holds the poller up between freeing the slots and examining them. */
+static void *refill_queue(struct ibv_pd *pd, void *context, size_t size, size_t alignment, uint64_t type)
+{
+    CHECK_OK(pthread_create(&poller, NULL, poll_first_batch, NULL));
+    while (ibv_wr_complete(build_writes(4, 4)) == ENOMEM)
+        sched_yield();
+    build_writes(5, 6);
+    return IBV_ALLOCATOR_USE_DEFAULT;
+}
+
+static void free_nothing(struct ibv_pd *pd, void *context, void *memory, uint64_t type)
+{
+}
+
+/* test_why.py runs this under --check, which must find nothing. */
+CASE(slots_may_be_refilled_before_their_poll_returns)
+{
+    struct end target = end_new(IBV_QPT_RC);
+    struct ibv_parent_domain_init_attr hook = {.pd = adapter.pd,
+                                               .comp_mask = IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS,
+                                               .alloc = refill_queue,
+                                               .free = free_nothing};
+
+    builder = end_new(IBV_QPT_RC);
+    builder.qp = builder_qp_new(adapter.pd, builder.cq, 3, IBV_QP_EX_WITH_RDMA_WRITE);
+    ends_connect(&builder, &target);
+    PERFORM(&builder, IBV_WR_RDMA_WRITE, SMALL_SIZE, IBV_WC_SUCCESS);
+    pattern_fill(builder.mr->addr, SMALL_SIZE, 1);
+    CHECK_OK(ibv_wr_complete(build_writes(1, 3)));
+    MUST(ibv_create_srq(MUST(ibv_alloc_parent_domain(adapter.context, &hook)),
+                        &(struct ibv_srq_init_attr){.attr = {.max_wr = 1}}));
+    CHECK_OK(pthread_join(poller, NULL));
+    CHECK_OK(ibv_wr_complete(ibv_qp_to_qp_ex(builder.qp)));
+    EXPECT_COMPLETION(builder.cq, 4, IBV_WC_SUCCESS);
+    EXPECT_COMPLETION(builder.cq, 6, IBV_WC_SUCCESS);
+}
