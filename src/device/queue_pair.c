@@ -296,6 +296,8 @@ static struct queue_pair *close_handle(struct ibv_qp *qp)
 
 int device_destroy_qp(struct ibv_qp *qp)
 {
+    const struct context *handle_context = context_of(qp->context);
+
     control_lock();
     bool attached = queue_pair_resolve(qp)->groups;
     struct queue_pair *pair = attached ? NULL : close_handle(qp);
@@ -303,8 +305,12 @@ int device_destroy_qp(struct ibv_qp *qp)
     if (!pair)
         return attached ? refuse(EBUSY, "ibv_destroy_qp", "the QP is still attached to a multicast group") : 0;
 
-    event_source_retire(&pair->object.context->async, &pair->async_events, !pair->object.context->closing);
+    struct context *context = pair->object.context;
+    event_source_retire(&context->async, &pair->async_events, !context->closing);
     CONTROL_SCOPE();
     release(pair);
+    /* An XRC target may have been all that kept a closed context. */
+    if (context != handle_context && context->closing)
+        device_close(&context->verbs.context);
     return 0;
 }

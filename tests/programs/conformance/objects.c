@@ -174,6 +174,25 @@ CASE(an_xrc_domain_file_names_one_domain)
     CHECK_OK(ibv_close_xrcd(second));
 }
 
+CASE(a_closed_context_goes_with_the_last_handle_of_its_xrc_target)
+{
+    int fd = domain_file();
+    struct ibv_context *creator = adapter_open(0).context;
+    struct ibv_qp_open_attr wanted = {
+        .comp_mask = IBV_QP_OPEN_ATTR_NUM | IBV_QP_OPEN_ATTR_XRCD | IBV_QP_OPEN_ATTR_TYPE,
+        .qp_num = xrc_target_new(xrcd_open(creator, fd, O_CREAT))->qp_num,
+        .xrcd = MUST(try_xrcd(fd, O_CREAT)),
+        .qp_type = IBV_QPT_XRC_RECV,
+    };
+    struct ibv_qp *opened = MUST(ibv_open_qp(adapter.context, &wanted));
+
+    CHECK_OK(ibv_close_device(creator));
+    CHECK_EQUAL(qp_state(opened), IBV_QPS_RESET);
+    CHECK_OK(ibv_destroy_qp(opened));
+    CHECK_OK(ibv_close_xrcd(wanted.xrcd));
+    MUST(try_xrcd(fd, O_CREAT | O_EXCL));
+}
+
 CASE(two_processes_may_open_one_xrc_domain_file)
 {
     int fd = domain_file();
