@@ -1,6 +1,8 @@
 /* The life of completion queues and channels. */
 #include "device/cq.h"
 
+#include <stdlib.h>
+
 #include "link/link.h"
 #include "os/settings.h"
 
@@ -95,7 +97,7 @@ static int resize(struct cq *cq, uint32_t entries)
 
     if (!queue_memory_alloc(&memory, cq->parent, slots * sizeof(struct cq_entry)))
         return ENOMEM;
-    lock_take(&cq->lock);
+    cq_lock(cq);
     bool fits = cq->count <= entries;
     if (fits) {
         struct queue_memory old = cq->memory;
@@ -197,6 +199,7 @@ int device_destroy_cq(struct ibv_cq *ibv)
     if (ibv->channel)
         ibv->channel->refcnt = (int)--channel_of(ibv->channel)->object.users;
     queue_memory_free(&cq->memory);
+    free(cq->purged);
     if (cq->parent)
         cq->parent->object.users--;
     OBJECT_DELETE(cq);

@@ -23,6 +23,7 @@ struct cq {
     _Atomic uint32_t count; /* also read without the lock, to skip an empty queue */
     uint32_t first, mask;
     struct cq_entry *entries;
+    struct purged_qps *purged; /* whose entries are still in the ring, or NULL */
     enum { ARMED_NOT, ARMED_SOLICITED, ARMED_ANY } armed;
     bool overrun, ignores_overrun, timestamps, checked;
     uint8_t lane;
@@ -57,12 +58,25 @@ static inline struct channel *channel_of(struct ibv_comp_channel *channel)
 
 struct ibv_cq_ex *cq_create_ex(struct ibv_context *context, struct ibv_cq_init_attr_ex *attr);
 
+/* cq_purge.c */
+
+/* Removes a QP's unpolled completions, as adapters do when it is reset or destroyed. `cq` may be NULL. */
+void cq_purge(struct cq *cq, uint32_t qp_number);
+/* Removes the entries of the purged QPs, and of one more unless that is 0. Needs the lock. */
+void cq_sweep(struct cq *cq, uint32_t qp_number);
+
+/* Takes the lock, and leaves only live entries in the ring. */
+static inline void cq_lock(struct cq *cq)
+{
+    lock_take(&cq->lock);
+    if (cq->purged)
+        cq_sweep(cq, 0);
+}
+
 /* cq_poll.c */
 
 /* False if the queue has overrun. `sq` is NULL for a receive. */
 bool cq_push(struct cq *cq, const struct completion *completion, struct send_queue *sq);
-/* Removes a QP's unpolled completions, as adapters do when it is reset or destroyed. `cq` may be NULL. */
-void cq_purge(struct cq *cq, uint32_t qp_number);
 int cq_poll(struct ibv_cq *ibv, int count, struct ibv_wc *wc);
 int cq_request_notification(struct ibv_cq *ibv, int solicited_only);
 /* If the queue is armed and not empty, raises its event now. */

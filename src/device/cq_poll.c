@@ -15,7 +15,7 @@ static bool take_notification(struct cq *cq, const struct completion *completion
 
 bool cq_push(struct cq *cq, const struct completion *completion, struct send_queue *sq)
 {
-    lock_take(&cq->lock);
+    cq_lock(cq);
     uint32_t count = atomic_load_explicit(&cq->count, memory_order_relaxed);
     bool fits = count < cq->mask && !cq->overrun;
     bool overruns = !fits && !cq->overrun && !cq->ignores_overrun;
@@ -35,28 +35,13 @@ bool cq_push(struct cq *cq, const struct completion *completion, struct send_que
     return fits || cq->ignores_overrun;
 }
 
-void cq_purge(struct cq *cq, uint32_t qp_number)
-{
-    if (!cq)
-        return;
-    lock_take(&cq->lock);
-    uint32_t kept = 0;
-    for (uint32_t i = 0; i < cq->count; i++) {
-        const struct cq_entry *entry = &cq->entries[(cq->first + i) & cq->mask];
-        if (entry->wc.qp_num != qp_number)
-            cq->entries[(cq->first + kept++) & cq->mask] = *entry;
-    }
-    atomic_store_explicit(&cq->count, kept, memory_order_relaxed);
-    lock_give(&cq->lock);
-}
-
 /* `time` gets the last entry's timestamp. */
 static int take(struct cq *cq, uint32_t wanted, struct ibv_wc *wc, uint64_t *time)
 {
     if (!engine_poll(&cq->count))
         return 0;
 
-    lock_take(&cq->lock);
+    cq_lock(cq);
     uint32_t count = atomic_load_explicit(&cq->count, memory_order_relaxed), taken = MIN(count, wanted);
     for (uint32_t i = 0; i < taken; i++) {
         const struct cq_entry *entry = &cq->entries[(cq->first + i) & cq->mask];
@@ -85,7 +70,7 @@ int cq_request_notification(struct ibv_cq *ibv, int solicited_only)
 {
     struct cq *cq = cq_of(ibv);
 
-    lock_take(&cq->lock);
+    cq_lock(cq);
     cq->armed = MAX(cq->armed, solicited_only ? ARMED_SOLICITED : ARMED_ANY);
     lock_give(&cq->lock);
     engine_expect_sleep();
@@ -94,7 +79,7 @@ int cq_request_notification(struct ibv_cq *ibv, int solicited_only)
 
 void cq_notify_of_unpolled(struct cq *cq)
 {
-    lock_take(&cq->lock);
+    cq_lock(cq);
     bool notifies = cq->count && take_notification(cq, &(struct completion){.solicited = true});
     lock_give(&cq->lock);
     if (notifies)

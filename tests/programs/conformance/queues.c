@@ -143,6 +143,33 @@ static void add_completions(struct end *end, int first, int count)
         CHECK_OK(end_receive(end, i, 1));
 }
 
+CASE(a_long_cq_loses_only_the_completions_of_qps_that_are_destroyed_or_reset)
+{
+    enum { QPS = 6, EACH = 200 };
+    struct ibv_cq *cq = cq_new(QPS * EACH);
+    struct end ends[QPS];
+    struct ibv_wc completion;
+
+    for (int i = 0; i < QPS; i++) {
+        ends[i] = end_on(cq, 1);
+        qp_raise(ends[i].qp, end_aim(&ends[i], &ends[i]), IBV_QPS_INIT);
+        qp_move(ends[i].qp, IBV_QPS_ERR);
+    }
+    for (int i = 0; i < QPS * EACH; i++)
+        add_completions(&ends[i % QPS], i, 1);
+    CHECK_OK(ibv_destroy_qp(ends[0].qp));
+    qp_move(ends[2].qp, IBV_QPS_RESET);
+    qp_raise(ends[2].qp, end_aim(&ends[2], &ends[2]), IBV_QPS_INIT);
+    qp_move(ends[2].qp, IBV_QPS_ERR);
+    add_completions(&ends[2], QPS * EACH, 1);
+    CHECK_OK(ibv_destroy_qp(ends[4].qp));
+
+    for (int i = 1; i < QPS * EACH; i += 2)
+        EXPECT_COMPLETION(cq, i, IBV_WC_WR_FLUSH_ERR);
+    EXPECT_COMPLETION(cq, QPS * EACH, IBV_WC_WR_FLUSH_ERR);
+    CHECK_EQUAL(ibv_poll_cq(cq, 1, &completion), 0);
+}
+
 CASE(resizing_a_cq_keeps_its_completions)
 {
     struct end end = end_on(cq_new(8), 64);
