@@ -8,7 +8,7 @@
 /* glibc's own name for sigaction, which no preloaded library hooks. */
 int libc_sigaction(int signal, const struct sigaction *action, struct sigaction *old) __asm__("__sigaction");
 
-static bool (*is_ours_hook)(const void *address);
+static bool (*is_ours_hook)(void *const *address);
 static void (*_Atomic recover_hook)(void);
 _Thread_local bool guard_covers_thread;
 
@@ -63,12 +63,11 @@ static void restore_arithmetic_modes(const ucontext_t *context)
 
 static void handle(int signal, siginfo_t *info, void *context)
 {
-    bool is_ours = info->si_code > 0 && info->si_code != SI_KERNEL && is_ours_hook(info->si_addr);
-
-    if (is_ours)
+    /* x86 gives no address for one that is not canonical. */
+    if (info->si_code > 0 && is_ours_hook(info->si_code == SI_KERNEL ? NULL : &info->si_addr)) {
         restore_arithmetic_modes(context);
-    if (is_ours || info->si_code == SI_KERNEL)
         recover_hook();
+    }
     pass_on(signal, info, context);
 }
 
@@ -80,7 +79,7 @@ static void stand_in_front(int signal, const struct sigaction *wished)
     libc_sigaction(signal, &ours, NULL);
 }
 
-void guard_install(bool (*is_ours)(const void *address), void (*recover)(void))
+void guard_install(bool (*is_ours)(void *const *address), void (*recover)(void))
 {
     static const int signals[] = {SIGSEGV, SIGBUS};
 

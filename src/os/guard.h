@@ -5,10 +5,10 @@
 #include <stdbool.h>
 
 /*
- * `recover` is called first on a fault whose address `is_ours` or is unknown, and returns only if the fault is not
- * ours after all. Needs the control lock.
+ * `recover` is called on a fault that `is_ours`, and does not return. `address` points to the fault's, or is NULL if
+ * that is unknown. Needs the control lock.
  */
-void guard_install(bool (*is_ours)(const void *address), void (*recover)(void));
+void guard_install(bool (*is_ours)(void *const *address), void (*recover)(void));
 
 extern _Thread_local bool guard_covers_thread;
 void guard_cover_thread(void);

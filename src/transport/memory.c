@@ -39,12 +39,13 @@ static uint64_t page_of(uint64_t address)
     return address << 8 >> (8 + PAGE_BITS);
 }
 
-bool memory_is_touching(const void *address)
+bool memory_is_touching(void *const *address)
 {
     const struct access *access = current;
-    uint64_t page = page_of((uintptr_t)address);
-
-    for (unsigned i = 0; access && i < access->count; i++) {
+    if (!access || !address)
+        return access;
+    uint64_t page = page_of((uintptr_t)*address);
+    for (unsigned i = 0; i < access->count; i++) {
         uintptr_t start = (uintptr_t)access->parts[i].memory;
         if (page >= page_of(start) && page <= page_of(start + access->parts[i].length - 1))
             return true;

@@ -60,8 +60,11 @@ bool span_write(const struct span *span, const void *from, unsigned placing);
 bool memory_compare_swap(void *word, uint64_t compare, uint64_t swap, uint64_t *original);
 bool memory_fetch_add(void *word, uint64_t add, uint64_t *original);
 
-/* Whether this thread is in the middle of an access to that page. A signal handler that interrupts it may fault too. */
-bool memory_is_touching(const void *address);
+/*
+ * Whether this thread is in the middle of an access to the page of `*address`, or with NULL to any page. A signal
+ * handler that interrupts the access may fault too.
+ */
+bool memory_is_touching(void *const *address);
 
 /* Does not return if this thread faulted inside this module. The handler must have been set with SA_NODEFER. */
 void memory_recover(void);

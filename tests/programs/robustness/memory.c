@@ -143,6 +143,15 @@ CASE(a_bad_region_leaves_the_rounding_mode_alone)
     CHECK_OK(fesetround(FE_UPWARD));
     check_damage(PROTECTED);
     CHECK_EQUAL(fegetround(), FE_UPWARD);
+
+    /* x86 reports an address that is not canonical as another kind of fault. */
+    struct end a, b;
+    struct ibv_mr *everything = MUST(ibv_reg_mr(adapter.pd, NULL, SIZE_MAX, IBV_ACCESS_ON_DEMAND));
+    struct ibv_sge wild = {0xdeadbeefdeadbe00, SMALL_SIZE, everything->lkey};
+    ends_new(IBV_QPT_RC, &a, &b);
+    CHECK_OK(post_request(a.qp, make_request(IBV_WR_RDMA_WRITE, 1, &wild, (uintptr_t)b.mr->addr, b.mr->rkey)));
+    EXPECT_COMPLETION(a.cq, 1, IBV_WC_LOC_PROT_ERR);
+    CHECK_EQUAL(fegetround(), FE_UPWARD);
     CHECK(1 + tiny > 1);
 }
 
