@@ -104,7 +104,6 @@ int engine_start(void)
 
 static void take_passed_on(const struct datagram *datagram)
 {
-    GUARD_SCOPE();
     uint64_t now = clock_now();
 
     engine_lock();

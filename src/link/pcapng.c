@@ -259,7 +259,7 @@ void pcapng_mend(int probe)
     if (end < 0 || is_block_end(probe, end))
         return;
     /* That may only be a block that another is writing now. Appending waits for it, and covers a true tear. */
-    snprintf(path, sizeof path, "/proc/self/fd/%d", probe);
+    snprintf(path, sizeof path, "/proc/thread-self/fd/%d", probe);
     struct pcapng file = {.fd = open_adopted(path, O_WRONLY | O_APPEND), .probe = probe, .regular = true};
     if (file.fd >= 0)
         append(&file, &(struct iovec){filler, sizeof filler}, 1, sizeof filler);

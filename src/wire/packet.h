@@ -21,7 +21,7 @@ enum {
 #define MAX_MESSAGE_SIZE 0x80000000U
 
 /* The FETH: a selectivity bit, and placement bits that equal the verbs API's. */
-enum { FLUSH_GLOBAL = 1, FLUSH_PERSISTENT = 2, FLUSH_PLACEMENT_MASK = 0xf, FLUSH_WHOLE_REGION = 1 << 4 };
+enum { FLUSH_GLOBAL = 1, FLUSH_PERSISTENT = 2, FLUSH_WHOLE_REGION = 1 << 4 };
 
 /* TID RDMA's nine words. Words 2 to 5 also hold the packet's RETH or AETH. */
 struct kdeth {

@@ -90,7 +90,7 @@ static void describe_source(struct description *description, const void *address
     static struct backtrace_state *_Atomic state;
 
     if (!state)
-        state = backtrace_create_state("/proc/self/exe", true, ignore_error, NULL);
+        state = backtrace_create_state("/proc/thread-self/exe", true, ignore_error, NULL);
     if (state)
         backtrace_pcinfo(state, (uintptr_t)address, add_source, ignore_error, description);
     if (state && !description->has_source)

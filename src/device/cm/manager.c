@@ -13,7 +13,6 @@
 #include "os/broker_message.h"
 #include "os/clock.h"
 #include "os/fabric.h"
-#include "os/guard.h"
 #include "os/log.h"
 #include "os/sys.h"
 
@@ -66,7 +65,6 @@ static void run_timers(void)
 /* Messages come by way of the broker, so a DREQ could overtake the data and ACKs that were sent before it. */
 static void catch_up(void)
 {
-    GUARD_SCOPE();
     engine_lock();
     for (int i = 0; i < CATCH_UP_ROUNDS && engine_run(clock_now(), 0).packets; i++)
         continue;
