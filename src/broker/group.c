@@ -2,9 +2,11 @@
 
 #include <errno.h>
 #include <linux/filter.h>
+#include <net/if.h>
 #include <netinet/in.h>
 #include <netinet/udp.h>
 #include <stdlib.h>
+#include <sys/ioctl.h>
 
 #include "broker/park.h"
 #include "broker/router.h"
@@ -133,12 +135,20 @@ static struct group *open_group(const struct scoped_address *address, int park)
     return group;
 }
 
+static bool has_lost_interface(const struct group *group)
+{
+    struct ifreq request = {.ifr_ifindex = (int)group->address.scope};
+    return ioctl(group->own_socket.fd, SIOCGIFNAME, &request) < 0 && errno == ENODEV;
+}
+
+/* A link-local address has a group for each interface that it was used on. */
 struct group *group_find(const struct gid *address)
 {
+    struct group *found = NULL;
     LIST_EACH (struct group, group, &groups, node)
-        if (gid_equal(&group->address.gid, address))
-            return group;
-    return NULL;
+        if (gid_equal(&group->address.gid, address) && (!found || has_lost_interface(found)))
+            found = group;
+    return found;
 }
 
 static struct group *find_or_open(const struct scoped_address *address, int park)

@@ -103,6 +103,7 @@ static int open_addresses(struct device *device)
     int first_error = 0;
 
     engine_lock();
+    link_move_groups(device->index, device->netdev.index);
     for (unsigned i = 0; i < device->netdev.gid_count && !first_error; i++) {
         int error = link_add_address(device->index, &device->netdev.gids[i], device->netdev.index);
         first_error = i == 0 ? error : 0;
@@ -132,11 +133,12 @@ static void take_interface(struct device *device, const struct netdev *fresh)
 {
     bool changed = fresh->gid_count != device->netdev.gid_count ||
                    memcmp(fresh->gids, device->netdev.gids, fresh->gid_count * sizeof *fresh->gids) != 0;
+    bool made_anew = fresh->index != device->netdev.index;
     uint16_t old_lid = device->lid;
 
     device->netdev = *fresh;
     device->lid = device_lid_of(device, &fresh->gids[0]);
-    if (changed && device->started)
+    if ((changed || made_anew) && device->started)
         open_addresses(device);
     if (changed)
         raise_port_event(device, IBV_EVENT_GID_CHANGE);

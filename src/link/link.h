@@ -58,6 +58,8 @@ void link_start(uint8_t slot, link_receiver *receiver);
 int link_add_address(unsigned device, const struct gid *address, unsigned scope);
 int link_join_group(unsigned device, const struct gid *group, unsigned scope);
 void link_leave_group(unsigned device, const struct gid *group);
+/* An interface that is made anew has another index and no members. Its addresses must also be added again. */
+void link_move_groups(unsigned device, unsigned scope);
 
 /*
  * Looks afresh at who is at the end of a path that is about to be used. Needs the same.

@@ -4,9 +4,11 @@
 #include "link/link.h"
 
 struct udp_socket {
-    int fd; /* -1 in a free entry */
+    /* These two change when the interface is made anew. A sender that sees only one of the changes loses a packet. */
+    _Atomic int fd; /* -1 in a free entry */
+    _Atomic unsigned scope;
     struct gid address;
-    unsigned device, scope;
+    unsigned device;
     uint32_t buffer_size;  /* as the kernel accounts it */
     _Atomic bool segments; /* UDP_SEGMENT works */
     bool merges;           /* so does UDP_GRO */

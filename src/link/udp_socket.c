@@ -13,7 +13,7 @@
 enum { MAX_SOCKETS = LINK_MAX_DESCRIPTORS - 1, WANTED_BUFFER = 4 << 20, MAX_CAPACITY = 2 << 20 };
 
 static struct udp_socket sockets[MAX_SOCKETS];
-/* Stored with release once an entry is complete. A local address's entry never changes afterwards. */
+/* Stored with release once an entry is complete. A local address keeps its entry for ever. */
 static _Atomic unsigned socket_count;
 
 struct udp_socket *udp_sockets(unsigned *count)
@@ -89,9 +89,24 @@ static int install(struct udp_socket *entry, int fd, unsigned device, const stru
     return 0;
 }
 
+/* Points an entry at another interface. `fd` may be the one that it has, or a negative errno. */
+static int move(struct udp_socket *entry, int fd, unsigned scope)
+{
+    if (fd < 0)
+        return -fd;
+    if (!configure(&(struct udp_socket){.fd = fd, .address = entry->address, .scope = scope}))
+        return errno;
+    entry->scope = scope;
+    entry->fd = fd;
+    return 0;
+}
+
 int link_add_address(unsigned device, const struct gid *address, unsigned scope)
 {
-    if (udp_find(address))
+    struct udp_socket *known = udp_find(address);
+    if (known && known->fd >= 0 && known->device == device && known->scope != scope)
+        return move(known, fabric_socket(address, scope), scope);
+    if (known)
         return 0;
     struct udp_socket *entry = vacancy(false);
     recorder_add_address(address);
@@ -99,26 +114,41 @@ int link_add_address(unsigned device, const struct gid *address, unsigned scope)
     return fd < 0 ? -fd : install(entry, fd, device, address, scope);
 }
 
-int link_join_group(unsigned device, const struct gid *group, unsigned scope)
+/* Returns a socket or a negative errno. */
+static int open_member(const struct gid *group, unsigned scope)
 {
-    struct udp_socket *entry = vacancy(true);
-    if (!entry)
-        return ENOMEM;
     struct sockaddr_storage address;
     struct group_req membership = {.gr_interface = scope};
     socklen_t size = gid_to_sockaddr(&address, group, settings()->port, scope);
     gid_to_sockaddr(&membership.gr_group, group, 0, 0);
 
     int fd = descriptor_adopt(sys_socket(address.ss_family, SOCK_DGRAM | SOCK_NONBLOCK, 0));
-    if (fd < 0)
-        return errno;
-    bool joined = set_option(fd, SOL_SOCKET, SO_REUSEADDR, 1) && syscall(SYS_bind, fd, &address, size) == 0 &&
-                  syscall(SYS_setsockopt, fd, gid_is_ipv4(group) ? IPPROTO_IP : IPPROTO_IPV6, MCAST_JOIN_GROUP,
-                          &membership, sizeof membership) == 0;
-    int error = joined ? install(entry, fd, device, group, scope) : errno;
+    if (fd >= 0 && set_option(fd, SOL_SOCKET, SO_REUSEADDR, 1) && syscall(SYS_bind, fd, &address, size) == 0 &&
+        syscall(SYS_setsockopt, fd, gid_is_ipv4(group) ? IPPROTO_IP : IPPROTO_IPV6, MCAST_JOIN_GROUP, &membership,
+                sizeof membership) == 0)
+        return fd;
+    descriptor_close(fd);
+    return -errno;
+}
+
+int link_join_group(unsigned device, const struct gid *group, unsigned scope)
+{
+    struct udp_socket *entry = vacancy(true);
+    int fd = entry ? open_member(group, scope) : -ENOMEM;
+    int error = fd < 0 ? -fd : install(entry, fd, device, group, scope);
     if (error)
         descriptor_close(fd);
     return error;
+}
+
+void link_move_groups(unsigned device, unsigned scope)
+{
+    for (struct udp_socket *socket = sockets; socket < sockets + socket_count; socket++) {
+        if (socket->fd < 0 || socket->device != device || socket->scope == scope || !gid_is_multicast(&socket->address))
+            continue;
+        int old = socket->fd, fresh = open_member(&socket->address, scope);
+        descriptor_close(move(socket, fresh, scope) ? fresh : old);
+    }
 }
 
 void link_leave_group(unsigned device, const struct gid *group)

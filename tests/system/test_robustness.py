@@ -9,6 +9,7 @@ import pytest
 
 from harness import Pair, wait_until
 from harness.broker import brokers, kill_broker
+from harness.cm import run_cm
 
 ROOT = Path(__file__).parents[2]
 CASES = {source.stem: re.findall(r"^CASE\((\w+)\)", source.read_text(), re.MULTILINE)
@@ -105,6 +106,31 @@ def test_loopback_goes_down_and_up(local):
 
 def test_cable_goes_down_and_up(veth):
     flap(veth)
+
+
+@pytest.mark.parametrize("address, scope", [("10.77.0.1", ""), ("fe80::1", "%net0")])
+def test_interface_is_deleted_and_made_anew(linked_host, address, scope):
+    host = linked_host
+    host.options += ["--netdev", "net0"]
+
+    def make_interface():
+        host.admin("ip -batch -", f"""link add net0 type veth peer name net1
+            link set net0 addrgenmode none
+            link set net0 up
+            link set net1 up
+            link show net0
+            address add {address}/24 dev net0 {"nodad" if scope else ""}\n""")
+        wait_until(lambda: f"local {address} " in host.admin("ip route show table all"), "the address's route")
+
+    make_interface()
+    program = host.start("remade", stdin=subprocess.PIPE)
+    program.wait_for("^ready")
+    host.admin("ip link delete net0")
+    make_interface()
+    # While the program runs, the broker also has the old interface's sockets.
+    run_cm(Pair(host, host), f"rping -s -C 1 -a {address}{scope}", f"rping -c -C 1 -a {address}{scope}")
+    program.popen.stdin.close()
+    program.finish()
 
 
 def test_nothing_is_left_after_sigkill_in_mid_transfer(linked_host, stage):
