@@ -151,6 +151,21 @@ static bool empty_inbox(unsigned *taken, uint64_t now)
     return true;
 }
 
+/* As recvmmsg, which a sandbox may refuse. */
+static long receive_some(int fd, struct mmsghdr *messages, unsigned wanted)
+{
+    long count = syscall(SYS_recvmmsg, fd, messages, wanted, MSG_DONTWAIT, NULL);
+    if (count >= 0 || (errno != ENOSYS && errno != EPERM))
+        return count;
+    for (count = 0; count < wanted; count++) {
+        ssize_t size = sys_recvmsg(fd, &messages[count].msg_hdr, MSG_DONTWAIT);
+        if (size < 0)
+            break;
+        messages[count].msg_len = (unsigned)size;
+    }
+    return count;
+}
+
 static bool fill_inbox(const struct udp_socket *socket)
 {
     /* After a silence one datagram is likely, and looking for a second would only delay it. */
@@ -166,7 +181,7 @@ static bool fill_inbox(const struct udp_socket *socket)
                                                     .msg_controllen = sizeof inbox.envelopes[i].control};
     }
     int saved_errno = errno;
-    long count = syscall(SYS_recvmmsg, socket->fd, inbox.messages, wanted, MSG_DONTWAIT, NULL);
+    long count = receive_some(socket->fd, inbox.messages, wanted);
     errno = saved_errno;
     inbox.socket = socket;
     inbox.count = count > 0 ? (unsigned)count : 0;

@@ -122,6 +122,15 @@ static void send_unsegmented(struct lane *lane, const struct row *row)
     }
 }
 
+/* As sendmmsg, which a sandbox may refuse. A firewall's drop is EPERM too, but spares an empty batch. */
+static long send_some(int fd, struct mmsghdr *messages, unsigned count)
+{
+    long sent = syscall(SYS_sendmmsg, fd, messages, count, MSG_DONTWAIT);
+    if (sent >= 0 || (errno != ENOSYS && errno != EPERM) || syscall(SYS_sendmmsg, fd, messages, 0, MSG_DONTWAIT) == 0)
+        return sent;
+    return sys_sendmsg(fd, &messages->msg_hdr, MSG_DONTWAIT) < 0 ? -1 : 1;
+}
+
 static void flush(struct lane *lane)
 {
     struct envelope envelopes[MAX_DATAGRAMS];
@@ -132,7 +141,7 @@ static void flush(struct lane *lane)
     for (unsigned i = 0; i < count; i++)
         messages[i] = (struct mmsghdr){.msg_hdr = address_row(&envelopes[i], lane, &lane->rows[i])};
     for (unsigned done = 0; done < count;) {
-        long sent = syscall(SYS_sendmmsg, lane->socket->fd, messages + done, count - done, MSG_DONTWAIT);
+        long sent = send_some(lane->socket->fd, messages + done, count - done);
         if (sent <= 0 && lane->rows[done].frames > 1 && (errno == EIO || errno == EINVAL || errno == EOPNOTSUPP))
             send_unsegmented(lane, &lane->rows[done]);
         else if (sent <= 0)
