@@ -1,6 +1,6 @@
 /*
- * System calls made directly. Unlike libc's wrappers they are no cancellation points, and neither our own hooks nor
- * another preloaded library (librspreload, a sanitizer) can intercept them. Each returns -1 and sets errno on failure.
+ * System calls made directly. Unlike libc's wrappers they are no cancellation points, and the hooks on those wrappers
+ * (ours, librspreload's, a sanitizer's) miss them. Each returns -1 and sets errno on failure.
  */
 #pragma once
 

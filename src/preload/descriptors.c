@@ -1,6 +1,8 @@
 /* close and dup2: the library's descriptors are spared. */
 #include <errno.h>
 #include <limits.h>
+#include <stdarg.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "device/cm/rdma_cm.h"
@@ -60,4 +62,39 @@ HOOK(int, dup2, int fd, int target)
 HOOK(int, dup3, int fd, int target, int flags)
 {
     return is_spared(target) ? refuse_to_replace(target) : NEXT(dup3)(fd, target, flags);
+}
+
+static bool replaces_descriptor(long number)
+{
+#ifdef SYS_dup2
+    if (number == SYS_dup2)
+        return true;
+#endif
+    return number == SYS_dup3;
+}
+
+/* Unchecked, because it reads past its arguments and also runs on the borrowed stacks that start the broker. */
+__attribute__((no_sanitize("address", "thread"), visibility("default"))) long hook_syscall(long number, ...);
+
+/*
+ * Programs older than libc's close_range call it this way. The library's own system calls also pass through here, so
+ * this must take no lock. Like libc, it reads six arguments however many there are.
+ */
+HOOK(long, syscall, long number, ...)
+{
+    long arguments[6];
+    va_list list;
+
+    va_start(list, number);
+    for (unsigned i = 0; i < ARRAY_SIZE(arguments); i++)
+        arguments[i] = va_arg(list, long);
+    va_end(list);
+
+    if (number == SYS_close && is_spared((int)arguments[0]))
+        return 0;
+    if (number == SYS_close_range)
+        return hook_close_range((unsigned)arguments[0], (unsigned)arguments[1], (int)arguments[2]);
+    if (replaces_descriptor(number) && is_spared((int)arguments[1]))
+        return refuse_to_replace((int)arguments[1]);
+    return NEXT(syscall)(number, arguments[0], arguments[1], arguments[2], arguments[3], arguments[4], arguments[5]);
 }

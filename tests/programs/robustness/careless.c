@@ -1,4 +1,5 @@
 /* What programs do to descriptors, processes and threads without a thought for the device. */
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -86,14 +87,32 @@ CASE(the_standard_streams_may_be_closed_and_their_numbers_stay_free)
     CHECK(first == STDIN_FILENO && second == STDOUT_FILENO && third == STDERR_FILENO);
 }
 
+CASE(closing_every_descriptor_through_syscall_harms_neither_side)
+{
+    pid_t child;
+    limit_descriptors(FEW_DESCRIPTORS);
+    int peer = start_child(&child, sleep_as_target), file = memfd_create("precious", 0);
+    struct end end = end_across(peer);
+    use_target(&end);
+    for (int fd = file + 1; fd < FEW_DESCRIPTORS; fd++)
+        syscall(SYS_close, fd);
+    CHECK_OK(syscall(SYS_close_range, file + 1, ~0U, 0));
+    for (int fd = file + 1; fd < FEW_DESCRIPTORS; fd++)
+        CHECK(syscall(SYS_dup3, file, fd, 0) == fd || errno == EBUSY);
+    use_target(&end);
+    check_untouched(file);
+    kill_child(child);
+}
+
 CASE(closing_our_descriptors_by_system_call_fails_requests_and_hangs_nothing)
 {
+    long (*unhooked_syscall)(long, ...) = MUST(dlsym(MUST(dlopen("libc.so.6", RTLD_LAZY)), "syscall"));
     pid_t child;
     int peer = start_child(&child, sleep_as_target);
     struct end end = end_across(peer);
     use_target(&end);
     for (int fd = peer + 1; fd < FEW_DESCRIPTORS; fd++)
-        syscall(SYS_close, fd);
+        unhooked_syscall(SYS_close, fd);
     kill_child(child);
     PERFORM(&end, IBV_WR_RDMA_WRITE, MESSAGE_SIZE, IBV_WC_RETRY_EXC_ERR);
     end_free(&end);
