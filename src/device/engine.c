@@ -90,10 +90,11 @@ int engine_start(void)
         return 0;
     control_on_fork(&fork_handler);
     int error = stage_start();
-    if (error || (error = retry_prepare()) || (error = background_start()))
+    if (error || (error = background_start()))
         return error;
     engine.running = true;
     last_thread_watch();
+    retry_prepare();
     inspect_listen();
     /* Without this watch there are no port events, but everything else works. */
     engine.interfaces = (struct watch){netdev_monitor(), interfaces_changed};

@@ -35,12 +35,12 @@ static void forget_retries(void)
         list_remove(&waiting, &retry->node);
 }
 
-int retry_prepare(void)
+void retry_prepare(void)
 {
     static struct fork_handler on_fork = {.child = forget_retries};
 
     control_on_fork(&on_fork);
-    return timer.watch.fd < 0 ? alarm_open(&timer, ring) : 0;
+    alarm_open(&timer, ring);
 }
 
 void retry_if_short(struct retry *retry, int error)

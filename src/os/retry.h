@@ -8,7 +8,7 @@ struct retry {
     struct list_node node;
 };
 
-/* Both need the control lock. The first takes its descriptor ahead of any shortage, and returns 0 or an errno. */
-int retry_prepare(void);
+/* Both need the control lock. The first takes a timer ahead of any shortage; without one nothing is retried. */
+void retry_prepare(void);
 /* Has `again` called once after a pause, if `error` is an errno that tells of a shortage. */
 void retry_if_short(struct retry *retry, int error);

@@ -149,7 +149,7 @@ def test_nothing_is_left_after_sigkill_in_mid_transfer(linked_host, stage):
 
 
 @pytest.mark.parametrize("refused", ["gso,gro", "process_vm_writev,process_vm_readv,ptrace", "memfd_create", "ipv6",
-                                     "sendmmsg,recvmmsg",
+                                     "sendmmsg,recvmmsg,timerfd_create",
                                      "getrandom,sched_setattr,sched_getattr,madvise,prctl"])
 def test_refused_system_calls(local, refused):
     local.run(f"refuse {refused} {TRANSFER}")
