@@ -175,6 +175,12 @@ def test_programs_without_rdma_notice_nothing(host):
     assert host.pids() == []
 
 
+@pytest.mark.parametrize("allocator", ["libjemalloc.so.2", "libtcmalloc_minimal.so.4"])
+def test_allocator_that_calls_our_hooks_as_it_starts(host, allocator):
+    for order in f"{allocator}:$LD_PRELOAD", f"$LD_PRELOAD:{allocator}":
+        assert host.run(["sh", "-c", f"LD_PRELOAD={order} exec guest plain"]).output == ""
+
+
 def test_under_gdb(host):
     result = host.run("gdb -nx -batch -return-child-result -ex run --args guest plain")
     assert "exited normally" in result.stdout and "SIG" not in result.output
