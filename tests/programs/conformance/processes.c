@@ -394,8 +394,8 @@ CASE(slots_may_be_refilled_before_their_poll_returns)
     PERFORM(&builder, IBV_WR_RDMA_WRITE, SMALL_SIZE, IBV_WC_SUCCESS);
     pattern_fill(builder.mr->addr, SMALL_SIZE, 1);
     CHECK_OK(ibv_wr_complete(build_writes(1, 3)));
-    MUST(ibv_create_srq(MUST(ibv_alloc_parent_domain(adapter.context, &hook)),
-                        &(struct ibv_srq_init_attr){.attr = {.max_wr = 1}}));
+    struct ibv_pd *parent = MUST(ibv_alloc_parent_domain(adapter.context, &hook));
+    MUST(ibv_create_srq(parent, &(struct ibv_srq_init_attr){.attr = {.max_wr = 1}}));
     CHECK_OK(pthread_join(poller, NULL));
     CHECK_OK(ibv_wr_complete(ibv_qp_to_qp_ex(builder.qp)));
     EXPECT_COMPLETION(builder.cq, 4, IBV_WC_SUCCESS);

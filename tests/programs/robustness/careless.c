@@ -106,7 +106,8 @@ CASE(closing_every_descriptor_through_syscall_harms_neither_side)
 
 CASE(closing_our_descriptors_by_system_call_fails_requests_and_hangs_nothing)
 {
-    long (*unhooked_syscall)(long, ...) = MUST(dlsym(MUST(dlopen("libc.so.6", RTLD_LAZY)), "syscall"));
+    void *libc = MUST(dlopen("libc.so.6", RTLD_LAZY));
+    long (*unhooked_syscall)(long, ...) = MUST(dlsym(libc, "syscall"));
     pid_t child;
     int peer = start_child(&child, sleep_as_target);
     struct end end = end_across(peer);
