@@ -7,6 +7,7 @@
 #include "device/timers.h"
 #include "os/clock.h"
 #include "os/descriptor.h"
+#include "os/log.h"
 #include "os/sys.h"
 #include "os/wait.h"
 
@@ -324,15 +325,31 @@ static int start_thread(void)
     return error;
 }
 
+static int explain_start(const char *what, int error)
+{
+    static struct log_limit limit;
+    const char *cure = "";
+
+    if (error == EPERM || error == ENOSYS)
+        cure = "; the sandbox's seccomp profile must allow it";
+    else if (error == EAGAIN)
+        cure = "; raise ulimit -u, or the container's limit on processes or memory";
+    else if (error == EMFILE)
+        cure = "; raise ulimit -n";
+    if (error && log_limit_allows(&limit))
+        log_print(LOG_ERROR, "cannot start the device: %s: %s%s", what, strerror(error), cure);
+    return error;
+}
+
 int background_start(void)
 {
     shared.wins_needed = MIN_WINS;
     shared.control = watch_descriptor();
     if (shared.control < 0)
-        return errno;
+        return explain_start("epoll_create1", errno);
     if (shared.bell < 0)
         shared.bell = descriptor_adopt((int)syscall(SYS_eventfd2, 0, EFD_NONBLOCK | EFD_CLOEXEC));
-    return shared.bell < 0 ? errno : start_thread();
+    return shared.bell < 0 ? explain_start("eventfd", errno) : explain_start("pthread_create", start_thread());
 }
 
 void background_after_fork(void)

@@ -157,6 +157,13 @@ def test_refused_system_calls(local, refused):
         assert local.server.udp_datagrams() > 20
 
 
+@pytest.mark.parametrize("refused, named", [("epoll_create1", "epoll_create1"), ("eventfd2", "eventfd"),
+                                            ("clone,clone3", "pthread_create")])
+def test_refused_system_call_that_the_device_needs_is_named(host, refused, named):
+    process = host.run(f"refuse {refused} member", status=1)
+    assert f"cannot start the device: {named}: Operation not permitted; the sandbox's seccomp" in process.stderr
+
+
 @pytest.mark.parametrize("refused", ["gso", "gro"])
 def test_offload_refused_at_one_end(veth, refused):
     veth.run(f"refuse {refused} {TRANSFER}", TRANSFER)
