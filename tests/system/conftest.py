@@ -109,8 +109,8 @@ def rxe_machine(namespaces, stage):
 def rxe(rxe_machine, network):
     """The Soft-RoCE guest, 10.77.0.2. Its `peer` is a fresh host of ours on the same switch, 10.77.0.1."""
     rxe_machine.peer = network.plug(rxe_machine.switch, 1, MTU)
-    # An emulated machine can stall for seconds. rxe itself retries for ever.
-    rxe_machine.peer.env["QP_TIMEOUT"] = "19"
+    # Either end can stall for seconds, and rxe may send the wrong packets after two timeouts; see docs/verbs.md.
+    rxe_machine.env["QP_TIMEOUT"] = rxe_machine.peer.env["QP_TIMEOUT"] = "19"
     yield rxe_machine
     rxe_machine.reset()
 

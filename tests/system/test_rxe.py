@@ -25,6 +25,7 @@ def test_transfer_over_ipv6(rxe):
 @pytest.mark.parametrize("modes", ["send", "write", "large,mixed,atomics,fence,rnr"])
 def test_transfer_with_loss(pair, modes):
     pair.lose(2)
+    pair.client.env["QP_TIMEOUT"] = "16"  # rxe mends many losses only by timing out
     pair.run(f"transfer {QUICK} -m {modes}", timeout=120)
     assert pair.dropped() > 5
 

@@ -52,6 +52,7 @@ class Guest:
         self.folder = self._home / "share"
         self.processes = []
         self.switch = network.switch()
+        self.env = {"PATH": self.switch.env["PATH"]}
         self.switch.admin("ip tuntap add tap0 mode tap")
         self.switch.admin(f"ip link set tap0 mtu {MTU} txqueuelen 10000 master br0 up")
         env = self.switch.env | {"HOME": str(Path.home())}
@@ -66,7 +67,7 @@ class Guest:
             requests.write(f"{line}\n".encode())
 
     def start(self, command, *, env=None, **only_for_uroce):
-        self.processes.append(GuestProcess(self, words(command), {"PATH": self.switch.env["PATH"]} | (env or {})))
+        self.processes.append(GuestProcess(self, words(command), self.env | (env or {})))
         return self.processes[-1]
 
     def run(self, command, *, status=0, timeout=TIMEOUT, **start):
