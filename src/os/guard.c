@@ -51,24 +51,28 @@ static void pass_on(int signal, siginfo_t *info, void *context)
         action.sa_handler(signal);
 }
 
-/* On x86 a handler starts with the default rounding and denormal modes, and only returning restores the program's. */
-static void restore_arithmetic_modes(const ucontext_t *context)
+/*
+ * On x86 the thread calls `recover` after the handler has returned. Jumping out of it would lose what only returning
+ * restores there: floating-point modes, rights to protection keys, and an alternate stack that disarms itself.
+ */
+static void resume_in(mcontext_t *registers, void (*recover)(void))
 {
 #ifdef __x86_64__
-    const struct _libc_fpstate *saved = context->uc_mcontext.fpregs;
-    if (saved)
-        __asm__ volatile("ldmxcsr %0; fldcw %1" : : "m"(saved->mxcsr), "m"(saved->cwd));
+    /* Past the red zone, and aligned as after a call. */
+    registers->gregs[REG_RSP] = ((registers->gregs[REG_RSP] - 128) & ~15LL) - 8;
+    registers->gregs[REG_RIP] = (greg_t)recover;
+#else
+    recover();
 #endif
 }
 
 static void handle(int signal, siginfo_t *info, void *context)
 {
     /* x86 gives no address for one that is not canonical. */
-    if (info->si_code > 0 && is_ours_hook(info->si_code == SI_KERNEL ? NULL : &info->si_addr)) {
-        restore_arithmetic_modes(context);
-        recover_hook();
-    }
-    pass_on(signal, info, context);
+    if (info->si_code > 0 && is_ours_hook(info->si_code == SI_KERNEL ? NULL : &info->si_addr))
+        resume_in(&((ucontext_t *)context)->uc_mcontext, recover_hook);
+    else
+        pass_on(signal, info, context);
 }
 
 /* The program's choice of stack and of restarting is the kernel's to carry out, so ours copies it. */

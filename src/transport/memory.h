@@ -66,5 +66,5 @@ bool memory_fetch_add(void *word, uint64_t add, uint64_t *original);
  */
 bool memory_is_touching(void *const *address);
 
-/* Does not return if this thread faulted inside this module. The handler must have been set with SA_NODEFER. */
+/* Does not return if this thread faulted inside this module. A handler that calls it needs SA_NODEFER. */
 void memory_recover(void);

@@ -1,5 +1,6 @@
 /* Memory that goes bad while it is registered, and the program's own handling of faults. */
 #include <fenv.h>
+#include <limits.h>
 #include <setjmp.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -154,6 +155,27 @@ CASE(a_bad_region_leaves_the_rounding_mode_alone)
     CHECK_EQUAL(fegetround(), FE_UPWARD);
     CHECK(1 + tiny > 1);
 }
+
+#ifdef __x86_64__
+CASE(a_bad_region_leaves_protection_keys_and_the_alternate_stack_alone)
+{
+    static char memory[1 << 16];
+    stack_t stack = {memory, INT_MIN /* SS_AUTODISARM */, sizeof memory};
+    int key = pkey_alloc(0, 0);
+    struct end a, b;
+
+    CHECK_OK(sigaltstack(&stack, NULL));
+    CHECK_OK(sigaction(SIGSEGV, &(struct sigaction){.sa_handler = _exit, .sa_flags = SA_ONSTACK}, NULL));
+    ends_new(IBV_QPT_RC, &a, &b);
+    ends_check_send(&a, &b);
+    damage_region(a.mr, PROTECTED, REGION_SIZE);
+    PERFORM(&a, IBV_WR_RDMA_WRITE, SMALL_SIZE, IBV_WC_LOC_PROT_ERR);
+    CHECK_OK(sigaltstack(NULL, &stack));
+    CHECK(!(stack.ss_flags & SS_DISABLE));
+    /* Not every processor has them. */
+    CHECK(key < 0 || pkey_get(key) == 0);
+}
+#endif
 
 CASE(a_bad_region_fails_an_unreliable_send)
 {
