@@ -72,25 +72,25 @@ int broker_call(int connection, struct broker_message *message, int *passed)
     }
 }
 
-static void explain(int error, const struct ucred *broker)
+static void explain(enum log_level level, int error, const struct ucred *broker)
 {
     uint16_t port = settings()->port;
 
     if (error == EACCES)
-        log_print(LOG_ERROR, "port %u belongs to user %u (process %d); run as that user, or choose another with --port",
+        log_print(level, "port %u belongs to user %u (process %d); run as that user, or choose another with --port",
                   port, broker->uid, broker->pid);
     else if (error == EPROTO)
-        log_print(LOG_ERROR,
+        log_print(level,
                   "port %u is used by another version of uroce (process %d); end its programs, or choose another "
                   "with --port",
                   port, broker->pid);
     else if (error == EUSERS)
-        log_print(LOG_ERROR, "port %u already has %d processes, which is the limit; choose another with --port", port,
+        log_print(level, "port %u already has %d processes, which is the limit; choose another with --port", port,
                   LAST_SLOT);
     else if (error == ETIMEDOUT)
-        log_print(LOG_ERROR, "the broker of port %u does not answer; end it, or choose another port with --port", port);
+        log_print(level, "the broker of port %u does not answer; end it, or choose another port with --port", port);
     else
-        log_print(LOG_ERROR, "cannot join the fabric on port %u: %s%s", port, strerror(error),
+        log_print(level, "cannot join the fabric on port %u: %s%s", port, strerror(error),
                   error == EMFILE || error == ETOOMANYREFS ? "; raise ulimit -n" : "");
 }
 
@@ -113,7 +113,7 @@ static bool worth_retrying(int error, uint64_t waited)
     return (error == ECONNREFUSED || error == EPIPE || error == EAGAIN) && waited < PATIENCE;
 }
 
-int broker_connect(struct broker_message *hello, int *passed)
+int broker_connect(struct broker_message *hello, int *passed, enum log_level level)
 {
     uint64_t start = clock_now();
     struct ucred broker = {0};
@@ -122,7 +122,7 @@ int broker_connect(struct broker_message *hello, int *passed)
         /* Whoever gets the name starts the broker. The others wait in the listener's queue. */
         int listener = local_listen(settings()->port, BROKER_NAME);
         if (listener >= 0) {
-            int error = broker_start(listener, settings()->port);
+            int error = broker_start(listener, settings()->port, level);
             descriptor_close(listener);
             if (error)
                 return -error;
@@ -132,7 +132,7 @@ int broker_connect(struct broker_message *hello, int *passed)
         if (result >= 0)
             return result;
         if (starts == MAX_STARTS || !worth_retrying(-result, clock_now() - start)) {
-            explain(-result, &broker);
+            explain(level, -result, &broker);
             return result;
         }
     }

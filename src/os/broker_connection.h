@@ -2,12 +2,13 @@
 #pragma once
 
 #include "os/broker_message.h"
+#include "os/settings.h"
 
 /*
  * Connects to the broker, starting one if need be, and makes `hello` the first call. Returns the connection, or a
- * negative errno after logging it.
+ * negative errno after logging it at `level`.
  */
-int broker_connect(struct broker_message *hello, int *passed);
+int broker_connect(struct broker_message *hello, int *passed, enum log_level level);
 
 /* Sends a request that has no answer. `passed` may be -1. Returns 0 or an errno, which is EPIPE for a dead broker. */
 int broker_send(int connection, struct broker_message *message, int passed);

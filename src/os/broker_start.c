@@ -9,6 +9,7 @@
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/prctl.h>
 #include <sys/wait.h>
 
 #include "os/log.h"
@@ -93,6 +94,12 @@ static void run_detached(struct launch *launch)
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &saved);
 
+    /* A subreaper would adopt the broker, and might wait for it while the broker waits for its clients to end. */
+    int is_subreaper = 0;
+    prctl(PR_GET_CHILD_SUBREAPER, &is_subreaper, 0L, 0L, 0L);
+    if (is_subreaper)
+        prctl(PR_SET_CHILD_SUBREAPER, 0L, 0L, 0L, 0L);
+
     /* A child without an exit signal is hidden from the program's wait calls too. qemu-user refuses to make one. */
     int parent = bare_clone(be_parent, launch->stacks[0] + STACK_SIZE, CLONE_VM | CLONE_VFORK, launch);
     if (parent < 0 && errno == EINVAL)
@@ -101,10 +108,12 @@ static void run_detached(struct launch *launch)
         launch->error = errno;
     else
         syscall(SYS_wait4, parent, NULL, __WALL, NULL);
+    if (is_subreaper)
+        prctl(PR_SET_CHILD_SUBREAPER, 1L, 0L, 0L, 0L);
     pthread_sigmask(SIG_SETMASK, &saved, NULL);
 }
 
-int broker_start(int listener, uint16_t port)
+int broker_start(int listener, uint16_t port, enum log_level level)
 {
     static struct launch launch;
 
@@ -116,6 +125,6 @@ int broker_start(int listener, uint16_t port)
     find_executable(&launch);
     run_detached(&launch);
     if (launch.error)
-        log_print(LOG_ERROR, "cannot start the broker, %s: %s", launch.executable, strerror(launch.error));
+        log_print(level, "cannot start the broker, %s: %s", launch.executable, strerror(launch.error));
     return launch.error;
 }

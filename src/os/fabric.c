@@ -21,6 +21,7 @@ struct held_socket {
 static struct membership {
     uint8_t slot;
     bool connected, rejoining;
+    bool told; /* why the latest rejoin failed */
     int connection;
     struct watch channel; /* also shows the broker's death */
     struct held_socket sockets[MAX_SOCKETS];
@@ -41,6 +42,11 @@ static void disconnect(void)
 
 static void channel_ready(struct watch *watch);
 
+static enum log_level failure_level(void)
+{
+    return self.told ? LOG_DEBUG : LOG_ERROR;
+}
+
 static int open_channel(int connection)
 {
     self.channel = (struct watch){.fd = -1, .ready = channel_ready};
@@ -51,7 +57,7 @@ static int open_channel(int connection)
         descriptor_close(self.channel.fd);
         descriptor_close(connection);
         if (error != EPIPE)
-            log_print(LOG_ERROR, "cannot open a channel to the broker: %s", strerror(error));
+            log_print(failure_level(), "cannot open a channel to the broker: %s", strerror(error));
         return error;
     }
     self.connection = connection;
@@ -62,7 +68,7 @@ static int open_channel(int connection)
 static int join(void)
 {
     struct broker_message hello = {.request = BROKER_JOIN};
-    int claim, connection = broker_connect(&hello, &claim);
+    int claim, connection = broker_connect(&hello, &claim, LOG_ERROR);
     if (connection < 0)
         return -connection;
     int error = open_channel(connection);
@@ -76,7 +82,8 @@ static int join(void)
 static int rejoin_once(void)
 {
     disconnect();
-    int connection = broker_connect(&(struct broker_message){.request = BROKER_REJOIN, .slot = self.slot}, NULL);
+    int connection =
+        broker_connect(&(struct broker_message){.request = BROKER_REJOIN, .slot = self.slot}, NULL, failure_level());
     int error = connection < 0 ? -connection : open_channel(connection);
     if (error)
         return error;
@@ -98,12 +105,16 @@ static int rejoin(void)
     static struct retry retry = {.again = rejoin_if_apart};
     int error = EPIPE;
 
-    log_print(LOG_INFO, "the broker is gone; registering with a new one");
+    log_print(self.told ? LOG_DEBUG : LOG_INFO, "the broker is gone; registering with a new one");
     self.rejoining = true;
     for (int i = 0; i < MAX_REJOINS && error == EPIPE; i++)
         error = rejoin_once();
     self.rejoining = false;
+    self.told = error;
     retry_if_short(&retry, error);
+    /* After a chroot, or in a sandbox, we cannot start a broker. The next program will. */
+    if (error == ENOENT || error == EPERM || error == ENOSYS)
+        retry_later(&retry);
     return error;
 }
 

@@ -5,6 +5,7 @@
 #include <stddef.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <sys/un.h>
 
 #include "os/descriptor.h"
@@ -34,6 +35,17 @@ static int open_named(long call, uint16_t port, const char *name)
     return fd;
 }
 
+/*
+ * A user namespace shows all the users that it does not map under one id, which may be ours too. The owner of /proc
+ * gives that away. The right to send a signal goes by the true ids.
+ */
+static bool only_looks_like_us(const struct ucred *peer)
+{
+    struct stat proc;
+    return peer->uid && peer->pid && syscall(SYS_newfstatat, AT_FDCWD, "/proc", &proc, 0) == 0 &&
+           proc.st_uid == peer->uid && syscall(SYS_kill, peer->pid, 0) < 0 && errno == EPERM;
+}
+
 static int keep_if_same_user(int fd, struct ucred *peer)
 {
     struct ucred credentials;
@@ -42,7 +54,7 @@ static int keep_if_same_user(int fd, struct ucred *peer)
         return close_and_fail(fd);
     if (peer)
         *peer = credentials;
-    if (credentials.uid == geteuid())
+    if (credentials.uid == geteuid() && !only_looks_like_us(&credentials))
         return fd;
     errno = EACCES;
     return close_and_fail(fd);

@@ -6,26 +6,21 @@
 #include "os/clock.h"
 #include "wire/util.h"
 
-/* A failure may print a message, so the pause doubles for as long as the shortage lasts. */
-#define FIRST_PAUSE MILLISECONDS(100)
-#define LONGEST_PAUSE MILLISECONDS(3000)
+/* Well within the second that a new broker waits for the clients of its predecessor. */
+#define PAUSE MILLISECONDS(250)
 
 static struct alarm timer = {.watch.fd = -1};
 static struct list waiting;
-static uint64_t pause_length = FIRST_PAUSE;
 
 static void ring(void)
 {
     struct list due = waiting;
 
     waiting = (struct list){0};
-    pause_length = MIN(pause_length * 2, LONGEST_PAUSE);
     LIST_EACH (struct retry, retry, &due, node) {
         list_remove(&due, &retry->node);
         retry->again();
     }
-    if (!waiting.first)
-        pause_length = FIRST_PAUSE;
 }
 
 static void forget_retries(void)
@@ -43,14 +38,18 @@ void retry_prepare(void)
     alarm_open(&timer, ring);
 }
 
-void retry_if_short(struct retry *retry, int error)
+void retry_later(struct retry *retry)
 {
-    bool is_shortage = error == EMFILE || error == ENFILE || error == ETOOMANYREFS || error == ENOMEM ||
-                       error == ENOBUFS || error == EAGAIN;
-
-    if (!is_shortage || retry->node.linked)
+    if (retry->node.linked)
         return;
     if (!waiting.first)
-        alarm_set(&timer, clock_now() + pause_length);
+        alarm_set(&timer, clock_now() + PAUSE);
     list_append(&waiting, &retry->node);
+}
+
+void retry_if_short(struct retry *retry, int error)
+{
+    if (error == EMFILE || error == ENFILE || error == ETOOMANYREFS || error == ENOMEM || error == ENOBUFS ||
+        error == EAGAIN)
+        retry_later(retry);
 }

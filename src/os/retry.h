@@ -1,4 +1,4 @@
-/* Background work that failed for want of descriptors or memory, and that no later call of the program would repeat. */
+/* Background work that failed for a reason that may pass, and that no later call of the program would repeat. */
 #pragma once
 
 #include "wire/list.h"
@@ -8,7 +8,9 @@ struct retry {
     struct list_node node;
 };
 
-/* Both need the control lock. The first takes a timer ahead of any shortage; without one nothing is retried. */
+/* All need the control lock. The first takes a timer ahead of any shortage; without one nothing is retried. */
 void retry_prepare(void);
-/* Has `again` called once after a pause, if `error` is an errno that tells of a shortage. */
+/* Has `again` called once after a pause. */
+void retry_later(struct retry *retry);
+/* The same if `error` is an errno that tells of a shortage. */
 void retry_if_short(struct retry *retry, int error);

@@ -164,6 +164,18 @@ def test_listener_that_had_no_descriptors_when_the_broker_was_killed_comes_back(
     assert "ESTABLISHED" in host.run("connections cycle 127.0.0.1 7000").stdout
 
 
+def test_listener_that_cannot_start_a_broker_joins_the_next_one(host):
+    member = start_member(host)
+    slot_of(member)
+    server = host.start("refuse dup3 connections serve :: 7000")
+    server.wait_for("listening")
+    release(member)
+    kill_broker(host)
+    server.wait_for("cannot start the broker")
+    assert "ESTABLISHED" in host.run("connections cycle 127.0.0.1 7000").stdout
+    assert len(server.stderr.splitlines()) == 1
+
+
 def test_neighbour_that_dies_with_the_broker_is_reported(host):
     server = start_server(host)
     held = start_held_connection(host, "127.0.0.1")
@@ -256,6 +268,18 @@ def test_another_user_is_refused_until_the_broker_is_idle(host):
         assert intruder.recv(1) == b""
     release(member)
     host.run("member", user=1)
+
+
+@needs_two_users
+def test_users_whose_namespaces_give_them_one_id_are_told_apart(host):
+    if host.run("unshare --user true", device=False, status=None).status:
+        pytest.skip("this machine gives ordinary users no namespaces")
+    member = start_member(host, "unshare --user", user=1)
+    slot_of(member)
+    host.run("unshare --user member", user=1)
+    stranger = host.run("unshare --user uroce run member", device=False, user=2, status=None)
+    assert stranger.status != 0 and "belongs to user" in stranger.stderr
+    release(member)
 
 
 @needs_two_users
