@@ -128,6 +128,8 @@ static bool is_port_event(enum ibv_event_type type)
 int device_get_async_event(struct ibv_context *context, struct ibv_async_event *event)
 {
     uint8_t type;
+
+    engine_resume();
     void *element = event_get(&context_of(context)->async, &type);
     if (!element)
         return -1;

@@ -100,7 +100,14 @@ int engine_start(void)
     engine.interfaces = (struct watch){netdev_monitor(), interfaces_changed};
     if (engine.interfaces.fd >= 0 && watch_add(&engine.interfaces))
         descriptor_close(engine.interfaces.fd);
+    refresh_devices();
     return 0;
+}
+
+void engine_resume(void)
+{
+    CONTROL_SCOPE();
+    engine_start();
 }
 
 static void take_passed_on(const struct datagram *datagram)

@@ -14,6 +14,9 @@ int engine_start(void);
 /* Also joins the fabric. */
 int engine_join(void);
 
+/* Takes the control lock itself. Starts the engine in a forked child, whose view of the port is stale until then. */
+void engine_resume(void);
+
 /* Gives the QP its number. */
 int engine_add_qp(struct queue_pair *pair);
 /* Sends what the QP owes. Afterwards no thread of ours touches it or its buffers. */

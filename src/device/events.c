@@ -11,9 +11,13 @@
 #include "os/log.h"
 #include "os/sys.h"
 
+/* An eventfd never raises its F_SETSIG signal, so that serves as a mark. */
 static int make_semaphore(int flags)
 {
-    return (int)syscall(SYS_eventfd2, 0, EFD_SEMAPHORE | EFD_CLOEXEC | flags);
+    int fd = (int)syscall(SYS_eventfd2, 0, EFD_SEMAPHORE | EFD_CLOEXEC | flags);
+    if (fd >= 0)
+        syscall(SYS_fcntl, fd, F_SETSIG, SIGWINCH);
+    return fd;
 }
 
 static int keep_copy(int fd)
@@ -46,12 +50,12 @@ static void withdraw(struct event_queue *queue, struct event_source *source)
     list_remove(&queue->sources, &source->node);
 }
 
-/* All eventfds share one inode. */
-static bool on_same_inode(int a, int b)
+/* Every eventfd, epoll and timerfd has the same inode, so the mark must agree too. */
+static bool are_alike(int a, int b)
 {
     struct stat first, second;
     return syscall(SYS_fstat, a, &first) == 0 && syscall(SYS_fstat, b, &second) == 0 && first.st_dev == second.st_dev &&
-           first.st_ino == second.st_ino;
+           first.st_ino == second.st_ino && syscall(SYS_fcntl, a, F_GETSIG) == syscall(SYS_fcntl, b, F_GETSIG);
 }
 
 void event_queue_renew(struct event_queue *queue)
@@ -64,7 +68,7 @@ void event_queue_renew(struct event_queue *queue)
     long flags = syscall(SYS_fcntl, queue->fd, F_GETFL);
     queue->own_fd = flags < 0 ? -1 : descriptor_adopt(make_semaphore(flags & O_NONBLOCK ? EFD_NONBLOCK : 0));
     /* The program may have closed the descriptor, and used its number for a file of its own. */
-    if (queue->own_fd >= 0 && on_same_inode(queue->own_fd, queue->fd))
+    if (queue->own_fd >= 0 && are_alike(queue->own_fd, queue->fd))
         syscall(SYS_dup3, queue->own_fd, queue->fd, O_CLOEXEC);
 }
 

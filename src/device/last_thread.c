@@ -2,12 +2,10 @@
 
 #include <fcntl.h>
 #include <pthread.h>
-#include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
+#include <sys/stat.h>
 
 #include "os/control.h"
-#include "os/descriptor.h"
 #include "os/wait.h"
 
 #define LOOK_INTERVAL MILLISECONDS(50)
@@ -17,20 +15,19 @@ enum { THREADS_AT_END = 3 };
 
 static pthread_key_t main_key;
 static bool main_has_ended, background_runs;
-static int status_file;
 static sigset_t program_mask;
 
+/*
+ * This takes no descriptor, since none may be free. The folder of tasks has two links and one for each thread, and the
+ * executable's link goes with the main thread.
+ */
 static bool program_has_ended(void)
 {
-    char text[512] = "", state;
-    int threads;
+    struct stat tasks;
+    char name;
 
-    syscall(SYS_pread64, status_file, text, sizeof text - 1, 0L);
-    const char *after_name = strrchr(text, ')');
-    return after_name &&
-           sscanf(after_name, ") %c %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %d", &state,
-                  &threads) == 2 &&
-           state == 'Z' && threads <= THREADS_AT_END;
+    return syscall(SYS_newfstatat, AT_FDCWD, "/proc/self/task", &tasks, 0) == 0 &&
+           tasks.st_nlink <= 2 + THREADS_AT_END && syscall(SYS_readlinkat, AT_FDCWD, "/proc/self/exe", &name, 1) < 0;
 }
 
 /* The background thread cannot call exit itself, because the program's exit handlers may need it. */
@@ -48,9 +45,6 @@ static void start_waiter_if_needed(void)
     sigset_t all, before;
 
     if (!main_has_ended || !background_runs)
-        return;
-    status_file = descriptor_adopt((int)syscall(SYS_openat, AT_FDCWD, "/proc/self/stat", O_RDONLY | O_CLOEXEC));
-    if (status_file < 0)
         return;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);

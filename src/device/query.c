@@ -4,6 +4,7 @@
 #include <stdio.h>
 
 #include "device/context.h"
+#include "device/engine.h"
 #include "link/counters.h"
 #include "os/clock.h"
 #include "os/settings.h"
@@ -141,6 +142,7 @@ int device_query_port(struct ibv_context *context, uint8_t port, struct ibv_port
 
     if (check_port(port, "ibv_query_port"))
         return EINVAL;
+    engine_resume();
     device_port_attributes(context_of(context)->device, &ours);
     copy_out(attr, size, &ours, sizeof ours);
     return 0;
@@ -153,6 +155,7 @@ int device_query_gid_ex(struct ibv_context *context, uint32_t port, uint32_t ind
     const struct netdev *netdev = &context_of(context)->device->netdev;
     bool roce = settings()->link == LINK_ROCE;
 
+    engine_resume();
     if (check_port(port, "ibv_query_gid"))
         return EINVAL;
     if (flags || entry_size < sizeof *entry)
@@ -186,6 +189,7 @@ ssize_t device_query_gid_table(struct ibv_context *context, struct ibv_gid_entry
                                uint32_t flags, size_t entry_size)
 {
     CONTROL_SCOPE();
+    engine_resume();
     unsigned count = context_of(context)->device->netdev.gid_count;
 
     if (max_entries < MAX(count, 1))

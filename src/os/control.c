@@ -54,13 +54,18 @@ static void take_part_in_fork(void)
     pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
 }
 
-void control_lock(void)
+void control_follow_forks(void)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, take_part_in_fork);
+}
+
+void control_lock(void)
+{
     if (depth++)
         return;
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &outer_cancel_state);
-    pthread_once(&once, take_part_in_fork);
+    control_follow_forks();
     pthread_mutex_lock(&mutex);
 }
 

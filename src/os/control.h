@@ -20,6 +20,12 @@ void control_scope_end(const int *unused);
 /* Holds the control lock until the enclosing block ends. errno survives the unlock. */
 #define CONTROL_SCOPE() __attribute__((cleanup(control_scope_end), unused)) const int control_held = (control_lock(), 0)
 
+/*
+ * Has fork take the control lock, as the first control_lock also does. Call it before the program registers fork
+ * handlers of its own: those must take their locks first, because verbs may be called under them.
+ */
+void control_follow_forks(void);
+
 /* Everything below needs the control lock. */
 
 struct watch {

@@ -29,6 +29,12 @@ def test_shared_memory_case(host, case):
     host.run(["robustness", case])
 
 
+def test_fork_beside_an_allocator_with_fork_handlers(host):
+    case = "a_fork_while_threads_are_in_verbs_leaves_both_processes_working"
+    for order in "libjemalloc.so.2:$LD_PRELOAD", "$LD_PRELOAD:libjemalloc.so.2":
+        host.run(["sh", "-c", f"LD_PRELOAD={order} exec robustness {case}"], env={"MALLOC_CONF": "tcache:false"})
+
+
 @pytest.mark.parametrize("resource", ["memory", "kernel", "descriptors"])
 def test_each_allocation_may_fail(linked_host, resource):
     assert int(linked_host.run(["starve", resource]).stdout.split()[0]) > 15
@@ -106,6 +112,17 @@ def test_loopback_goes_down_and_up(local):
 
 def test_cable_goes_down_and_up(veth):
     flap(veth)
+
+
+@pytest.mark.parametrize("first_call", ["query", "use"])
+def test_port_comes_up_after_a_fork(host, first_call):
+    host.admin("sysctl -w net.ipv6.conf.lo.disable_ipv6=1")
+    host.admin("ip link set lo down")
+    program = host.start(["heir", first_call], stdin=subprocess.PIPE)
+    program.wait_for("^ready")
+    host.admin("ip link set lo up")
+    program.popen.stdin.close()
+    program.finish()
 
 
 @pytest.mark.parametrize("address, scope", [("10.77.0.1", ""), ("fe80::1", "%net0")])

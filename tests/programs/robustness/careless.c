@@ -3,7 +3,10 @@
 #include <fcntl.h>
 #include <signal.h>
 #include <stdlib.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -68,11 +71,27 @@ static void check_reused_number(void)
     check_untouched(reused_number);
 }
 
+static void use_reused_number_as_epoll(void)
+{
+    CHECK_OK(epoll_wait(reused_number, &(struct epoll_event){0}, 1, 0));
+}
+
+static void use_reused_number_as_counter(void)
+{
+    eventfd_t count;
+    CHECK_OK(eventfd_read(reused_number, &count));
+    CHECK_EQUAL(count, 7);
+}
+
 CASE(a_child_keeps_a_file_that_took_the_number_of_async_fd)
 {
     reused_number = adapter.context->async_fd;
     CHECK_EQUAL(dup2(memfd_create("precious", 0), reused_number), reused_number);
     CHECK_OK(status_of(check_reused_number));
+    CHECK_EQUAL(dup2(epoll_create1(0), reused_number), reused_number);
+    CHECK_OK(status_of(use_reused_number_as_epoll));
+    CHECK_EQUAL(dup2(eventfd(7, EFD_NONBLOCK), reused_number), reused_number);
+    CHECK_OK(status_of(use_reused_number_as_counter));
 }
 
 CASE(the_standard_streams_may_be_closed_and_their_numbers_stay_free)
@@ -215,6 +234,21 @@ CASE(a_process_ends_with_the_last_of_its_own_threads)
 {
     CHECK_EQUAL(WEXITSTATUS(status_of(end_main_thread_first)), STATUS_AFTER_HANDLERS);
 }
+
+static void end_main_thread_with_no_descriptor_free(void)
+{
+    adapter_open(0);
+    limit_descriptors(FEW_DESCRIPTORS);
+    /* pthread_exit needs a descriptor to load this. */
+    MUST(dlopen("libgcc_s.so.1", RTLD_NOW));
+    take_every_descriptor(STDERR_FILENO);
+    pthread_exit(NULL);
+}
+
+CASE(a_process_with_no_descriptor_free_ends_with_its_main_thread)
+{
+    CHECK_OK(status_of(end_main_thread_with_no_descriptor_free));
+}
 #endif
 
 static void exec_and_count_descriptors(void)
@@ -270,6 +304,59 @@ CASE(a_fork_while_threads_are_in_verbs_leaves_both_processes_working)
     CHECK_OK(pthread_join(churner, NULL));
     chatter_stop(&chatters[0]);
     chatter_stop(&chatters[1]);
+}
+
+static pthread_mutex_t program_lock = PTHREAD_MUTEX_INITIALIZER;
+static atomic_bool lock_is_held, fork_has_begun;
+
+static void lock_for_fork(void)
+{
+    fork_has_begun = true;
+    pthread_mutex_lock(&program_lock);
+}
+
+static void unlock_after_fork(void)
+{
+    pthread_mutex_unlock(&program_lock);
+}
+
+/* Before the first verb, and in every case. */
+__attribute__((constructor)) static void guard_program_lock(void)
+{
+    pthread_atfork(lock_for_fork, unlock_after_fork, unlock_after_fork);
+}
+
+static void *register_under_program_lock(void *unused)
+{
+    pthread_mutex_lock(&program_lock);
+    lock_is_held = true;
+    while (!fork_has_begun)
+        sched_yield();
+    region_new(adapter.pd, REGION_SIZE, FULL_ACCESS);
+    pthread_mutex_unlock(&program_lock);
+    return NULL;
+}
+
+CASE(a_fork_may_wait_for_a_lock_under_which_the_program_calls_verbs)
+{
+    pthread_t thread;
+
+    CHECK_OK(pthread_create(&thread, NULL, register_under_program_lock, NULL));
+    while (!lock_is_held)
+        sched_yield();
+    CHECK_OK(status_of(check_new_connection));
+    CHECK_OK(pthread_join(thread, NULL));
+}
+
+CASE(a_subreaper_does_not_adopt_the_broker)
+{
+    int is_subreaper = 0;
+
+    CHECK_OK(prctl(PR_SET_CHILD_SUBREAPER, 1L, 0L, 0L, 0L));
+    end_new(IBV_QPT_RC);
+    CHECK(waitpid(-1, NULL, WNOHANG | __WALL) < 0 && errno == ECHILD);
+    CHECK_OK(prctl(PR_GET_CHILD_SUBREAPER, &is_subreaper, 0L, 0L, 0L));
+    CHECK(is_subreaper);
 }
 
 /* With a cancellation pending throughout, the thread ends at the first cancellation point inside any verb. */
