@@ -129,7 +129,10 @@ int device_get_async_event(struct ibv_context *context, struct ibv_async_event *
 {
     uint8_t type;
 
-    engine_resume();
+    /* A forked child has no port events until then. */
+    control_lock();
+    engine_start();
+    control_unlock();
     void *element = event_get(&context_of(context)->async, &type);
     if (!element)
         return -1;

@@ -104,10 +104,11 @@ int engine_start(void)
     return 0;
 }
 
-void engine_resume(void)
+void engine_refresh_if_stopped(void)
 {
     CONTROL_SCOPE();
-    engine_start();
+    for (unsigned i = 0; !engine.running && i < device_count(); i++)
+        device_refresh(device_at(i));
 }
 
 static void take_passed_on(const struct datagram *datagram)

@@ -14,8 +14,8 @@ int engine_start(void);
 /* Also joins the fabric. */
 int engine_join(void);
 
-/* Takes the control lock itself. Starts the engine in a forked child, whose view of the port is stale until then. */
-void engine_resume(void);
+/* Takes the control lock itself. Nothing watches the interfaces of a forked child until its engine has started. */
+void engine_refresh_if_stopped(void);
 
 /* Gives the QP its number. */
 int engine_add_qp(struct queue_pair *pair);

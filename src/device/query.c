@@ -142,7 +142,7 @@ int device_query_port(struct ibv_context *context, uint8_t port, struct ibv_port
 
     if (check_port(port, "ibv_query_port"))
         return EINVAL;
-    engine_resume();
+    engine_refresh_if_stopped();
     device_port_attributes(context_of(context)->device, &ours);
     copy_out(attr, size, &ours, sizeof ours);
     return 0;
@@ -155,7 +155,7 @@ int device_query_gid_ex(struct ibv_context *context, uint32_t port, uint32_t ind
     const struct netdev *netdev = &context_of(context)->device->netdev;
     bool roce = settings()->link == LINK_ROCE;
 
-    engine_resume();
+    engine_refresh_if_stopped();
     if (check_port(port, "ibv_query_gid"))
         return EINVAL;
     if (flags || entry_size < sizeof *entry)
@@ -189,7 +189,7 @@ ssize_t device_query_gid_table(struct ibv_context *context, struct ibv_gid_entry
                                uint32_t flags, size_t entry_size)
 {
     CONTROL_SCOPE();
-    engine_resume();
+    engine_refresh_if_stopped();
     unsigned count = context_of(context)->device->netdev.gid_count;
 
     if (max_entries < MAX(count, 1))

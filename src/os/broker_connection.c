@@ -31,6 +31,8 @@ int broker_send(int connection, struct broker_message *message, int passed)
 
 static int await_reply(int connection, struct broker_message *message, int *passed, uint64_t deadline)
 {
+    static struct log_limit limit;
+
     while (wait_for(connection, POLLIN, deadline)) {
         struct broker_message reply = {0};
         int fd;
@@ -48,7 +50,7 @@ static int await_reply(int connection, struct broker_message *message, int *pass
             return passed && fd < 0 ? EMFILE : 0;
         }
         descriptor_close(fd);
-        if (current && (reply.error == EMFILE || reply.error == ETOOMANYREFS))
+        if (current && (reply.error == EMFILE || reply.error == ETOOMANYREFS) && log_limit_allows(&limit))
             log_print(
                 LOG_ERROR,
                 "the broker of port %u is out of descriptors; it has the hard ulimit -n of the program that started it",

@@ -12,7 +12,7 @@ enum { DISPATCH_BUDGET = 64 };
 
 /* Recursion is counted here: a recursive mutex knows its owner by a thread id, which fork changes. */
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
-static _Thread_local unsigned depth;
+static _Thread_local volatile unsigned depth;
 static _Thread_local int outer_cancel_state;
 
 static struct list fork_handlers;
@@ -90,10 +90,15 @@ bool control_lock_within(uint64_t patience)
 
 void control_unlock(void)
 {
-    if (--depth)
-        return;
-    pthread_mutex_unlock(&mutex);
-    pthread_setcancelstate(outer_cancel_state, NULL);
+    int cancel_state = outer_cancel_state;
+    bool is_outermost = depth == 1;
+
+    /* The count outlasts the lock, so that a signal handler which forks never waits for its own thread. */
+    if (is_outermost)
+        pthread_mutex_unlock(&mutex);
+    depth--;
+    if (is_outermost)
+        pthread_setcancelstate(cancel_state, NULL);
 }
 
 void control_scope_end(const int *unused)

@@ -51,6 +51,14 @@ static void pass_on(int signal, siginfo_t *info, void *context)
         action.sa_handler(signal);
 }
 
+#ifdef __x86_64__
+/* Steps past the red zone and aligns the stack. valgrind would not notice if the handler did that. */
+__attribute__((naked)) static void call_first_argument(void)
+{
+    __asm__("sub $128, %rsp; and $-16, %rsp; call *%rdi; ud2");
+}
+#endif
+
 /*
  * On x86 the thread calls `recover` after the handler has returned. Jumping out of it would lose what only returning
  * restores there: floating-point modes, rights to protection keys, and an alternate stack that disarms itself.
@@ -58,9 +66,8 @@ static void pass_on(int signal, siginfo_t *info, void *context)
 static void resume_in(mcontext_t *registers, void (*recover)(void))
 {
 #ifdef __x86_64__
-    /* Past the red zone, and aligned as after a call. */
-    registers->gregs[REG_RSP] = ((registers->gregs[REG_RSP] - 128) & ~15LL) - 8;
-    registers->gregs[REG_RIP] = (greg_t)recover;
+    registers->gregs[REG_RDI] = (greg_t)recover;
+    registers->gregs[REG_RIP] = (greg_t)call_first_argument;
 #else
     recover();
 #endif

@@ -2,6 +2,7 @@
  * heir query|use: opens the device while its port is down, and forks. The child prints "ready", and waits for the end
  * of its input, by when the test has brought the port up. Then it queries the port, or uses it.
  */
+#include <sched.h>
 #include <stdio.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -13,6 +14,8 @@ static void check_active(const struct adapter *adapter)
     struct ibv_port_attr port;
     CHECK_OK(ibv_query_port(adapter->context, 1, &port));
     CHECK_EQUAL(port.state, IBV_PORT_ACTIVE);
+    /* This fails if the query has started a thread. */
+    CHECK(unshare(CLONE_THREAD) == 0 || errno == EPERM);
 }
 
 static void write_to_self(const struct adapter *adapter)

@@ -181,6 +181,23 @@ def test_allocator_that_calls_our_hooks_as_it_starts(host, allocator):
         assert host.run(["sh", "-c", f"LD_PRELOAD={order} exec guest plain"]).output == ""
 
 
+def test_fork_from_a_signal_handler_in_a_program_that_uses_no_device(host):
+    (host.folder / "main.c").write_text("""
+        #include <signal.h>
+        #include <sys/wait.h>
+        #include <unistd.h>
+        static volatile int handled;
+        static void spawn(void) { pid_t child = fork(); if (!child) _exit(0); waitpid(child, 0, 0); }
+        static void handle(int number) { spawn(); handled++; ualarm(300, 0); }
+        int main(void) { signal(SIGALRM, handle); ualarm(300, 0); while (handled < 300) spawn(); }""")
+    host.admin("cc main.c -o main")
+    host.run("./main")
+
+
+def test_valgrind_sees_nothing_wrong_in_recovering_from_a_bad_region(host):
+    assert "==" not in host.run("valgrind -q robustness a_truncated_file_fails_a_small_request").stderr
+
+
 def test_under_gdb(host):
     result = host.run("gdb -nx -batch -return-child-result -ex run --args guest plain")
     assert "exited normally" in result.stdout and "SIG" not in result.output

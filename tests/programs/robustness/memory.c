@@ -90,6 +90,14 @@ CASE(a_truncated_file_fails_the_request)
     check_damage(TRUNCATED);
 }
 
+CASE(a_truncated_file_fails_a_small_request)
+{
+    struct end a, b;
+    ends_new(IBV_QPT_RC, &a, &b);
+    damage_region(a.mr, TRUNCATED, REGION_SIZE);
+    PERFORM(&a, IBV_WR_RDMA_WRITE, SMALL_SIZE, IBV_WC_LOC_PROT_ERR);
+}
+
 CASE(a_thread_that_blocks_every_signal_survives_a_bad_region)
 {
     sigset_t all;
