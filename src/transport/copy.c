@@ -1,9 +1,5 @@
 #include "transport/copy.h"
 
-#include <string.h>
-
-void *(*memory_copy)(void *to, const void *from, size_t size) = memcpy;
-
 #ifdef __x86_64__
 #include <immintrin.h>
 

@@ -4,6 +4,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "wire/memory_copy.h"
+
 enum copy_style {
     COPY_ASCENDING, /* a large copy's cache lines are written in order */
     COPY_ANY_ORDER,
@@ -11,9 +13,6 @@ enum copy_style {
 };
 
 enum { WIDE_COPY_SIZE = 2048 };
-
-/* memcpy. A host may put libc's own here, so that a sanitizer sees our accesses no more than an adapter's. */
-extern void *(*memory_copy)(void *to, const void *from, size_t size);
 
 void copy_wide(enum copy_style style, uint8_t *to, const uint8_t *from, size_t size);
 

@@ -2,7 +2,8 @@
 
 #include <libdeflate.h>
 #include <stdbool.h>
-#include <string.h>
+
+#include "wire/memory_copy.h"
 
 /* Polynomials are bit-reflected: bit 31 is x^0. */
 #define POLYNOMIAL 0xedb88320U
@@ -126,7 +127,7 @@ uint32_t crc32_copy(uint32_t crc, void *to, const void *from, size_t size)
     if (is_wide(size))
         return copy_wide(crc, to, from, size);
 #endif
-    return crc32_update(crc, memcpy(to, from, size), size);
+    return crc32_update(crc, memory_copy(to, from, size), size);
 }
 
 static uint32_t multiply(uint32_t a, uint32_t b)

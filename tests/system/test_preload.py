@@ -228,6 +228,12 @@ def test_under_address_sanitizer(host):
         assert host.run(f"env ASAN_OPTIONS=detect_leaks=1 {guest} {case}", options=options).output == ""
 
 
+def test_thread_sanitizer_sees_no_access_to_registered_memory(host):
+    unordered = build_with("gcc", "thread", "unordered", host.folder)
+    for options in ("", "--wire"):
+        host.run(unordered, options=options)
+
+
 @pytest.mark.parametrize("compiler", ["gcc", "clang"])
 def test_under_thread_sanitizer(host, compiler):
     if not shutil.which(compiler):
