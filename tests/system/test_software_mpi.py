@@ -42,6 +42,7 @@ def test_eight_ranks_on_four_hosts(network, loss):
         host.drop(loss)
     write_script(network.folder / "program", "exec mpi_check")
     env = AS_ROOT | {"OMPI_MCA_plm_rsh_agent": remote_shell(network.folder, hosts, "info"), "TMPDIR": network.folder}
+    env["OMPI_MCA_orte_leave_session_attached"] = "1"  # or a daemon that fails to start says nothing
 
     job = launcher.run(*recipe("Open MPI on several hosts"), device=False, user=0, env=env, timeout=300)
     check_sizes(job, 8, LARGEST)
