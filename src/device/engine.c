@@ -104,6 +104,7 @@ int engine_start(void)
     return 0;
 }
 
+/* Unlike refresh_devices it leaves no retry, since no thread would run one. */
 void engine_refresh_if_stopped(void)
 {
     CONTROL_SCOPE();

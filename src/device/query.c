@@ -148,16 +148,12 @@ int device_query_port(struct ibv_context *context, uint8_t port, struct ibv_port
     return 0;
 }
 
-int device_query_gid_ex(struct ibv_context *context, uint32_t port, uint32_t index, struct ibv_gid_entry *entry,
-                        uint32_t flags, size_t entry_size)
+static int read_gid(struct ibv_context *context, uint32_t index, struct ibv_gid_entry *entry, uint32_t flags,
+                    size_t entry_size)
 {
-    CONTROL_SCOPE();
     const struct netdev *netdev = &context_of(context)->device->netdev;
     bool roce = settings()->link == LINK_ROCE;
 
-    engine_refresh_if_stopped();
-    if (check_port(port, "ibv_query_gid"))
-        return EINVAL;
     if (flags || entry_size < sizeof *entry)
         return refuse(EINVAL, "ibv_query_gid_ex", "flags must be 0, and entry whole");
     if (index >= MAX_GIDS)
@@ -165,12 +161,22 @@ int device_query_gid_ex(struct ibv_context *context, uint32_t port, uint32_t ind
     if (index >= netdev->gid_count)
         return errno = ENODATA;
     struct ibv_gid_entry ours = {.gid_index = index,
-                                 .port_num = port,
+                                 .port_num = DEVICE_PORT,
                                  .gid_type = roce ? IBV_GID_TYPE_ROCE_V2 : IBV_GID_TYPE_IB,
                                  .ndev_ifindex = roce ? netdev->index : 0};
     memcpy(&ours.gid, &netdev->gids[index], sizeof ours.gid);
     copy_out(entry, entry_size, &ours, sizeof ours);
     return 0;
+}
+
+int device_query_gid_ex(struct ibv_context *context, uint32_t port, uint32_t index, struct ibv_gid_entry *entry,
+                        uint32_t flags, size_t entry_size)
+{
+    CONTROL_SCOPE();
+    if (check_port(port, "ibv_query_gid"))
+        return EINVAL;
+    engine_refresh_if_stopped();
+    return read_gid(context, index, entry, flags, entry_size);
 }
 
 /* An unused entry reads as zeros. */
@@ -196,7 +202,7 @@ ssize_t device_query_gid_table(struct ibv_context *context, struct ibv_gid_entry
         return -refuse_probe(EINVAL, "ibv_query_gid_table", "max_entries is %zu, but there are %u GIDs", max_entries,
                              count);
     for (unsigned i = 0; i < count; i++)
-        if (device_query_gid_ex(context, DEVICE_PORT, i, (void *)((char *)entries + i * entry_size), flags, entry_size))
+        if (read_gid(context, i, (void *)((char *)entries + i * entry_size), flags, entry_size))
             return -EINVAL;
     return count;
 }

@@ -20,10 +20,8 @@ static void check_active(const struct adapter *adapter)
 
 static void write_to_self(const struct adapter *adapter)
 {
-    struct ibv_qp *qp = qp_new(adapter->pd, IBV_QPT_RC, MUST(ibv_create_cq(adapter->context, 4, NULL, NULL, 0)), 1);
-    struct qp_address self = qp_address(adapter, qp);
+    struct ibv_qp *qp = looped_qp_new(adapter);
 
-    qp_connect(adapter, qp, &self);
     CHECK_OK(post_request(qp, make_request(IBV_WR_RDMA_WRITE, 1, &(struct ibv_sge){0}, 0, 0)));
     EXPECT_COMPLETION(qp->send_cq, 1, IBV_WC_SUCCESS);
 }

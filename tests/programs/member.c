@@ -17,10 +17,7 @@ int main(void)
     sigprocmask(SIG_BLOCK, &signals, NULL);
 
     struct adapter adapter = adapter_open(0);
-    struct ibv_cq *cq = MUST(ibv_create_cq(adapter.context, 4, NULL, NULL, 0));
-    struct ibv_qp *qp = qp_new(adapter.pd, IBV_QPT_RC, cq, 1);
-    struct qp_address self = qp_address(&adapter, qp);
-    qp_connect(&adapter, qp, &self);
+    struct ibv_qp *qp = looped_qp_new(&adapter);
     printf("slot %u\n", qp->qp_num >> 16);
     fflush(stdout);
     while (getchar() != EOF)
@@ -30,7 +27,7 @@ int main(void)
     struct ibv_sge source = region_sge(mr, 0, 64);
     pattern_fill(mr->addr, 64, qp->qp_num);
     CHECK_OK(post_request(qp, make_request(IBV_WR_RDMA_WRITE, 1, &source, (uintptr_t)region_at(mr, 64), mr->rkey)));
-    EXPECT_COMPLETION(cq, 1, IBV_WC_SUCCESS);
+    EXPECT_COMPLETION(qp->send_cq, 1, IBV_WC_SUCCESS);
     CHECK_PATTERN(region_at(mr, 64), 64, qp->qp_num);
 
     sigpending(&signals);

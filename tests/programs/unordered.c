@@ -42,10 +42,8 @@ int main(void)
     struct adapter adapter = adapter_open(0);
     pthread_t thread;
 
-    qp = qp_new(adapter.pd, IBV_QPT_RC, MUST(ibv_create_cq(adapter.context, 4, NULL, NULL, 0)), 1);
+    qp = looped_qp_new(&adapter);
     mr = region_new(adapter.pd, 2 * LENGTH_OF(sizes) * SLOT, FULL_ACCESS);
-    struct qp_address self = qp_address(&adapter, qp);
-    qp_connect(&adapter, qp, &self);
 
     CHECK_OK(pthread_create(&thread, NULL, move_data, NULL));
     await_stage(1);

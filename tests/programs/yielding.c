@@ -20,13 +20,11 @@ __attribute__((visibility("default"))) int sched_yield(void)
 int main(void)
 {
     struct adapter adapter = adapter_open(0);
-    struct ibv_cq *cq = MUST(ibv_create_cq(adapter.context, 4, NULL, NULL, 0));
-    struct ibv_qp *qp = qp_new(adapter.pd, IBV_QPT_RC, cq, 1);
-    struct qp_address self = qp_address(&adapter, qp);
+    struct ibv_qp *qp = looped_qp_new(&adapter);
+    struct ibv_cq *cq = qp->recv_cq;
     struct ibv_wc completion;
     int count = 0;
 
-    qp_connect(&adapter, qp, &self);
     CHECK_OK(post_receive(qp, 1, region_sge(region_new(adapter.pd, 1, FULL_ACCESS), 0, 1)));
     waiting = qp;
     for (double limit = now() + PATIENCE_SECONDS; waiting && now() < limit;)

@@ -136,6 +136,15 @@ void qp_connect(const struct adapter *adapter, struct ibv_qp *qp, const struct q
     qp_raise(qp, qp_attributes(adapter, qp, peer), IBV_QPS_RTS);
 }
 
+struct ibv_qp *looped_qp_new(const struct adapter *adapter)
+{
+    struct ibv_qp *qp = qp_new(adapter->pd, IBV_QPT_RC, MUST(ibv_create_cq(adapter->context, 4, NULL, NULL, 0)), 1);
+    struct qp_address self = qp_address(adapter, qp);
+
+    qp_connect(adapter, qp, &self);
+    return qp;
+}
+
 enum ibv_qp_state qp_state(struct ibv_qp *qp)
 {
     struct ibv_qp_attr attributes;

@@ -73,6 +73,9 @@ void qp_raise(struct ibv_qp *qp, struct ibv_qp_attr attributes, enum ibv_qp_stat
 /* RESET to RTS with the default attributes. */
 void qp_connect(const struct adapter *adapter, struct ibv_qp *qp, const struct qp_address *peer);
 
+/* A new RC QP that is connected to itself, with a CQ of its own. */
+struct ibv_qp *looped_qp_new(const struct adapter *adapter);
+
 enum ibv_qp_state qp_state(struct ibv_qp *qp);
 
 /* For the transitions that take no attribute. */
