@@ -9,8 +9,8 @@
 #include "device/why/refuse.h"
 #include "preload/hook.h"
 #include "preload/loader.h"
+#include "preload/quirks.h"
 #include "preload/speed.h"
-#include "preload/ucx.h"
 
 /* clang-format off */
 #define FORWARD(type, name, target, parameters, arguments) \
@@ -127,7 +127,7 @@ EXPORT(struct ibv_context *, ibv_open_device, struct ibv_device *device)
     if (!context)
         return NULL;
     verbs_get_ctx(context)->priv = loader_default_operations();
-    ucx_adapt_context(context, __builtin_return_address(0));
+    quirks_apply(context, __builtin_return_address(0));
     return context;
 }
 

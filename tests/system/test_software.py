@@ -71,6 +71,14 @@ def test_a_poll_reports_what_completed_while_it_yielded(host):
     host.run("yielding")
 
 
+@pytest.mark.parametrize("name, outcome", [("libuct_ib.so.0", "event"), ("mca_btl_openib.so", "event"),
+                                           ("other.so", "no event")])
+def test_arming_a_cq_that_is_not_empty(host, stage, name, outcome):
+    """uroce knows a library by the name of the file that opens the device, so a renamed program stands in for it."""
+    shutil.copy(stage / "programs/late_arm", host.folder / name)
+    assert host.run(f"./{name}").stdout == f"{outcome}\n"
+
+
 def test_a_poll_naps_where_yields_are_slow(host):
     host.run("napping")
 

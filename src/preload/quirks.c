@@ -1,5 +1,5 @@
-/* UCX takes two things for granted that verbs do not promise. Other programs get neither. */
-#include "preload/ucx.h"
+/* What certain libraries take for granted, though verbs do not promise it. Other programs get none of it. */
+#include "preload/quirks.h"
 
 #include "device/cq.h"
 #include "device/queue_pair.h"
@@ -29,18 +29,21 @@ static int post_for_ucx(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_se
     return error;
 }
 
-/* UCX sleeps after arming without another poll, so it needs an event for what came since its last one. */
-static int arm_for_ucx(struct ibv_cq *cq, int solicited_only)
+/* Whoever sleeps after arming, without another poll, needs an event for what came since the last one. */
+static int arm_for_sleeper(struct ibv_cq *cq, int solicited_only)
 {
     int error = cq_request_notification(cq, solicited_only);
     cq_notify_of_unpolled(cq_of(cq));
     return error;
 }
 
-void ucx_adapt_context(struct ibv_context *context, const void *caller)
+void quirks_apply(struct ibv_context *context, const void *caller)
 {
-    if (!strstr(loader_file_name(caller), "libuct_ib"))
-        return;
-    context->ops.post_send = post_for_ucx;
-    context->ops.req_notify_cq = arm_for_ucx;
+    const char *library = loader_file_name(caller);
+    bool is_ucx = strstr(library, "libuct_ib");
+
+    if (is_ucx)
+        context->ops.post_send = post_for_ucx;
+    if (is_ucx || strstr(library, "mca_btl_openib"))
+        context->ops.req_notify_cq = arm_for_sleeper;
 }
