@@ -96,11 +96,9 @@ static void explain(enum log_level level, int error, const struct ucred *broker)
                   error == EMFILE || error == ETOOMANYREFS ? "; raise ulimit -n" : "");
 }
 
-static int connect_and_greet(struct broker_message *hello, int *passed, struct ucred *broker)
+/* Returns the connection, or closes it and returns minus an errno. */
+static int greet(int connection, struct broker_message *hello, int *passed)
 {
-    int connection = local_connect(settings()->port, BROKER_NAME, broker);
-    if (connection < 0)
-        return -errno;
     int error = broker_call(connection, hello, passed);
     if (!error)
         return connection;
@@ -121,16 +119,23 @@ int broker_connect(struct broker_message *hello, int *passed, enum log_level lev
     struct ucred broker = {0};
 
     for (unsigned starts = 0;; wait_idly(RETRY_PAUSE)) {
-        /* Whoever gets the name starts the broker. The others wait in the listener's queue. */
+        /*
+         * Whoever gets the name starts the broker, and all wait in the listener's queue. The starter gets in there
+         * first: if it were slow to come afterwards, the broker would have left for want of clients.
+         */
         int listener = local_listen(settings()->port, BROKER_NAME);
-        if (listener >= 0) {
-            int error = broker_start(listener, settings()->port, level);
-            descriptor_close(listener);
-            if (error)
-                return -error;
+        int connection = local_connect(settings()->port, BROKER_NAME, &broker);
+        int refusal = errno, error = 0;
+        if (listener >= 0 && connection >= 0) {
+            error = broker_start(listener, settings()->port, level);
             starts++;
         }
-        int result = connect_and_greet(hello, passed, &broker);
+        descriptor_close(listener);
+        if (error) {
+            descriptor_close(connection);
+            return -error;
+        }
+        int result = connection < 0 ? -refusal : greet(connection, hello, passed);
         if (result >= 0)
             return result;
         if (starts == MAX_STARTS || !worth_retrying(-result, clock_now() - start)) {

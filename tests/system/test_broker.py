@@ -142,6 +142,12 @@ def test_broker_that_cannot_be_started_is_explained(host):
     host.run("member")
 
 
+def test_broker_waits_for_a_slow_starter(host):
+    """The starter is held up for longer than a broker without clients stays, as under valgrind on busy cores."""
+    process = host.run("strace -e trace=clone -e inject=clone:delay_exit=2500ms member")
+    assert len(re.findall("CLONE_VFORK.*DELAYED", process.stderr)) == 1
+
+
 def test_killed_broker_is_replaced_and_forgets_nothing(veth):
     server = start_server(veth.server)
     held = start_held_connection(veth.client, veth.address)
