@@ -29,9 +29,10 @@ int broker_send(int connection, struct broker_message *message, int passed)
     return error == ECONNRESET ? EPIPE : error;
 }
 
-static int await_reply(int connection, struct broker_message *message, int *passed, uint64_t deadline)
+static int await_reply(int connection, struct broker_message *message, int *passed)
 {
     static struct log_limit limit;
+    uint64_t deadline = clock_now() + PATIENCE;
 
     while (wait_for(connection, POLLIN, deadline)) {
         struct broker_message reply = {0};
@@ -63,15 +64,16 @@ static int await_reply(int connection, struct broker_message *message, int *pass
 
 int broker_call(int connection, struct broker_message *message, int *passed)
 {
-    uint64_t deadline = clock_now() + PATIENCE;
-
-    for (;; wait_idly(RETRY_PAUSE)) {
+    /* Only the pauses are counted: time that the process spends in a debugger is not the broker's. */
+    for (uint64_t paused = 0; paused < PATIENCE; paused += RETRY_PAUSE) {
         int error = broker_send(connection, message, -1);
         if (!error)
-            error = await_reply(connection, message, passed, deadline);
+            error = await_reply(connection, message, passed);
         if (error != EAGAIN)
             return error;
+        wait_idly(RETRY_PAUSE);
     }
+    return ETIMEDOUT;
 }
 
 static void explain(enum log_level level, int error, const struct ucred *broker)

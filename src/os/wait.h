@@ -5,14 +5,20 @@
 #include "os/sys.h"
 #include "wire/util.h"
 
-/* Polls until a descriptor is ready, whatever signals come. False once the deadline, which may be NEVER, has passed. */
+/*
+ * Polls until a descriptor is ready, whatever signals come. False if none is ready after the deadline, which may be
+ * NEVER. That last look is for a process that spent the time stopped in a debugger.
+ */
 static inline bool wait_until(uint64_t deadline, struct pollfd *fds, nfds_t count)
 {
-    for (uint64_t now; (now = clock_now()) < deadline;) {
+    uint64_t now;
+
+    do {
+        now = MIN(clock_now(), deadline);
         struct timespec left = clock_timespec(deadline - now);
         if (sys_ppoll(fds, count, deadline == NEVER ? NULL : &left) > 0)
             return true;
-    }
+    } while (now < deadline);
     return false;
 }
 

@@ -148,6 +148,15 @@ def test_broker_waits_for_a_slow_starter(host):
     assert len(re.findall("CLONE_VFORK.*DELAYED", process.stderr)) == 1
 
 
+def test_broker_is_not_blamed_for_the_time_that_a_process_was_stopped(host):
+    """It is held before its first request for longer than it waits for an answer."""
+    strace = "strace -e trace=sendmsg,connect"
+    slot_of(start_member(host))  # keeps the broker, so that both runs make the same calls
+    netlink_queries = host.run(f"{strace} member").stderr.partition("connect(")[0].count("sendmsg(")
+    process = host.run(f"{strace} -e inject=sendmsg:delay_enter=15500ms:when={netlink_queries + 1} member")
+    assert re.search(r"connect\((\d+), .*/broker.*\nsendmsg\(\1, .*DELAYED", process.stderr)
+
+
 def test_killed_broker_is_replaced_and_forgets_nothing(veth):
     server = start_server(veth.server)
     held = start_held_connection(veth.client, veth.address)

@@ -1,4 +1,4 @@
-/* The control plane's plumbing: descriptors, local sockets, watches and fork. */
+/* The control plane's plumbing: descriptors, local sockets, watches, waits and fork. */
 #include <errno.h>
 #include <fcntl.h>
 #include <setjmp.h>
@@ -16,6 +16,7 @@
 #include "os/control.h"
 #include "os/descriptor.h"
 #include "os/local.h"
+#include "os/wait.h"
 
 static bool is_open(int fd)
 {
@@ -119,6 +120,17 @@ static void a_forked_child_starts_afresh(void **state)
     assert_true(status == 0 && calls == 0 && is_open(fd));
 }
 
+static void a_wait_that_begins_late_still_looks(void **state)
+{
+    int fd = eventfd(0, 0);
+    uint64_t past = clock_now() - 1;
+
+    assert_false(wait_for(fd, POLLIN, past));
+    eventfd_write(fd, 1);
+    assert_true(wait_for(fd, POLLIN, past));
+    close(fd);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -127,6 +139,7 @@ int main(void)
         cmocka_unit_test(local_sockets_carry_messages_and_descriptors),
         cmocka_unit_test(a_removed_watch_is_not_called),
         cmocka_unit_test(a_forked_child_starts_afresh),
+        cmocka_unit_test(a_wait_that_begins_late_still_looks),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

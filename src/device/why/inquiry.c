@@ -99,6 +99,8 @@ static bool await_answer(int fd)
     while (wait_until(limit, fds, ARRAY_SIZE(fds))) {
         if (fds[0].revents)
             return true;
+        if (clock_now() >= limit)
+            break; /* callers may never stop coming */
         int caller = local_accept(reception.watch.fd, NULL);
         if (caller >= 0)
             answer(caller);
