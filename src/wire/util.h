@@ -4,7 +4,19 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
-#include <sys/param.h> /* MIN and MAX */
+#include <sys/param.h> /* now, so that it cannot bring back its MIN and MAX later */
+
+/* Unlike libc's, these read each argument once: a clock or a shared value may change between two readings. */
+#undef MIN
+#undef MAX
+#define MIN(a, b) CHOOSE(a, <, b, __COUNTER__)
+#define MAX(a, b) CHOOSE(a, >, b, __COUNTER__)
+#define CHOOSE(a, relation, b, id) CHOOSE_WITH_ID(a, relation, b, id)
+#define CHOOSE_WITH_ID(a, relation, b, id)                                                                             \
+    ({                                                                                                                 \
+        __typeof__((a) + (b)) first_##id = (a), second_##id = (b);                                                     \
+        first_##id relation second_##id ? first_##id : second_##id;                                                    \
+    })
 
 #define ARRAY_SIZE(array) (sizeof(array) / sizeof((array)[0]))
 #define CONTAINER_OF(pointer, type, member) ((type *)(void *)((char *)(pointer)-offsetof(type, member)))

@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <sys/eventfd.h>
 #include <sys/resource.h>
+#include <sys/timerfd.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -131,6 +132,17 @@ static void a_wait_that_begins_late_still_looks(void **state)
     close(fd);
 }
 
+/* Some of these deadlines fall between two readings of the clock. */
+static void a_wait_that_begins_at_its_deadline_ends(void **state)
+{
+    int give_up = timerfd_create(CLOCK_MONOTONIC, 0);
+
+    assert_int_equal(timerfd_settime(give_up, 0, &(struct itimerspec){.it_value.tv_sec = 30}, NULL), 0);
+    for (uint64_t nanoseconds = 0; nanoseconds < 500; nanoseconds++)
+        assert_false(wait_for(give_up, POLLIN, clock_now() + nanoseconds));
+    close(give_up);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -140,6 +152,7 @@ int main(void)
         cmocka_unit_test(a_removed_watch_is_not_called),
         cmocka_unit_test(a_forked_child_starts_afresh),
         cmocka_unit_test(a_wait_that_begins_late_still_looks),
+        cmocka_unit_test(a_wait_that_begins_at_its_deadline_ends),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
