@@ -195,6 +195,12 @@ static enum cause accept_all_but_last(struct qp *qp, struct packet *run)
     return CAUSE_NO_RECEIVE;
 }
 
+/* rxe does not complete a message whose ACK comes while it is resending it, and no longer retries it either. */
+static bool ack_could_stall_rxe(const struct packet *duplicate)
+{
+    return !duplicate->migrated && !duplicate->ack_request && !opcode_has(duplicate->opcode, ENDS_MESSAGE);
+}
+
 static void take_out_of_sequence(struct qp *qp, const struct path *path, const struct packet *request, bool ahead)
 {
     struct responder *responder = &qp->responder;
@@ -214,7 +220,8 @@ static void take_out_of_sequence(struct qp *qp, const struct path *path, const s
         if (!responder->awaiting_resend)
             owe_nak(responder, NAK_PSN_SEQUENCE, responder->expected_psn);
     } else if (is_message(request)) {
-        responder->acks_owed++;
+        if (!ack_could_stall_rxe(request))
+            responder->acks_owed++;
     } else {
         answer_repeat(qp, request);
     }

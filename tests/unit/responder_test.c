@@ -78,6 +78,21 @@ static void a_duplicate_write_places_nothing_and_is_not_acknowledged_with_a_read
     assert_true(SENT.msn == 2 && memory_is_untouched());
 }
 
+static void rxe_gets_no_ack_that_it_did_not_ask_for_while_it_resends_a_message(void **state)
+{
+    for (int round = 0; round < 2; round++) {
+        GIVE(OPCODE_WRITE_FIRST, 0, RETH(0, 3 * MTU), .length = MTU);
+        GIVE(OPCODE_WRITE_MIDDLE, 1, .length = MTU);
+        EXPECT_QUIET();
+        GIVE(OPCODE_WRITE_LAST, 2, .length = MTU, .ack_request = true);
+        EXPECT_ACK(2);
+    }
+    GIVE(OPCODE_WRITE_MIDDLE, 1, .length = MTU, .ack_request = true);
+    EXPECT_ACK(2);
+    GIVE(OPCODE_WRITE_MIDDLE, 1, .length = MTU, .migrated = true);
+    EXPECT_ACK(2);
+}
+
 static void a_duplicate_read_is_read_again_within_its_record(void **state)
 {
     GIVE(OPCODE_READ_REQUEST, 0, RETH(0, 3 * MTU));
@@ -328,6 +343,7 @@ int main(void)
         SCRIPTED(an_rnr_nak_refuses_the_last_packet_of_a_write),
         SCRIPTED(an_rnr_nak_refuses_only_the_last_packet_of_a_run),
         SCRIPTED(a_duplicate_write_places_nothing_and_is_not_acknowledged_with_a_reads_psn),
+        SCRIPTED(rxe_gets_no_ack_that_it_did_not_ask_for_while_it_resends_a_message),
         SCRIPTED(a_duplicate_read_is_read_again_within_its_record),
         SCRIPTED(the_last_16_atomics_are_repeated_from_their_records),
         SCRIPTED(rxe_repeats_flush_and_atomic_write_with_address_0),
