@@ -33,6 +33,9 @@ struct device *device_at(unsigned index);
 /* The device that has this address, or NULL. Needs the control lock. `gid_index` may be NULL. */
 struct device *device_with_gid(const struct gid *gid, unsigned *gid_index);
 
+/* An entry of the GID table. False, with zeros, for one that is empty. Needs the control lock. */
+bool device_gid(const struct device *device, unsigned index, struct gid *gid);
+
 /* The attributes of the device and of its one port, as they are now. */
 void device_attributes(const struct device *device, struct ibv_device_attr *attr);
 void device_port_attributes(struct device *device, struct ibv_port_attr *attr);

@@ -1,0 +1,71 @@
+/* A port's GID table. */
+#include "device/context.h"
+#include "device/engine.h"
+#include "device/query.h"
+#include "os/settings.h"
+
+bool device_gid(const struct device *device, unsigned index, struct gid *gid)
+{
+    bool used = index < device->netdev.gid_count;
+    *gid = used ? device->netdev.gids[index] : (struct gid){0};
+    return used;
+}
+
+static int read_gid(struct ibv_context *context, uint32_t index, struct ibv_gid_entry *entry, uint32_t flags,
+                    size_t entry_size)
+{
+    const struct netdev *netdev = &context_of(context)->device->netdev;
+    bool roce = settings()->link == LINK_ROCE;
+
+    if (flags || entry_size < sizeof *entry)
+        return refuse(EINVAL, "ibv_query_gid_ex", "flags must be 0, and entry whole");
+    if (index >= MAX_GIDS)
+        return refuse_probe(EINVAL, "ibv_query_gid", "index is %d, but gid_tbl_len is %d", (int)index, MAX_GIDS);
+    if (index >= netdev->gid_count)
+        return errno = ENODATA;
+    struct ibv_gid_entry ours = {.gid_index = index,
+                                 .port_num = DEVICE_PORT,
+                                 .gid_type = roce ? IBV_GID_TYPE_ROCE_V2 : IBV_GID_TYPE_IB,
+                                 .ndev_ifindex = roce ? netdev->index : 0};
+    memcpy(&ours.gid, &netdev->gids[index], sizeof ours.gid);
+    copy_out(entry, entry_size, &ours, sizeof ours);
+    return 0;
+}
+
+int device_query_gid_ex(struct ibv_context *context, uint32_t port, uint32_t index, struct ibv_gid_entry *entry,
+                        uint32_t flags, size_t entry_size)
+{
+    CONTROL_SCOPE();
+    if (check_port(port, "ibv_query_gid"))
+        return EINVAL;
+    engine_refresh_if_stopped();
+    return read_gid(context, index, entry, flags, entry_size);
+}
+
+/* An unused entry reads as zeros. */
+int device_query_gid(struct ibv_context *context, uint8_t port, int index, union ibv_gid *gid)
+{
+    struct ibv_gid_entry entry = {0};
+
+    int error = device_query_gid_ex(context, port, (uint32_t)index, &entry, 0, sizeof entry);
+    if (error && error != ENODATA)
+        return -1;
+    *gid = entry.gid;
+    return 0;
+}
+
+ssize_t device_query_gid_table(struct ibv_context *context, struct ibv_gid_entry *entries, size_t max_entries,
+                               uint32_t flags, size_t entry_size)
+{
+    CONTROL_SCOPE();
+    engine_refresh_if_stopped();
+    unsigned count = context_of(context)->device->netdev.gid_count;
+
+    if (max_entries < MAX(count, 1))
+        return -refuse_probe(EINVAL, "ibv_query_gid_table", "max_entries is %zu, but there are %u GIDs", max_entries,
+                             count);
+    for (unsigned i = 0; i < count; i++)
+        if (read_gid(context, i, (void *)((char *)entries + i * entry_size), flags, entry_size))
+            return -EINVAL;
+    return count;
+}
