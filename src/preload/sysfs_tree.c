@@ -75,10 +75,16 @@ static void show_rate(char *text, const struct facts *facts)
              speed.lanes, speed.generation);
 }
 
+static bool read_gid(const struct device *device, unsigned index, struct gid *gid)
+{
+    CONTROL_SCOPE();
+    return device_gid(device, index, gid);
+}
+
 static void show_gid(char *text, const struct facts *facts)
 {
-    unsigned index = facts->node->index;
-    struct gid gid = index < facts->netdev.gid_count ? facts->netdev.gids[index] : (struct gid){0};
+    struct gid gid;
+    read_gid(facts->node->device, facts->node->index, &gid);
     snprintf(text, SYSFS_TEXT_SIZE, GUID_FORMAT ":" GUID_FORMAT "\n", GUID_PARTS(gid.raw), GUID_PARTS(gid.raw + 8));
 }
 
@@ -171,6 +177,26 @@ bool sysfs_root(struct node *node)
     return false;
 }
 
+/* The GID table may have holes. These count and number the entries that are in use. */
+static unsigned count_used_gids(const struct device *device)
+{
+    unsigned count = 0;
+    struct gid gid;
+    for (unsigned index = 0; index < MAX_GIDS; index++)
+        if (read_gid(device, index, &gid))
+            count++;
+    return count;
+}
+
+static unsigned used_gid_index(const struct device *device, unsigned position)
+{
+    struct gid gid;
+    for (unsigned index = 0; index < MAX_GIDS; index++)
+        if (read_gid(device, index, &gid) && position-- == 0)
+            return index;
+    return 0;
+}
+
 static unsigned count_nodes(const struct node *parent, enum repeat repeat)
 {
     struct facts facts;
@@ -179,9 +205,10 @@ static unsigned count_nodes(const struct node *parent, enum repeat repeat)
     case PER_DEVICE_NAME:
         return device_count();
     case PER_GID:
+        return MAX_GIDS;
     case PER_USED_GID:
-        gather(parent, &facts);
-        return repeat == PER_GID ? (unsigned)facts.port.gid_tbl_len : facts.netdev.gid_count;
+        gather(parent, &facts); /* refreshes the table */
+        return count_used_gids(parent->device);
     case PER_COUNTER:
         return COUNTER_COUNT;
     default:
@@ -215,6 +242,8 @@ bool sysfs_child(const struct node *parent, unsigned position, struct node *chil
     if (!entry->name)
         return false;
 
+    if (entry->repeat == PER_USED_GID)
+        position = used_gid_index(parent->device, position);
     bool chooses_device = entry->repeat == PER_DEVICE || entry->repeat == PER_DEVICE_NAME;
     *child = (struct node){entry, chooses_device ? device_at(position) : parent->device, position, entry->type, ""};
     char number[12];
