@@ -5,6 +5,7 @@
 
 #include "device/engine.h"
 #include "device/inspection.h"
+#include "device/resources.h"
 #include "link/counters.h"
 #include "link/stage.h"
 #include "os/local.h"
@@ -19,6 +20,7 @@ static struct reception reception;
 static struct client {
     struct watch watch;
     uint64_t serial; /* 0 in a free entry */
+    struct resources snapshot;
 } clients[MAX_CLIENTS];
 static uint64_t serial;
 
@@ -138,8 +140,35 @@ static void fail_qps(uint32_t number, struct inspection_reply *reply)
     }
 }
 
+static void drop_snapshot(struct client *client)
+{
+    free(client->snapshot.items);
+    client->snapshot = (struct resources){0};
+}
+
+static bool take_snapshot(struct client *client, const char *interface)
+{
+    drop_snapshot(client);
+    for (unsigned i = 0; i < device_count(); i++)
+        if (strcmp(interface, settings()->netdevs[i]) == 0)
+            return resources_of_process(device_at(i), &client->snapshot);
+    return true;
+}
+
+static void report_resources(struct client *client, const struct inspection_request *request,
+                             struct inspection_reply *reply)
+{
+    if (request->number == 0 && !take_snapshot(client, request->text)) {
+        REFUSE(reply, "it is out of memory");
+        return;
+    }
+    reply->next = request->number;
+    while (reply->count < RESOURCES_PER_REPLY && reply->next < client->snapshot.count)
+        reply->resources[reply->count++] = client->snapshot.items[reply->next++];
+}
+
 /* Returns the size of the reply. */
-static size_t answer(const struct inspection_request *request, struct inspection_reply *reply)
+static size_t answer(struct client *client, const struct inspection_request *request, struct inspection_reply *reply)
 {
     switch (request->question) {
     case INSPECT_QPS:
@@ -147,6 +176,9 @@ static size_t answer(const struct inspection_request *request, struct inspection
         for (struct queue_pair *pair; reply->count < QPS_PER_REPLY && (pair = next_qp(&reply->next));)
             report_qp(&reply->qps[reply->count++], pair);
         return offsetof(struct inspection_reply, qps) + reply->count * sizeof *reply->qps;
+    case INSPECT_RESOURCES:
+        report_resources(client, request, reply);
+        return offsetof(struct inspection_reply, resources) + reply->count * sizeof *reply->resources;
     case INSPECT_SET_FAULTS:
         set_faults(request->text, reply);
         break;
@@ -167,11 +199,13 @@ static size_t answer(const struct inspection_request *request, struct inspection
 static void dismiss(struct client *client)
 {
     watch_close(&client->watch);
+    drop_snapshot(client);
     client->serial = 0;
 }
 
 static void serve(struct watch *watch)
 {
+    struct client *client = CONTAINER_OF(watch, struct client, watch);
     struct inspection_request request = {0};
     struct inspection_reply *reply;
 
@@ -182,12 +216,12 @@ static void serve(struct watch *watch)
     /* A client that gave up, while we were stopped, has told its user that nothing was done. */
     if (size > 0 && !local_is_hung_up(watch->fd) && (reply = calloc(1, sizeof *reply))) {
         reply->version = INSPECTION_VERSION;
-        size_t used = request.version == INSPECTION_VERSION ? answer(&request, reply) : sizeof reply->version;
+        size_t used = request.version == INSPECTION_VERSION ? answer(client, &request, reply) : sizeof reply->version;
         sent = local_send(watch->fd, reply, used, -1) == 0;
         free(reply);
     }
     if (!sent)
-        dismiss(CONTAINER_OF(watch, struct client, watch));
+        dismiss(client);
 }
 
 static void admit(int fd)
@@ -197,7 +231,7 @@ static void admit(int fd)
         client = other->serial < client->serial ? other : client;
     if (client->serial)
         dismiss(client);
-    *client = (struct client){{fd, serve}, ++serial};
+    *client = (struct client){.watch = {fd, serve}, .serial = ++serial};
     if (watch_add(&client->watch))
         dismiss(client);
 }
@@ -206,6 +240,8 @@ void inspect_listen(void)
 {
     char name[48];
 
+    for (struct client *client = clients; client < clients + MAX_CLIENTS; client++)
+        drop_snapshot(client);
     memset(clients, 0, sizeof clients);
     snprintf(name, sizeof name, INSPECTION_NAME "%d.%x", getpid(), (uint32_t)sys_random());
     reception_open(&reception, name, admit);

@@ -1,4 +1,4 @@
-file(GLOB sources CONFIGURE_DEPENDS *.c *.S)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.c *.S)
 add_library(preload SHARED ${sources})
 target_link_libraries(preload PRIVATE device)
 # Fortified headers define some of the functions that we interpose.

@@ -115,10 +115,10 @@ EXPORT(__be64, ibv_get_device_guid, struct ibv_device *device)
     return htobe64(CONTAINER_OF(device, struct device, ibv)->guid);
 }
 
-/* "The kernel has no index for it" keeps callers off RDMA netlink. */
+/* The index by which RDMA netlink knows it. */
 EXPORT(int, ibv_get_device_index, struct ibv_device *device)
 {
-    return -1;
+    return (int)CONTAINER_OF(device, struct device, ibv)->index;
 }
 
 EXPORT(struct ibv_context *, ibv_open_device, struct ibv_device *device)
