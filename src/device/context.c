@@ -101,6 +101,15 @@ int device_close(struct ibv_context *ibv)
     return 0;
 }
 
+bool context_is_open(const struct ibv_context *ibv)
+{
+    for (unsigned i = 0; i < device_count(); i++)
+        LIST_EACH (struct context, context, &device_at(i)->contexts, node)
+            if (&context->verbs.context == ibv)
+                return true;
+    return false;
+}
+
 int device_at_exit(int status)
 {
     refusal_at_exit(status & 0xff);

@@ -14,6 +14,7 @@
 #include "device/verbs.h"
 #include "device/why/refuse.h"
 #include "os/control.h"
+#include "wire/table.h"
 
 struct context {
     struct device *device;
@@ -59,6 +60,8 @@ struct object {
     const struct object_class *class;
     struct context *context;
     struct list_node node;
+    struct table_node by_address;
+    uint32_t handle;       /* what the program's `handle` field must hold. Never 0; repeats after 2^32 objects */
     uint32_t users;        /* other objects that depend on this one */
     struct origin *origin; /* with --check */
 };
@@ -70,7 +73,7 @@ static inline struct context *context_of(struct ibv_context *context)
 
 /*
  * Allocates a zeroed `type`, whose member `object` joins the context. NULL with ENOMEM if the class is at its limit.
- * OBJECT_DELETE undoes it.
+ * The type must begin with the structure that the program holds. OBJECT_DELETE undoes it.
  */
 #define OBJECT_NEW(type, class, context) ((type *)object_new(sizeof(type), offsetof(type, object), class, context))
 #define OBJECT_DELETE(pointer) object_delete(&(pointer)->object, pointer)
@@ -81,7 +84,21 @@ void object_delete(struct object *object, void *memory);
 /* A number for an object's `handle` field. It is never 0, and repeats only after 2^32 objects. */
 uint32_t object_handle(void);
 
+/* The object that begins at `ibv`, or NULL. It does not read that memory. Takes the control lock itself. */
+struct object *object_find(const void *ibv);
+
+/*
+ * Linux knows an object only by its `context` and `handle`. These refuse one in which either has changed, or that is no
+ * live object of that kind, and take the control lock themselves. They return 0, or the errno that they have set.
+ * Linux gives ENOENT where a verb destroys or replaces the object, and EINVAL where it only uses it.
+ */
+int object_check_destroy(const void *ibv, enum object_kind kind, const char *verb);
+int object_check_use(const void *ibv, enum object_kind kind, const char *verb);
+
 /* Refuses to destroy an object that others depend on. */
 int object_check_unused(const struct object *object, const char *verb);
+
+/* Whether this is the address of an open context. Needs the control lock. */
+bool context_is_open(const struct ibv_context *ibv);
 
 void contexts_after_fork(void);

@@ -59,6 +59,8 @@ int device_destroy_comp_channel(struct ibv_comp_channel *ibv)
     CONTROL_SCOPE();
     struct channel *channel = channel_of(ibv);
 
+    if (object_check_destroy(ibv, OBJECT_CHANNEL, "ibv_destroy_comp_channel"))
+        return errno;
     if (object_check_unused(&channel->object, "ibv_destroy_comp_channel"))
         return EBUSY;
     event_queue_close(&channel->events);
@@ -118,7 +120,9 @@ static int resize(struct cq *cq, uint32_t entries)
 
 int device_resize_cq(struct ibv_cq *cq, int entries)
 {
-    return check_size(entries, "ibv_resize_cq") ? EINVAL : resize(cq_of(cq), (uint32_t)entries);
+    if (object_check_use(cq, OBJECT_CQ, "ibv_resize_cq") || check_size(entries, "ibv_resize_cq"))
+        return EINVAL;
+    return resize(cq_of(cq), (uint32_t)entries);
 }
 
 static int check_attributes(struct ibv_context *context, const struct ibv_cq_init_attr_ex *attr, uint32_t flags)
@@ -129,11 +133,15 @@ static int check_attributes(struct ibv_context *context, const struct ibv_cq_ini
         return EINVAL;
     if (attr->comp_vector >= COMPLETION_VECTORS)
         return refuse(EINVAL, verb, "comp_vector must be below %d", COMPLETION_VECTORS);
+    if (attr->channel && object_check_use(attr->channel, OBJECT_CHANNEL, verb))
+        return EINVAL;
     if (attr->channel && attr->channel->context != context)
         return refuse(EINVAL, verb, "the channel belongs to another context");
     if (attr->comp_mask & ~(uint32_t)(IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD) ||
         (attr->comp_mask & IBV_CQ_INIT_ATTR_MASK_PD && !attr->parent_domain))
         return refuse(EINVAL, verb, "comp_mask %#x is not valid", attr->comp_mask);
+    if (attr->comp_mask & IBV_CQ_INIT_ATTR_MASK_PD && object_check_use(attr->parent_domain, OBJECT_PD, verb))
+        return EINVAL;
     if (attr->wc_flags & ~(uint64_t)KNOWN_FIELDS)
         return refuse(EOPNOTSUPP, verb, "wc_flags %#llx are not supported",
                       attr->wc_flags & ~(unsigned long long)KNOWN_FIELDS);
@@ -159,7 +167,7 @@ struct ibv_cq_ex *cq_create_ex(struct ibv_context *context, struct ibv_cq_init_a
     cq->ibv.context = context;
     cq->ibv.channel = attr->channel;
     cq->ibv.cq_context = attr->cq_context;
-    cq->ibv.handle = object_handle();
+    cq->ibv.handle = cq->object.handle;
     cq->ignores_overrun = flags & IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN;
     cq->timestamps = attr->wc_flags & ~(uint64_t)IBV_WC_STANDARD_FLAGS;
     cq->checked = settings()->check;
@@ -183,6 +191,8 @@ struct ibv_cq *device_create_cq(struct ibv_context *context, int entries, void *
 
 int device_destroy_cq(struct ibv_cq *ibv)
 {
+    if (object_check_destroy(ibv, OBJECT_CQ, "ibv_destroy_cq"))
+        return errno;
     struct cq *cq = cq_of(ibv);
     struct context *context = cq->object.context;
 

@@ -78,7 +78,7 @@ struct ibv_dm *device_memory_alloc(struct ibv_context *context, struct ibv_alloc
         return NULL;
     }
     memory->length = attr->length;
-    memory->ibv = (struct ibv_dm){context, copy_in, copy_out, IBV_DM_MASK_HANDLE, object_handle()};
+    memory->ibv = (struct ibv_dm){context, copy_in, copy_out, IBV_DM_MASK_HANDLE, memory->object.handle};
     allocated += attr->length;
     return &memory->ibv;
 }
@@ -88,6 +88,8 @@ int device_memory_free(struct ibv_dm *dm)
     CONTROL_SCOPE();
     struct device_memory *memory = memory_of(dm);
 
+    if (object_check_destroy(dm, OBJECT_DM, "ibv_free_dm"))
+        return errno;
     if (object_check_unused(&memory->object, "ibv_free_dm"))
         return EBUSY;
     allocated -= memory->length;
@@ -100,6 +102,8 @@ struct ibv_mr *device_memory_register(struct ibv_pd *pd, struct ibv_dm *dm, uint
                                       unsigned access)
 {
     CONTROL_SCOPE();
+    if (object_check_use(pd, OBJECT_PD, "ibv_reg_dm_mr") || object_check_use(dm, OBJECT_DM, "ibv_reg_dm_mr"))
+        return NULL;
     if (check_range(dm, offset, length, EINVAL, "ibv_reg_dm_mr"))
         return NULL;
     if (!(access & IBV_ACCESS_ZERO_BASED))

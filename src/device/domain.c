@@ -35,7 +35,7 @@ struct ibv_pd *device_alloc_pd(struct ibv_context *context)
     struct domain *domain = OBJECT_NEW(struct domain, &pd_class, context);
     if (!domain)
         return NULL;
-    domain->id = object_handle();
+    domain->id = domain->object.handle;
     domain->ibv = (struct ibv_pd){context, domain->id};
     return &domain->ibv;
 }
@@ -43,16 +43,20 @@ struct ibv_pd *device_alloc_pd(struct ibv_context *context)
 struct ibv_pd *parent_domain_alloc(struct ibv_context *context, struct ibv_parent_domain_init_attr *attr)
 {
     CONTROL_SCOPE();
+    const char *verb = "ibv_alloc_parent_domain";
     const uint32_t known = IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT;
     bool allocates = attr->comp_mask & IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS;
 
-    if (!attr->pd || attr->pd->context != context || domain_of(attr->pd)->parent.pd || attr->comp_mask & ~known ||
+    if (object_check_use(attr->pd, OBJECT_PD, verb) || (attr->td && object_check_use(attr->td, OBJECT_TD, verb)))
+        return NULL;
+    if (attr->pd->context != context || domain_of(attr->pd)->parent.pd || attr->comp_mask & ~known ||
         (allocates && !(attr->alloc && attr->free)))
-        return REFUSE_NULL(EINVAL, "ibv_alloc_parent_domain", "pd, comp_mask or an allocator is not valid");
+        return REFUSE_NULL(EINVAL, verb, "pd, comp_mask or an allocator is not valid");
     struct domain *domain = OBJECT_NEW(struct domain, &parent_class, context);
     if (!domain)
         return NULL;
     domain->ibv = *attr->pd;
+    domain->object.handle = attr->pd->handle;
     domain->id = domain_of(attr->pd)->id;
     domain->parent.pd = attr->pd;
     domain->parent.td = attr->td;
@@ -70,6 +74,8 @@ int device_dealloc_pd(struct ibv_pd *pd)
     CONTROL_SCOPE();
     struct domain *domain = domain_of(pd);
 
+    if (object_check_destroy(pd, OBJECT_PD, "ibv_dealloc_pd"))
+        return errno;
     if (object_check_unused(&domain->object, "ibv_dealloc_pd"))
         return EBUSY;
     if (domain->parent.pd)
@@ -116,6 +122,8 @@ struct ibv_td *thread_domain_alloc(struct ibv_context *context, struct ibv_td_in
 int thread_domain_dealloc(struct ibv_td *td)
 {
     CONTROL_SCOPE();
+    if (object_check_destroy(td, OBJECT_TD, "ibv_dealloc_td"))
+        return errno;
     if (object_check_unused(&thread_domain_of(td)->object, "ibv_dealloc_td"))
         return EBUSY;
     OBJECT_DELETE(thread_domain_of(td));

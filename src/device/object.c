@@ -4,7 +4,26 @@
 #include "device/check/check.h"
 #include "device/context.h"
 
+/* The structures that programs hold. Each begins with its `context`, so an offset of 0 means that it has no handle. */
+static const struct public_structure {
+    const char *name;
+    size_t handle_offset;
+} structures[OBJECT_KINDS] = {
+    [OBJECT_QP] = {"ibv_qp", offsetof(struct ibv_qp, handle)},
+    [OBJECT_AH] = {"ibv_ah", offsetof(struct ibv_ah, handle)},
+    [OBJECT_SRQ] = {"ibv_srq", offsetof(struct ibv_srq, handle)},
+    [OBJECT_CQ] = {"ibv_cq", offsetof(struct ibv_cq, handle)},
+    [OBJECT_CHANNEL] = {"ibv_comp_channel", 0},
+    [OBJECT_MW] = {"ibv_mw", offsetof(struct ibv_mw, handle)},
+    [OBJECT_MR] = {"ibv_mr", offsetof(struct ibv_mr, handle)},
+    [OBJECT_DM] = {"ibv_dm", offsetof(struct ibv_dm, handle)},
+    [OBJECT_XRCD] = {"ibv_xrcd", 0},
+    [OBJECT_TD] = {"ibv_td", 0},
+    [OBJECT_PD] = {"ibv_pd", offsetof(struct ibv_pd, handle)},
+};
+
 static uint32_t object_counts[OBJECT_KINDS];
+static struct table objects_by_address;
 
 void *object_new(size_t size, size_t offset, const struct object_class *class, struct ibv_context *context)
 {
@@ -16,7 +35,9 @@ void *object_new(size_t size, size_t offset, const struct object_class *class, s
     struct object *object = (void *)(memory + offset);
     object->class = class;
     object->context = context_of(context);
+    object->handle = object_handle();
     list_append(&object->context->objects, &object->node);
+    table_insert(&objects_by_address, &object->by_address, (uintptr_t)memory);
     object_counts[class->kind]++;
     check_object_made(object);
     refusal_overcome();
@@ -27,6 +48,7 @@ void object_delete(struct object *object, void *memory)
 {
     int saved_errno = errno;
     list_remove(&object->context->objects, &object->node);
+    table_remove(&objects_by_address, &object->by_address);
     object_counts[object->class->kind]--;
     free(object->origin);
     free(memory);
@@ -37,6 +59,63 @@ uint32_t object_handle(void)
 {
     static uint32_t last;
     return ++last ? last : ++last;
+}
+
+struct object *object_find(const void *ibv)
+{
+    CONTROL_SCOPE();
+    return TABLE_FIND(&objects_by_address, (uintptr_t)ibv, struct object, by_address);
+}
+
+/* The kind that a program takes the object for. */
+static enum object_kind public_kind(const struct object *object)
+{
+    switch (object->class->kind) {
+    case OBJECT_QP_HANDLE:
+        return OBJECT_QP;
+    case OBJECT_PARENT_DOMAIN:
+        return OBJECT_PD;
+    default:
+        return object->class->kind;
+    }
+}
+
+static int check_identity(const void *ibv, enum object_kind kind, int error, const char *verb)
+{
+    CONTROL_SCOPE();
+    const struct public_structure *structure = &structures[kind];
+    const struct object *object = object_find(ibv);
+
+    if (!ibv)
+        return refuse(EINVAL, verb, "the %s is NULL", structure->name);
+    if (!object || public_kind(object) != kind)
+        return refuse(error, verb, "there is no %s at %p; it is a copy, has been destroyed or was never made",
+                      structure->name, ibv);
+    /* Closing a context destroys its objects, whatever the program has done to them. */
+    if (object->context->closing)
+        return 0;
+
+    const struct ibv_context *context = *(struct ibv_context *const *)ibv;
+    if (context != &object->context->verbs.context)
+        return refuse(error, verb, "the %s at %p has been overwritten: its context is %p, but was %p", structure->name,
+                      ibv, (const void *)context, (void *)&object->context->verbs.context);
+    if (!structure->handle_offset)
+        return 0;
+    uint32_t handle = *(const uint32_t *)((const char *)ibv + structure->handle_offset);
+    if (handle != object->handle)
+        return refuse(error, verb, "the %s at %p has been overwritten: its handle is %#x, but was %#x", structure->name,
+                      ibv, handle, object->handle);
+    return 0;
+}
+
+int object_check_destroy(const void *ibv, enum object_kind kind, const char *verb)
+{
+    return check_identity(ibv, kind, ENOENT, verb);
+}
+
+int object_check_use(const void *ibv, enum object_kind kind, const char *verb)
+{
+    return check_identity(ibv, kind, EINVAL, verb);
 }
 
 int object_check_unused(const struct object *object, const char *verb)

@@ -83,7 +83,7 @@ int wqe_add_inline(struct queue_pair *pair, struct send_wqe *wqe, const void *da
 int wqe_set_destination(struct queue_pair *pair, struct send_wqe *wqe, struct ibv_ah *ah, uint32_t qp_number,
                         uint32_t qkey)
 {
-    if (!ah || context_of(ah->context)->device != pair->device)
+    if (!ah || CONTAINER_OF(ah, struct address_handle, ibv)->object.context->device != pair->device)
         return refuse(EINVAL, VERB, "a UD request needs an address handle of the QP's device");
     wqe->datagram.path = *address_path(ah);
     wqe->datagram.qp_number = qp_number & QPN_MASK;

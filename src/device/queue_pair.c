@@ -11,7 +11,7 @@
 
 #define VERB "ibv_create_qp"
 
-/* A further handle of an XRC target. It alone has a `handle` of 0. */
+/* A further handle of an XRC target. */
 struct opened_handle {
     struct ibv_qp ibv;
     struct object object;
@@ -63,6 +63,18 @@ static struct domain *domain_used_by(const struct queue_pair *pair)
     return sends(pair->ibv.qp_type) ? domain_of(pair->ibv.pd) : NULL;
 }
 
+/* `field` names the member of the attributes that holds the object. */
+static int check_member(struct ibv_context *context, const void *ibv, enum object_kind kind, const char *field)
+{
+    if (!ibv)
+        return refuse(EINVAL, VERB, "%s is missing", field);
+    if (object_check_use(ibv, kind, VERB))
+        return EINVAL;
+    if (object_find(ibv)->context != context_of(context))
+        return refuse(EINVAL, VERB, "%s is of another context", field);
+    return 0;
+}
+
 static int check_objects(struct ibv_context *context, const struct ibv_qp_init_attr_ex *init)
 {
     enum ibv_qp_type type = init->qp_type;
@@ -78,16 +90,18 @@ static int check_objects(struct ibv_context *context, const struct ibv_qp_init_a
         return refuse(EOPNOTSUPP, VERB, "create_flags %#x are not supported", init->create_flags);
     if (!sends(type))
         return init->comp_mask & IBV_QP_INIT_ATTR_XRCD && init->xrcd
-                   ? 0
+                   ? object_check_use(init->xrcd, OBJECT_XRCD, VERB)
                    : refuse(EINVAL, VERB, "an XRC target needs an xrcd");
-    if (!(init->comp_mask & IBV_QP_INIT_ATTR_PD) || !init->pd || init->pd->context != context)
-        return refuse(EINVAL, VERB, "pd is missing, or of another context");
-    if (!init->send_cq || init->send_cq->context != context)
-        return refuse(EINVAL, VERB, "send_cq is missing, or of another context");
-    if (receives(type) && (!init->recv_cq || init->recv_cq->context != context))
-        return refuse(EINVAL, VERB, "recv_cq is missing, or of another context");
-    if (receives(type) && init->srq && (init->srq->context != context || srq_of(init->srq)->xrc_domain))
-        return refuse(EINVAL, VERB, "srq is of another context, or for XRC");
+    if (check_member(context, init->comp_mask & IBV_QP_INIT_ATTR_PD ? init->pd : NULL, OBJECT_PD, "pd") ||
+        check_member(context, init->send_cq, OBJECT_CQ, "send_cq"))
+        return EINVAL;
+    if (!receives(type))
+        return 0;
+    if (check_member(context, init->recv_cq, OBJECT_CQ, "recv_cq") ||
+        (init->srq && check_member(context, init->srq, OBJECT_SRQ, "srq")))
+        return EINVAL;
+    if (init->srq && srq_of(init->srq)->xrc_domain)
+        return refuse(EINVAL, VERB, "srq is for XRC");
     return 0;
 }
 
@@ -135,7 +149,7 @@ static void connect_objects(struct queue_pair *pair, struct ibv_context *context
                                 .send_cq = sends(type) ? init->send_cq : NULL,
                                 .recv_cq = receives(type) ? init->recv_cq : NULL,
                                 .srq = receives(type) ? init->srq : NULL,
-                                .handle = object_handle(),
+                                .handle = pair->object.handle,
                                 .qp_type = type};
     pair->device = context_of(context)->device;
     pair->send_cq = pair->ibv.send_cq ? cq_of(pair->ibv.send_cq) : NULL;
@@ -236,6 +250,8 @@ struct ibv_qp *queue_pair_open(struct ibv_context *context, struct ibv_qp_open_a
     if (needed & ~attr->comp_mask || attr->comp_mask >= IBV_QP_OPEN_ATTR_RESERVED || !attr->xrcd ||
         sends(attr->qp_type))
         return REFUSE_NULL(EINVAL, "ibv_open_qp", "it needs the number, xrcd and type of an XRC target");
+    if (object_check_use(attr->xrcd, OBJECT_XRCD, "ibv_open_qp"))
+        return NULL;
     struct queue_pair *pair = engine_find_qp(attr->qp_num);
     if (!pair || !pair->xrc_domain || pair->xrc_domain->id != xrc_domain_of(attr->xrcd)->id)
         return REFUSE_NULL(EINVAL, "ibv_open_qp", "this process has no XRC target %#x in that domain", attr->qp_num);
@@ -244,6 +260,7 @@ struct ibv_qp *queue_pair_open(struct ibv_context *context, struct ibv_qp_open_a
         return NULL;
     handle->ibv = (struct ibv_qp){.context = context,
                                   .qp_context = attr->comp_mask & IBV_QP_OPEN_ATTR_CONTEXT ? attr->qp_context : NULL,
+                                  .handle = handle->object.handle,
                                   .qp_num = attr->qp_num,
                                   .state = pair->ibv.state,
                                   .qp_type = attr->qp_type};
@@ -254,12 +271,19 @@ struct ibv_qp *queue_pair_open(struct ibv_context *context, struct ibv_qp_open_a
 
 struct queue_pair *queue_pair_resolve(struct ibv_qp *qp)
 {
-    return qp->handle ? queue_pair_of(qp) : CONTAINER_OF(qp, struct opened_handle, ibv)->pair;
+    /* Only XRC targets are opened, and they take no posts. So the data path never pays for the look-up. */
+    if (qp->qp_type != IBV_QPT_XRC_RECV)
+        return queue_pair_of(qp);
+    const struct object *object = object_find(qp);
+    if (object && object->class == &handle_class)
+        return CONTAINER_OF(qp, struct opened_handle, ibv)->pair;
+    return queue_pair_of(qp);
 }
 
 struct ibv_qp_ex *device_qp_to_qp_ex(struct ibv_qp *qp)
 {
-    return qp->handle && queue_pair_of(qp)->building.extended ? &queue_pair_of(qp)->builders.known : NULL;
+    struct queue_pair *pair = queue_pair_resolve(qp);
+    return qp == &pair->ibv && pair->building.extended ? &pair->builders.known : NULL;
 }
 
 uint64_t queue_pair_counter(struct queue_pair *pair, enum counter counter)
@@ -296,7 +320,9 @@ static struct queue_pair *close_handle(struct ibv_qp *qp)
 
 int device_destroy_qp(struct ibv_qp *qp)
 {
-    const struct context *handle_context = context_of(qp->context);
+    if (object_check_destroy(qp, OBJECT_QP, "ibv_destroy_qp"))
+        return errno;
+    const struct context *handle_context = object_find(qp)->context;
 
     control_lock();
     bool attached = queue_pair_resolve(qp)->groups;

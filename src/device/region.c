@@ -153,22 +153,23 @@ struct ibv_mr *region_create(struct ibv_pd *pd, void *address, size_t length, ui
         OBJECT_DELETE(region);
         return NULL;
     }
-    region->ibv =
-        (struct ibv_mr){pd->context, pd, address, length, object_handle(), region->key->value, region->key->value};
+    region->ibv = (struct ibv_mr){pd->context,       pd, address, length, region->object.handle, region->key->value,
+                                  region->key->value};
     domain_of(pd)->object.users++;
     return &region->ibv;
 }
 
 struct ibv_mr *device_reg_mr(struct ibv_pd *pd, void *address, size_t length, uint64_t iova, unsigned access)
 {
+    if (object_check_use(pd, OBJECT_PD, "ibv_reg_mr"))
+        return NULL;
     struct grant grant = grant_for(pd, address, length, iova, access);
     if (check_access("ibv_reg_mr", access) || check_memory("ibv_reg_mr", &grant))
         return NULL;
     return region_create(pd, address, length, iova, access);
 }
 
-static int check_reregistration(const struct region *region, int flags, const struct ibv_pd *pd, bool has_range,
-                                int access)
+static int check_reregistration(const struct region *region, int flags, struct ibv_pd *pd, bool has_range, int access)
 {
     const char *verb = "ibv_rereg_mr";
 
@@ -176,7 +177,7 @@ static int check_reregistration(const struct region *region, int flags, const st
         return refuse(EINVAL, verb, "flags %#x are empty or unknown", flags);
     if (flags & IBV_REREG_MR_CHANGE_TRANSLATION && !has_range)
         return refuse(EINVAL, verb, "IBV_REREG_MR_CHANGE_TRANSLATION needs addr and length");
-    if (!pd || pd->context != region->ibv.context)
+    if (!pd || domain_of(pd)->object.context != region->object.context)
         return refuse(EINVAL, verb, "pd is missing, or of another context");
     if (access && !(flags & IBV_REREG_MR_CHANGE_ACCESS))
         return refuse(EINVAL, verb, "access must be 0 without IBV_REREG_MR_CHANGE_ACCESS");
@@ -188,13 +189,17 @@ int device_rereg_mr(struct ibv_mr *mr, int flags, struct ibv_pd *pd, void *addre
     CONTROL_SCOPE();
     const char *verb = "ibv_rereg_mr";
     struct region *region = region_of(mr);
-    struct grant grant = region->key->grant;
     bool moves = flags & IBV_REREG_MR_CHANGE_TRANSLATION;
 
+    if (object_check_destroy(mr, OBJECT_MR, verb))
+        return IBV_REREG_MR_ERR_CMD;
     if (!(flags & IBV_REREG_MR_CHANGE_PD))
         pd = mr->pd;
+    else if (pd && object_check_use(pd, OBJECT_PD, verb))
+        return IBV_REREG_MR_ERR_CMD;
     if (check_reregistration(region, flags, pd, address && length, access))
         return IBV_REREG_MR_ERR_INPUT;
+    struct grant grant = region->key->grant;
     unsigned rights = flags & IBV_REREG_MR_CHANGE_ACCESS ? (unsigned)access : grant.rights;
     grant = moves ? grant_for(pd, address, length, (uintptr_t)address, rights)
                   : grant_for(pd, mr->addr, mr->length, grant.iova, rights);
@@ -217,6 +222,8 @@ int device_dereg_mr(struct ibv_mr *mr)
     CONTROL_SCOPE();
     struct region *region = region_of(mr);
 
+    if (object_check_destroy(mr, OBJECT_MR, "ibv_dereg_mr"))
+        return errno;
     if (!key_destroy(&keys, region->key))
         return refuse(EBUSY, "ibv_dereg_mr", "memory windows are bound to the region");
     check_deregistration(mr->lkey);
@@ -255,6 +262,8 @@ int region_advise(struct ibv_pd *pd, enum ibv_advise_mr_advice advice, uint32_t 
                   uint32_t count)
 {
     CONTROL_SCOPE();
+    if (object_check_use(pd, OBJECT_PD, "ibv_advise_mr"))
+        return EINVAL;
     if (advice > IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT)
         return refuse(EOPNOTSUPP, "ibv_advise_mr", "advice %d is unknown", advice);
     if (flags & ~(uint32_t)IBV_ADVISE_MR_FLAG_FLUSH)

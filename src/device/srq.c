@@ -59,8 +59,14 @@ static int check_attributes(struct ibv_context *context, const struct ibv_srq_in
     if (init->comp_mask & IBV_SRQ_INIT_ATTR_TYPE && init->srq_type > IBV_SRQT_XRC)
         return refuse(EOPNOTSUPP, verb, "tag matching is not supported");
     if (needed & ~init->comp_mask || init->comp_mask >= IBV_SRQ_INIT_ATTR_RESERVED || !init->pd ||
-        init->pd->context != context || (is_xrc && !(init->xrcd && init->cq)))
+        (is_xrc && !(init->xrcd && init->cq)))
         return refuse(EINVAL, verb, "it needs a pd, and for XRC an xrcd and a cq, each named in comp_mask");
+    if (object_check_use(init->pd, OBJECT_PD, verb))
+        return EINVAL;
+    if (init->pd->context != context)
+        return refuse(EINVAL, verb, "pd is of another context");
+    if (is_xrc && (object_check_use(init->xrcd, OBJECT_XRCD, verb) || object_check_use(init->cq, OBJECT_CQ, verb)))
+        return EINVAL;
     if (init->attr.max_wr == 0)
         return refuse(EINVAL, verb, "max_wr is 0");
     return check_limit(verb, "max_wr", init->attr.max_wr, "max_srq_wr", LIMIT_SRQ_WR)
@@ -93,7 +99,7 @@ struct ibv_srq *srq_create_ex(struct ibv_context *context, struct ibv_srq_init_a
     if (!srq)
         return NULL;
     srq->ibv = (struct ibv_srq){
-        .context = context, .srq_context = init->srq_context, .pd = init->pd, .handle = object_handle()};
+        .context = context, .srq_context = init->srq_context, .pd = init->pd, .handle = srq->object.handle};
     init->attr.max_sge = MAX(init->attr.max_sge, 1);
     if (resize(srq, init->attr.max_wr, init->attr.max_sge)) {
         OBJECT_DELETE(srq);
@@ -119,6 +125,8 @@ struct ibv_srq *device_create_srq(struct ibv_pd *pd, struct ibv_srq_init_attr *i
 
 int srq_get_number(struct ibv_srq *ibv, uint32_t *number)
 {
+    if (object_check_use(ibv, OBJECT_SRQ, "ibv_get_srq_num"))
+        return EINVAL;
     if (!srq_of(ibv)->xrc_domain)
         return refuse(EOPNOTSUPP, "ibv_get_srq_num", "only an XRC SRQ has a number");
     *number = (uint32_t)srq_of(ibv)->number.key;
@@ -128,6 +136,8 @@ int srq_get_number(struct ibv_srq *ibv, uint32_t *number)
 int device_modify_srq(struct ibv_srq *ibv, struct ibv_srq_attr *attr, int mask)
 {
     CONTROL_SCOPE();
+    if (object_check_use(ibv, OBJECT_SRQ, "ibv_modify_srq"))
+        return EINVAL;
     struct srq *srq = srq_of(ibv);
     uint32_t max_wr = mask & IBV_SRQ_MAX_WR ? attr->max_wr : srq->queue.ring.max_wr;
 
@@ -150,6 +160,8 @@ int device_query_srq(struct ibv_srq *ibv, struct ibv_srq_attr *attr)
 {
     struct srq *srq = srq_of(ibv);
 
+    if (object_check_use(ibv, OBJECT_SRQ, "ibv_query_srq"))
+        return EINVAL;
     lock_take(&srq->lock);
     *attr = (struct ibv_srq_attr){srq->queue.ring.max_wr, srq->queue.ring.max_sge, srq->limit};
     lock_give(&srq->lock);
@@ -171,6 +183,8 @@ int device_destroy_srq(struct ibv_srq *ibv)
 {
     struct srq *srq = srq_of(ibv);
 
+    if (object_check_destroy(ibv, OBJECT_SRQ, "ibv_destroy_srq"))
+        return errno;
     if (withdraw(srq))
         return EBUSY;
     event_source_retire(&srq->object.context->async, &srq->async_events, !srq->object.context->closing);

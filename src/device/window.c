@@ -18,6 +18,8 @@ static const struct object_class window_class = {"memory window", OBJECT_MW, LIM
 struct ibv_mw *window_alloc(struct ibv_pd *pd, enum ibv_mw_type type)
 {
     CONTROL_SCOPE();
+    if (object_check_use(pd, OBJECT_PD, "ibv_alloc_mw"))
+        return NULL;
     if (type != IBV_MW_TYPE_1 && type != IBV_MW_TYPE_2)
         return REFUSE_NULL(EINVAL, "ibv_alloc_mw", "the type must be 1 or 2");
     struct window *window = OBJECT_NEW(struct window, &window_class, pd->context);
@@ -29,7 +31,7 @@ struct ibv_mw *window_alloc(struct ibv_pd *pd, enum ibv_mw_type type)
         OBJECT_DELETE(window);
         return NULL;
     }
-    window->ibv = (struct ibv_mw){pd->context, pd, window->key->value, object_handle(), type};
+    window->ibv = (struct ibv_mw){pd->context, pd, window->key->value, window->object.handle, type};
     domain_of(pd)->object.users++;
     return &window->ibv;
 }
@@ -39,6 +41,8 @@ int window_dealloc(struct ibv_mw *mw)
     CONTROL_SCOPE();
     struct window *window = CONTAINER_OF(mw, struct window, ibv);
 
+    if (object_check_destroy(mw, OBJECT_MW, "ibv_dealloc_mw"))
+        return errno;
     key_destroy(region_keys(), window->key);
     domain_of(mw->pd)->object.users--;
     OBJECT_DELETE(window);

@@ -61,7 +61,7 @@ struct ibv_xrcd *xrc_domain_open(struct ibv_context *context, struct ibv_xrcd_in
     if (!domain)
         return NULL;
     domain->ibv.context = context;
-    domain->id = object_handle();
+    domain->id = domain->object.handle;
     domain->fd = -1;
     int error = attr->fd == -1 ? 0 : bind_to_file(domain, attr->fd, attr->oflags);
     if (!error)
@@ -76,6 +76,8 @@ int xrc_domain_close(struct ibv_xrcd *xrcd)
     CONTROL_SCOPE();
     struct xrc_domain *domain = xrc_domain_of(xrcd);
 
+    if (object_check_destroy(xrcd, OBJECT_XRCD, "ibv_close_xrcd"))
+        return errno;
     if (object_check_unused(&domain->object, "ibv_close_xrcd"))
         return EBUSY;
     list_remove(&xrc_domains, &domain->node);
