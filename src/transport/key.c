@@ -109,6 +109,7 @@ struct key *key_create(struct key_table *table, enum key_kind kind, const struct
     uint32_t new_tag = (key->value + 1 + (uint32_t)(random_next(&table->random) % TAG_MASK)) & TAG_MASK;
     key->value = scramble(table, index, 0) << TAG_BITS | new_tag;
     key->kind = kind;
+    key->qp_number = 0;
     key->grant = *grant;
     publish(key, kind == KEY_REGION ? KEY_VALID : KEY_UNBOUND);
     return key;
@@ -221,6 +222,29 @@ uint32_t key_covering(struct key_table *table, uint32_t pd, uint64_t address, ui
         key_unpin(key);
     }
     return found;
+}
+
+static enum window_state window_state_of(const struct key *key, enum key_state state)
+{
+    if (state == KEY_CHANGING || key->kind == KEY_REGION)
+        return WINDOW_NONE;
+    if (state == KEY_FREE)
+        return WINDOW_DEALLOCATED;
+    if (state == KEY_VALID)
+        return WINDOW_BOUND;
+    return key->qp_number ? WINDOW_INVALIDATED : WINDOW_NEVER_BOUND;
+}
+
+enum window_state key_find_window(struct key_table *table, uint32_t value, uint32_t *latest)
+{
+    struct key *key = find(table, value);
+    if (!key)
+        return WINDOW_NONE;
+    enum window_state state = window_state_of(key, pin(key));
+    if (state != WINDOW_NONE)
+        *latest = key->value;
+    key_unpin(key);
+    return state;
 }
 
 /* Finds the region for a bind and counts the window against it, which keeps it from changing or going. */

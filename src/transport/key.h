@@ -35,7 +35,7 @@ struct key {
     uint32_t value;
     struct grant grant;
     struct key *region; /* of a bound window */
-    uint32_t qp_number; /* of a bound type 2 window */
+    uint32_t qp_number; /* that last bound the window, or 0 */
     uint8_t kind;
 };
 
@@ -74,6 +74,11 @@ struct key *key_pin(struct key_table *table, const struct key_request *request, 
 
 /* The key of some region of the domain that holds this range, or 0. It searches the table, so it is for errors only. */
 uint32_t key_covering(struct key_table *table, uint32_t pd, uint64_t address, uint64_t length);
+
+enum window_state { WINDOW_NONE, WINDOW_NEVER_BOUND, WINDOW_BOUND, WINDOW_INVALIDATED, WINDOW_DEALLOCATED };
+
+/* What became of the window that this key's index names, whatever its tag. `latest` gets the window's latest key. */
+enum window_state key_find_window(struct key_table *table, uint32_t value, uint32_t *latest);
 
 static inline void key_unpin(struct key *key)
 {
