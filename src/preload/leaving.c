@@ -6,6 +6,7 @@
 
 #include "device/verbs.h"
 #include "os/descriptor.h"
+#include "preload/device_name.h"
 #include "preload/hook.h"
 
 __attribute__((destructor)) static void flush(void)
@@ -19,7 +20,11 @@ __attribute__((destructor)) static void flush(void)
 
 static int final_status(int status)
 {
-    return hook_in_borrowed_process() ? status : device_at_exit(status);
+    if (hook_in_borrowed_process())
+        return status;
+    if (status & 0xff)
+        device_name_explain_failure();
+    return device_at_exit(status);
 }
 
 /* glibc lets a handler call exit again, and then goes on with the remaining handlers and the streams. */
@@ -48,6 +53,19 @@ HOOK(void, _exit, int status)
     NEXT(_exit)(final_status(status));
 }
 EXPORT_ALIAS(_Exit, _exit);
+
+HOOK(void, abort, void)
+{
+    device_name_explain_failure();
+    NEXT(abort)();
+}
+
+/* It calls libc's abort directly. */
+HOOK(void, __assert_fail, const char *condition, const char *file, unsigned line, const char *function)
+{
+    device_name_explain_failure();
+    NEXT(__assert_fail)(condition, file, line, function);
+}
 
 HOOK(int, execve, const char *path, char *const argv[], char *const environment[])
 {

@@ -5,6 +5,7 @@
 
 #include "device/cm/rdma_cm.h"
 #include "preload/hook.h"
+#include "preload/static_verbs.h"
 #include "preload/sysfs.h"
 
 static bool node_of_descriptor(int fd, mode_t mode, nlink_t links, struct node *node)
@@ -28,12 +29,23 @@ static bool means_descriptor(const char *path, int flags)
     return (flags & AT_EMPTY_PATH) && (!path || !*path);
 }
 
+static int stat_for(const void *caller, const char *path, struct stat *status);
+
 HOOK(int, stat, const char *path, struct stat *status)
 {
-    struct node node;
-    return sysfs_lookup(AT_FDCWD, &path, 0, &node) ? sysfs_stat(&node, status) : NEXT(stat)(path, status);
+    return stat_for(__builtin_return_address(0), path, status);
 }
 EXPORT_ALIAS(stat64, stat);
+
+static int stat_for(const void *caller, const char *path, struct stat *status)
+{
+    struct node node;
+    if (!sysfs_lookup(AT_FDCWD, &path, 0, &node))
+        return NEXT(stat)(path, status);
+    if (node.type == S_IFCHR && node.device)
+        static_verbs_check(caller);
+    return sysfs_stat(&node, status);
+}
 
 HOOK(int, lstat, const char *path, struct stat *status)
 {
@@ -91,7 +103,7 @@ HOOK(int, statx, int directory, const char *path, int flags, unsigned mask, stru
 /* Programs built against glibc before 2.33 call these. A 64-bit machine has only one version of the structure. */
 EXPORT(int, __xstat, int version, const char *path, struct stat *status)
 {
-    return hook_stat(path, status);
+    return stat_for(__builtin_return_address(0), path, status);
 }
 EXPORT_ALIAS(__xstat64, __xstat);
 
