@@ -72,7 +72,7 @@ struct ibv_context *device_open(struct ibv_device *ibv)
     context->verbs = operations;
     context->verbs.context.device = ibv;
     /* There is no command descriptor, but programs dup() it to learn whether a context can be imported. */
-    context->verbs.context.cmd_fd = context->verbs.context.async_fd = context->async.fd;
+    context->verbs.context.cmd_fd = context->verbs.context.async_fd = context->async.socket.program_fd;
     context->verbs.context.abi_compat = __VERBS_ABI_IS_EXTENDED;
     list_append(&device->contexts, &context->node);
     return &context->verbs.context;

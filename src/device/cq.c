@@ -50,7 +50,7 @@ struct ibv_comp_channel *device_create_comp_channel(struct ibv_context *context)
         OBJECT_DELETE(channel);
         return NULL;
     }
-    channel->ibv = (struct ibv_comp_channel){context, channel->events.fd, 0};
+    channel->ibv = (struct ibv_comp_channel){context, channel->events.socket.program_fd, 0};
     return &channel->ibv;
 }
 

@@ -2,60 +2,35 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <sys/eventfd.h>
-#include <sys/stat.h>
-#include <sys/uio.h>
 
 #include "os/clock.h"
 #include "os/descriptor.h"
 #include "os/log.h"
 #include "os/sys.h"
 
-/* An eventfd never raises its F_SETSIG signal, so that serves as a mark. */
-static int make_semaphore(int flags)
-{
-    int fd = (int)syscall(SYS_eventfd2, 0, EFD_SEMAPHORE | EFD_CLOEXEC | flags);
-    if (fd >= 0)
-        syscall(SYS_fcntl, fd, F_SETSIG, SIGWINCH);
-    return fd;
-}
-
-static int keep_copy(int fd)
-{
-    return descriptor_adopt((int)syscall(SYS_fcntl, fd, F_DUPFD_CLOEXEC, 0));
-}
-
+/* Datagram sockets, so that closing wakes no thread that still waits on the descriptor. It would meet freed memory. */
 int event_queue_open(struct event_queue *queue)
 {
-    *queue = (struct event_queue){PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, .fd = make_semaphore(0)};
-    if (queue->fd < 0)
-        return errno;
-    queue->own_fd = keep_copy(queue->fd);
-    if (queue->own_fd >= 0)
-        return 0;
-    int error = errno;
-    sys_close(queue->fd);
-    return error;
+    *queue = (struct event_queue){.lock = PTHREAD_MUTEX_INITIALIZER, .acknowledged = PTHREAD_COND_INITIALIZER};
+    return event_socket_open(&queue->socket, SOCK_DGRAM);
 }
 
 void event_queue_close(struct event_queue *queue)
 {
-    sys_close(queue->fd);
-    descriptor_close(queue->own_fd);
+    sys_close(queue->socket.program_fd);
+    descriptor_close(queue->socket.own_fd);
+}
+
+/* The program may have closed the descriptor, and used its number for a file of its own. */
+static bool program_has_socket(const struct event_queue *queue)
+{
+    return queue->socket.inode && event_socket_inode(queue->socket.program_fd) == queue->socket.inode;
 }
 
 static void withdraw(struct event_queue *queue, struct event_source *source)
 {
     source->raised = source->delivered;
     list_remove(&queue->sources, &source->node);
-}
-
-/* Every eventfd, epoll and timerfd has the same inode, so the mark must agree too. */
-static bool are_alike(int a, int b)
-{
-    struct stat first, second;
-    return syscall(SYS_fstat, a, &first) == 0 && syscall(SYS_fstat, b, &second) == 0 && first.st_dev == second.st_dev &&
-           first.st_ino == second.st_ino && syscall(SYS_fcntl, a, F_GETSIG) == syscall(SYS_fcntl, b, F_GETSIG);
 }
 
 void event_queue_renew(struct event_queue *queue)
@@ -65,11 +40,37 @@ void event_queue_renew(struct event_queue *queue)
     LIST_EACH (struct event_source, source, &queue->sources, node)
         withdraw(queue, source);
 
-    long flags = syscall(SYS_fcntl, queue->fd, F_GETFL);
-    queue->own_fd = flags < 0 ? -1 : descriptor_adopt(make_semaphore(flags & O_NONBLOCK ? EFD_NONBLOCK : 0));
-    /* The program may have closed the descriptor, and used its number for a file of its own. */
-    if (queue->own_fd >= 0 && are_alike(queue->own_fd, queue->fd))
-        syscall(SYS_dup3, queue->own_fd, queue->fd, O_CLOEXEC);
+    queue->unsent_notices = 0;
+
+    int fd = queue->socket.program_fd;
+    bool is_open = program_has_socket(queue);
+    struct event_socket fresh;
+    queue->socket = (struct event_socket){.program_fd = fd, .own_fd = -1};
+    if (!is_open || event_socket_open(&fresh, SOCK_DGRAM))
+        return;
+    syscall(SYS_fcntl, fresh.program_fd, F_SETFL, syscall(SYS_fcntl, fd, F_GETFL) & O_NONBLOCK);
+    syscall(SYS_dup3, fresh.program_fd, fd, O_CLOEXEC);
+    sys_close(fresh.program_fd);
+    queue->socket.own_fd = fresh.own_fd;
+    queue->socket.inode = fresh.inode;
+}
+
+/* If there is no room, the socket holds a notice, and whoever reads that comes here afterwards. Needs the lock. */
+static void send_unsent_notice(struct event_queue *queue)
+{
+    if (queue->unsent_notices && event_socket_notify(queue->socket.own_fd))
+        queue->unsent_notices--;
+}
+
+/* Takes a notice back and sends it again, so that edge-triggered epoll and O_ASYNC still hear of this event. */
+static void notify_full_socket(struct event_queue *queue)
+{
+    pthread_mutex_lock(&queue->lock);
+    queue->unsent_notices++;
+    if (program_has_socket(queue) && event_socket_take(queue->socket.program_fd))
+        queue->unsent_notices++;
+    send_unsent_notice(queue);
+    pthread_mutex_unlock(&queue->lock);
 }
 
 void event_raise(struct event_queue *queue, struct event_source *source, uint8_t type)
@@ -80,19 +81,20 @@ void event_raise(struct event_queue *queue, struct event_source *source, uint8_t
         list_append(&queue->sources, &source->node);
     pthread_mutex_unlock(&queue->lock);
     /* Outside the lock, which the woken thread wants at once. */
-    sys_write(queue->own_fd, &(uint64_t){1}, sizeof(uint64_t));
+    if (!event_socket_notify(queue->socket.own_fd))
+        notify_full_socket(queue);
 }
 
 void *event_get(struct event_queue *queue, uint8_t *type)
 {
     void *element = NULL;
 
-    /* A count may outlive its event, if that was withdrawn just as it was raised. */
+    /* A notice may outlive its event, if that was withdrawn just as it was raised. */
     while (!element) {
-        uint64_t count;
-        if (read(queue->fd, &count, sizeof count) != sizeof count)
+        if (read(queue->socket.program_fd, &(char){0}, 1) != 1)
             return NULL;
         pthread_mutex_lock(&queue->lock);
+        send_unsent_notice(queue);
         struct event_source *source = LIST_FIRST_ITEM(&queue->sources, struct event_source, node);
         if (source) {
             element = source->element;
@@ -135,13 +137,23 @@ static void await_acknowledgements(struct event_queue *queue, const struct event
     }
 }
 
+/* The unsent ones go first, so that none stays unsent behind an empty socket. Needs the lock. */
+static void withdraw_notices(struct event_queue *queue, uint32_t count)
+{
+    uint32_t unsent = MIN(count, queue->unsent_notices);
+
+    queue->unsent_notices -= unsent;
+    count -= unsent;
+    if (count == 0 || !program_has_socket(queue))
+        return;
+    while (count && event_socket_take(queue->socket.program_fd))
+        count--;
+}
+
 void event_source_retire(struct event_queue *queue, struct event_source *source, bool wait)
 {
-    uint64_t count;
-
     pthread_mutex_lock(&queue->lock);
-    for (uint32_t i = source->delivered; i != source->raised; i++)
-        syscall(SYS_preadv2, queue->own_fd, &(struct iovec){&count, sizeof count}, 1, -1L, -1L, RWF_NOWAIT);
+    withdraw_notices(queue, source->raised - source->delivered);
     withdraw(queue, source);
     pthread_cleanup_push(unlock, &queue->lock);
     if (wait)

@@ -3,6 +3,7 @@
 
 #include <pthread.h>
 
+#include "os/event_socket.h"
 #include "wire/list.h"
 
 /* Part of each object that raises events, so that raising one needs no memory. The queue's lock covers it. */
@@ -17,8 +18,9 @@ struct event_queue {
     pthread_mutex_t lock; /* last in the lock order */
     pthread_cond_t acknowledged;
     struct list sources; /* those with events to deliver */
-    int fd;              /* the program's: a semaphore with one count for each event */
-    int own_fd;          /* the same, under a number that the program cannot close and reuse */
+    /* Each of those events has one notice, which is in the socket or, if that was full, still to be sent. */
+    struct event_socket socket;
+    uint32_t unsent_notices;
 };
 
 /* Returns 0 or an errno. */

@@ -4,13 +4,12 @@
 #include <fcntl.h>
 #include <stdatomic.h>
 #include <stdlib.h>
-#include <sys/stat.h>
 
 #include "device/cm/manager.h"
 #include "device/cm/multicast.h"
 #include "device/cm/rdma_cm.h"
 #include "os/descriptor.h"
-#include "os/local.h"
+#include "os/event_socket.h"
 #include "os/log.h"
 #include "os/sys.h"
 
@@ -23,15 +22,6 @@ enum { CHANNEL_MARK = 0x75726f63 };
 static struct table channels;
 static struct list all_channels;
 static atomic_bool ever_opened;
-
-static bool identify(int fd, ino_t *inode)
-{
-    struct stat status;
-    if (syscall(SYS_fstat, fd, &status) != 0)
-        return false;
-    *inode = status.st_ino;
-    return true;
-}
 
 bool channels_ever_opened(void)
 {
@@ -51,8 +41,8 @@ bool rdma_cm_is_channel(int fd)
 
 int channel_behind(int fd, struct cm_channel **channel)
 {
-    ino_t inode;
-    if (!rdma_cm_is_channel(fd) || !identify(fd, &inode))
+    ino_t inode = rdma_cm_is_channel(fd) ? event_socket_inode(fd) : 0;
+    if (!inode)
         return EBADF;
     *channel = TABLE_FIND(&channels, inode, struct cm_channel, by_inode);
     return *channel ? 0 : EACCES;
@@ -71,9 +61,10 @@ static void destroy_channel(struct cm_channel *channel)
 
 static void far_end_ready(struct watch *watch)
 {
-    char junk;
-    ssize_t size = local_receive(watch->fd, &junk, sizeof junk, NULL);
-    if (size == 0 || (size < 0 && errno != EAGAIN))
+    struct pollfd far_end = {.fd = watch->fd};
+
+    /* With no events asked for, only a hang-up or an error is reported. */
+    if (sys_ppoll(&far_end, 1, &(struct timespec){0}) > 0)
         destroy_channel(CONTAINER_OF(watch, struct cm_channel, far_end));
 }
 
@@ -87,33 +78,35 @@ static void forget_everything(void)
     manager_forget();
 }
 
-static int set_up_channel(struct cm_channel *channel, const int ends[2], int flags)
+static int set_up_channel(struct cm_channel *channel, const struct event_socket *events, int flags)
 {
-    channel->far_end = (struct watch){descriptor_adopt(ends[1]), far_end_ready};
-    if (channel->far_end.fd < 0 || !identify(ends[0], &channel->inode) ||
-        syscall(SYS_setsockopt, ends[0], SOL_SOCKET, SO_RCVLOWAT, &(int){CHANNEL_MARK}, sizeof(int)) != 0)
+    int fd = events->program_fd;
+
+    channel->far_end = (struct watch){events->own_fd, far_end_ready};
+    channel->inode = events->inode;
+    if (syscall(SYS_setsockopt, fd, SOL_SOCKET, SO_RCVLOWAT, &(int){CHANNEL_MARK}, sizeof(int)) != 0)
         return errno;
-    syscall(SYS_fcntl, ends[0], F_SETFL, flags & O_NONBLOCK);
-    syscall(SYS_fcntl, ends[0], F_SETFD, flags & O_CLOEXEC ? FD_CLOEXEC : 0);
-    return watch_add(&channel->far_end);
+    syscall(SYS_fcntl, fd, F_SETFL, flags & O_NONBLOCK);
+    syscall(SYS_fcntl, fd, F_SETFD, flags & O_CLOEXEC ? FD_CLOEXEC : 0);
+    return watch_add_arrivals(&channel->far_end);
 }
 
 int rdma_cm_open(int flags)
 {
     static struct fork_handler on_fork = {.child = forget_everything};
     CONTROL_SCOPE();
-    int ends[2];
+    struct event_socket events;
 
     control_on_fork(&on_fork);
     struct cm_channel *channel = calloc(1, sizeof *channel);
-    if (!channel || syscall(SYS_socketpair, AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends) != 0) {
+    if (!channel || (errno = event_socket_open(&events, SOCK_SEQPACKET))) {
         free(channel);
         return -1;
     }
-    int error = set_up_channel(channel, ends, flags);
+    int error = set_up_channel(channel, &events, flags);
     if (error) {
         descriptor_close(channel->far_end.fd);
-        sys_close(ends[0]);
+        sys_close(events.program_fd);
         free(channel);
         errno = error;
         return -1;
@@ -121,7 +114,7 @@ int rdma_cm_open(int flags)
     table_insert(&channels, &channel->by_inode, channel->inode);
     list_append(&all_channels, &channel->node);
     ever_opened = true;
-    return ends[0];
+    return events.program_fd;
 }
 
 int rdma_cm_close(int fd, int (*close_function)(int))
@@ -145,13 +138,12 @@ void channels_each_id(void (*visit)(struct cm_id *id))
 
 static void signal_channel(const struct cm_channel *channel)
 {
-    local_send(channel->far_end.fd, "", 1, -1);
+    event_socket_notify(channel->far_end.fd);
 }
 
 void channel_settle(struct cm_channel *channel, int fd)
 {
-    while (sys_recvmsg(fd, &(struct msghdr){.msg_iov = &(struct iovec){&(char){0}, 1}, .msg_iovlen = 1}, MSG_DONTWAIT) >
-           0)
+    while (event_socket_take(fd))
         continue;
     if (channel->events.first)
         signal_channel(channel);
