@@ -88,12 +88,13 @@ uint32_t object_handle(void);
 struct object *object_find(const void *ibv);
 
 /*
- * Linux knows an object only by its `context` and `handle`. These refuse one in which either has changed, or that is no
- * live object of that kind, and take the control lock themselves. They return 0, or the errno that they have set.
- * Linux gives ENOENT where a verb destroys or replaces the object, and EINVAL where it only uses it.
+ * Linux knows an object only by its `context` and `handle`. So this refuses, with ENOENT, one in which either has
+ * changed, or that is no live object of that kind. Returns 0 or the errno that it has set. Takes the control lock
+ * itself.
  */
-int object_check_destroy(const void *ibv, enum object_kind kind, const char *verb);
-int object_check_use(const void *ibv, enum object_kind kind, const char *verb);
+int object_check(const void *ibv, enum object_kind kind, const char *verb);
+#define object_check_use object_check
+#define object_check_destroy object_check
 
 /* Refuses to destroy an object that others depend on. */
 int object_check_unused(const struct object *object, const char *verb);

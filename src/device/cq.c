@@ -59,7 +59,7 @@ int device_destroy_comp_channel(struct ibv_comp_channel *ibv)
     CONTROL_SCOPE();
     struct channel *channel = channel_of(ibv);
 
-    if (object_check_destroy(ibv, OBJECT_CHANNEL, "ibv_destroy_comp_channel"))
+    if (object_check(ibv, OBJECT_CHANNEL, "ibv_destroy_comp_channel"))
         return errno;
     if (object_check_unused(&channel->object, "ibv_destroy_comp_channel"))
         return EBUSY;
@@ -120,8 +120,8 @@ static int resize(struct cq *cq, uint32_t entries)
 
 int device_resize_cq(struct ibv_cq *cq, int entries)
 {
-    if (object_check_use(cq, OBJECT_CQ, "ibv_resize_cq") || check_size(entries, "ibv_resize_cq"))
-        return EINVAL;
+    if (object_check(cq, OBJECT_CQ, "ibv_resize_cq") || check_size(entries, "ibv_resize_cq"))
+        return errno;
     return resize(cq_of(cq), (uint32_t)entries);
 }
 
@@ -133,15 +133,15 @@ static int check_attributes(struct ibv_context *context, const struct ibv_cq_ini
         return EINVAL;
     if (attr->comp_vector >= COMPLETION_VECTORS)
         return refuse(EINVAL, verb, "comp_vector must be below %d", COMPLETION_VECTORS);
-    if (attr->channel && object_check_use(attr->channel, OBJECT_CHANNEL, verb))
-        return EINVAL;
+    if (attr->channel && object_check(attr->channel, OBJECT_CHANNEL, verb))
+        return errno;
     if (attr->channel && attr->channel->context != context)
         return refuse(EINVAL, verb, "the channel belongs to another context");
     if (attr->comp_mask & ~(uint32_t)(IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD) ||
         (attr->comp_mask & IBV_CQ_INIT_ATTR_MASK_PD && !attr->parent_domain))
         return refuse(EINVAL, verb, "comp_mask %#x is not valid", attr->comp_mask);
-    if (attr->comp_mask & IBV_CQ_INIT_ATTR_MASK_PD && object_check_use(attr->parent_domain, OBJECT_PD, verb))
-        return EINVAL;
+    if (attr->comp_mask & IBV_CQ_INIT_ATTR_MASK_PD && object_check(attr->parent_domain, OBJECT_PD, verb))
+        return errno;
     if (attr->wc_flags & ~(uint64_t)KNOWN_FIELDS)
         return refuse(EOPNOTSUPP, verb, "wc_flags %#llx are not supported",
                       attr->wc_flags & ~(unsigned long long)KNOWN_FIELDS);
@@ -191,7 +191,7 @@ struct ibv_cq *device_create_cq(struct ibv_context *context, int entries, void *
 
 int device_destroy_cq(struct ibv_cq *ibv)
 {
-    if (object_check_destroy(ibv, OBJECT_CQ, "ibv_destroy_cq"))
+    if (object_check(ibv, OBJECT_CQ, "ibv_destroy_cq"))
         return errno;
     struct cq *cq = cq_of(ibv);
     struct context *context = cq->object.context;

@@ -72,7 +72,7 @@ int cq_request_notification(struct ibv_cq *ibv, int solicited_only)
 
     /* Arming is frequent, so only a CQ that is sure to be refused is looked up. */
     if (ibv->handle != cq->object.handle || context_of(ibv->context) != cq->object.context)
-        return object_check_use(ibv, OBJECT_CQ, "ibv_req_notify_cq");
+        return object_check(ibv, OBJECT_CQ, "ibv_req_notify_cq");
     cq_lock(cq);
     cq->armed = MAX(cq->armed, solicited_only ? ARMED_SOLICITED : ARMED_ANY);
     lock_give(&cq->lock);

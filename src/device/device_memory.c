@@ -88,7 +88,7 @@ int device_memory_free(struct ibv_dm *dm)
     CONTROL_SCOPE();
     struct device_memory *memory = memory_of(dm);
 
-    if (object_check_destroy(dm, OBJECT_DM, "ibv_free_dm"))
+    if (object_check(dm, OBJECT_DM, "ibv_free_dm"))
         return errno;
     if (object_check_unused(&memory->object, "ibv_free_dm"))
         return EBUSY;
@@ -102,7 +102,7 @@ struct ibv_mr *device_memory_register(struct ibv_pd *pd, struct ibv_dm *dm, uint
                                       unsigned access)
 {
     CONTROL_SCOPE();
-    if (object_check_use(pd, OBJECT_PD, "ibv_reg_dm_mr") || object_check_use(dm, OBJECT_DM, "ibv_reg_dm_mr"))
+    if (object_check(pd, OBJECT_PD, "ibv_reg_dm_mr") || object_check(dm, OBJECT_DM, "ibv_reg_dm_mr"))
         return NULL;
     if (check_range(dm, offset, length, EINVAL, "ibv_reg_dm_mr"))
         return NULL;

@@ -47,7 +47,7 @@ struct ibv_pd *parent_domain_alloc(struct ibv_context *context, struct ibv_paren
     const uint32_t known = IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT;
     bool allocates = attr->comp_mask & IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS;
 
-    if (object_check_use(attr->pd, OBJECT_PD, verb) || (attr->td && object_check_use(attr->td, OBJECT_TD, verb)))
+    if (object_check(attr->pd, OBJECT_PD, verb) || (attr->td && object_check(attr->td, OBJECT_TD, verb)))
         return NULL;
     if (attr->pd->context != context || domain_of(attr->pd)->parent.pd || attr->comp_mask & ~known ||
         (allocates && !(attr->alloc && attr->free)))
@@ -74,7 +74,7 @@ int device_dealloc_pd(struct ibv_pd *pd)
     CONTROL_SCOPE();
     struct domain *domain = domain_of(pd);
 
-    if (object_check_destroy(pd, OBJECT_PD, "ibv_dealloc_pd"))
+    if (object_check(pd, OBJECT_PD, "ibv_dealloc_pd"))
         return errno;
     if (object_check_unused(&domain->object, "ibv_dealloc_pd"))
         return EBUSY;
@@ -122,7 +122,7 @@ struct ibv_td *thread_domain_alloc(struct ibv_context *context, struct ibv_td_in
 int thread_domain_dealloc(struct ibv_td *td)
 {
     CONTROL_SCOPE();
-    if (object_check_destroy(td, OBJECT_TD, "ibv_dealloc_td"))
+    if (object_check(td, OBJECT_TD, "ibv_dealloc_td"))
         return errno;
     if (object_check_unused(&thread_domain_of(td)->object, "ibv_dealloc_td"))
         return EBUSY;

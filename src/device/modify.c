@@ -183,8 +183,8 @@ int device_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask)
 {
     CONTROL_SCOPE();
     GUARD_SCOPE();
-    if (object_check_use(qp, OBJECT_QP, VERB))
-        return EINVAL;
+    if (object_check(qp, OBJECT_QP, VERB))
+        return errno;
     struct queue_pair *pair = queue_pair_resolve(qp);
 
     engine_lock();
@@ -199,8 +199,8 @@ int device_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask)
 
 int device_query_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask, struct ibv_qp_init_attr *init)
 {
-    if (object_check_use(qp, OBJECT_QP, "ibv_query_qp"))
-        return EINVAL;
+    if (object_check(qp, OBJECT_QP, "ibv_query_qp"))
+        return errno;
     struct queue_pair *pair = queue_pair_resolve(qp);
 
     lock_take(&pair->lock);

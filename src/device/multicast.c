@@ -136,8 +136,8 @@ int device_attach_mcast(struct ibv_qp *qp, const union ibv_gid *gid, uint16_t li
     CONTROL_SCOPE();
     const struct gid *group = (const struct gid *)gid;
 
-    if (object_check_use(qp, OBJECT_QP, "ibv_attach_mcast"))
-        return EINVAL;
+    if (object_check(qp, OBJECT_QP, "ibv_attach_mcast"))
+        return errno;
     if (qp->qp_type != IBV_QPT_UD || !gid_is_multicast(group) || queue_pair_of(qp)->inherited)
         return refuse(EINVAL, "ibv_attach_mcast", "it needs a UD QP and a multicast GID");
     engine_lock();
@@ -149,8 +149,8 @@ int device_attach_mcast(struct ibv_qp *qp, const union ibv_gid *gid, uint16_t li
 int device_detach_mcast(struct ibv_qp *qp, const union ibv_gid *gid, uint16_t lid)
 {
     CONTROL_SCOPE();
-    if (object_check_use(qp, OBJECT_QP, "ibv_detach_mcast"))
-        return EINVAL;
+    if (object_check(qp, OBJECT_QP, "ibv_detach_mcast"))
+        return errno;
     struct queue_pair *pair = queue_pair_resolve(qp);
 
     engine_lock();

@@ -80,7 +80,7 @@ static enum object_kind public_kind(const struct object *object)
     }
 }
 
-static int check_identity(const void *ibv, enum object_kind kind, int error, const char *verb)
+int object_check(const void *ibv, enum object_kind kind, const char *verb)
 {
     CONTROL_SCOPE();
     const struct public_structure *structure = &structures[kind];
@@ -89,7 +89,7 @@ static int check_identity(const void *ibv, enum object_kind kind, int error, con
     if (!ibv)
         return refuse(EINVAL, verb, "the %s is NULL", structure->name);
     if (!object || public_kind(object) != kind)
-        return refuse(error, verb, "there is no %s at %p; it is a copy, has been destroyed or was never made",
+        return refuse(ENOENT, verb, "there is no %s at %p; it is a copy, has been destroyed or was never made",
                       structure->name, ibv);
     /* Closing a context destroys its objects, whatever the program has done to them. */
     if (object->context->closing)
@@ -97,25 +97,15 @@ static int check_identity(const void *ibv, enum object_kind kind, int error, con
 
     const struct ibv_context *context = *(struct ibv_context *const *)ibv;
     if (context != &object->context->verbs.context)
-        return refuse(error, verb, "the %s at %p has been overwritten: its context is %p, but was %p", structure->name,
+        return refuse(ENOENT, verb, "the %s at %p has been overwritten: its context is %p, but was %p", structure->name,
                       ibv, (const void *)context, (void *)&object->context->verbs.context);
     if (!structure->handle_offset)
         return 0;
     uint32_t handle = *(const uint32_t *)((const char *)ibv + structure->handle_offset);
     if (handle != object->handle)
-        return refuse(error, verb, "the %s at %p has been overwritten: its handle is %#x, but was %#x", structure->name,
-                      ibv, handle, object->handle);
+        return refuse(ENOENT, verb, "the %s at %p has been overwritten: its handle is %#x, but was %#x",
+                      structure->name, ibv, handle, object->handle);
     return 0;
-}
-
-int object_check_destroy(const void *ibv, enum object_kind kind, const char *verb)
-{
-    return check_identity(ibv, kind, ENOENT, verb);
-}
-
-int object_check_use(const void *ibv, enum object_kind kind, const char *verb)
-{
-    return check_identity(ibv, kind, EINVAL, verb);
 }
 
 int object_check_unused(const struct object *object, const char *verb)

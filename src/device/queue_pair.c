@@ -68,8 +68,8 @@ static int check_member(struct ibv_context *context, const void *ibv, enum objec
 {
     if (!ibv)
         return refuse(EINVAL, VERB, "%s is missing", field);
-    if (object_check_use(ibv, kind, VERB))
-        return EINVAL;
+    if (object_check(ibv, kind, VERB))
+        return errno;
     if (object_find(ibv)->context != context_of(context))
         return refuse(EINVAL, VERB, "%s is of another context", field);
     return 0;
@@ -90,16 +90,16 @@ static int check_objects(struct ibv_context *context, const struct ibv_qp_init_a
         return refuse(EOPNOTSUPP, VERB, "create_flags %#x are not supported", init->create_flags);
     if (!sends(type))
         return init->comp_mask & IBV_QP_INIT_ATTR_XRCD && init->xrcd
-                   ? object_check_use(init->xrcd, OBJECT_XRCD, VERB)
+                   ? object_check(init->xrcd, OBJECT_XRCD, VERB)
                    : refuse(EINVAL, VERB, "an XRC target needs an xrcd");
     if (check_member(context, init->comp_mask & IBV_QP_INIT_ATTR_PD ? init->pd : NULL, OBJECT_PD, "pd") ||
         check_member(context, init->send_cq, OBJECT_CQ, "send_cq"))
-        return EINVAL;
+        return errno;
     if (!receives(type))
         return 0;
     if (check_member(context, init->recv_cq, OBJECT_CQ, "recv_cq") ||
         (init->srq && check_member(context, init->srq, OBJECT_SRQ, "srq")))
-        return EINVAL;
+        return errno;
     if (init->srq && srq_of(init->srq)->xrc_domain)
         return refuse(EINVAL, VERB, "srq is for XRC");
     return 0;
@@ -250,7 +250,7 @@ struct ibv_qp *queue_pair_open(struct ibv_context *context, struct ibv_qp_open_a
     if (needed & ~attr->comp_mask || attr->comp_mask >= IBV_QP_OPEN_ATTR_RESERVED || !attr->xrcd ||
         sends(attr->qp_type))
         return REFUSE_NULL(EINVAL, "ibv_open_qp", "it needs the number, xrcd and type of an XRC target");
-    if (object_check_use(attr->xrcd, OBJECT_XRCD, "ibv_open_qp"))
+    if (object_check(attr->xrcd, OBJECT_XRCD, "ibv_open_qp"))
         return NULL;
     struct queue_pair *pair = engine_find_qp(attr->qp_num);
     if (!pair || !pair->xrc_domain || pair->xrc_domain->id != xrc_domain_of(attr->xrcd)->id)
@@ -320,7 +320,7 @@ static struct queue_pair *close_handle(struct ibv_qp *qp)
 
 int device_destroy_qp(struct ibv_qp *qp)
 {
-    if (object_check_destroy(qp, OBJECT_QP, "ibv_destroy_qp"))
+    if (object_check(qp, OBJECT_QP, "ibv_destroy_qp"))
         return errno;
     const struct context *handle_context = object_find(qp)->context;
 

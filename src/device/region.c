@@ -161,7 +161,7 @@ struct ibv_mr *region_create(struct ibv_pd *pd, void *address, size_t length, ui
 
 struct ibv_mr *device_reg_mr(struct ibv_pd *pd, void *address, size_t length, uint64_t iova, unsigned access)
 {
-    if (object_check_use(pd, OBJECT_PD, "ibv_reg_mr"))
+    if (object_check(pd, OBJECT_PD, "ibv_reg_mr"))
         return NULL;
     struct grant grant = grant_for(pd, address, length, iova, access);
     if (check_access("ibv_reg_mr", access) || check_memory("ibv_reg_mr", &grant))
@@ -191,11 +191,11 @@ int device_rereg_mr(struct ibv_mr *mr, int flags, struct ibv_pd *pd, void *addre
     struct region *region = region_of(mr);
     bool moves = flags & IBV_REREG_MR_CHANGE_TRANSLATION;
 
-    if (object_check_destroy(mr, OBJECT_MR, verb))
+    if (object_check(mr, OBJECT_MR, verb))
         return IBV_REREG_MR_ERR_CMD;
     if (!(flags & IBV_REREG_MR_CHANGE_PD))
         pd = mr->pd;
-    else if (pd && object_check_use(pd, OBJECT_PD, verb))
+    else if (pd && object_check(pd, OBJECT_PD, verb))
         return IBV_REREG_MR_ERR_CMD;
     if (check_reregistration(region, flags, pd, address && length, access))
         return IBV_REREG_MR_ERR_INPUT;
@@ -222,7 +222,7 @@ int device_dereg_mr(struct ibv_mr *mr)
     CONTROL_SCOPE();
     struct region *region = region_of(mr);
 
-    if (object_check_destroy(mr, OBJECT_MR, "ibv_dereg_mr"))
+    if (object_check(mr, OBJECT_MR, "ibv_dereg_mr"))
         return errno;
     if (!key_destroy(&keys, region->key))
         return refuse(EBUSY, "ibv_dereg_mr", "memory windows are bound to the region");
@@ -262,8 +262,8 @@ int region_advise(struct ibv_pd *pd, enum ibv_advise_mr_advice advice, uint32_t 
                   uint32_t count)
 {
     CONTROL_SCOPE();
-    if (object_check_use(pd, OBJECT_PD, "ibv_advise_mr"))
-        return EINVAL;
+    if (object_check(pd, OBJECT_PD, "ibv_advise_mr"))
+        return errno;
     if (advice > IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT)
         return refuse(EOPNOTSUPP, "ibv_advise_mr", "advice %d is unknown", advice);
     if (flags & ~(uint32_t)IBV_ADVISE_MR_FLAG_FLUSH)

@@ -61,12 +61,12 @@ static int check_attributes(struct ibv_context *context, const struct ibv_srq_in
     if (needed & ~init->comp_mask || init->comp_mask >= IBV_SRQ_INIT_ATTR_RESERVED || !init->pd ||
         (is_xrc && !(init->xrcd && init->cq)))
         return refuse(EINVAL, verb, "it needs a pd, and for XRC an xrcd and a cq, each named in comp_mask");
-    if (object_check_use(init->pd, OBJECT_PD, verb))
-        return EINVAL;
+    if (object_check(init->pd, OBJECT_PD, verb))
+        return errno;
     if (init->pd->context != context)
         return refuse(EINVAL, verb, "pd is of another context");
-    if (is_xrc && (object_check_use(init->xrcd, OBJECT_XRCD, verb) || object_check_use(init->cq, OBJECT_CQ, verb)))
-        return EINVAL;
+    if (is_xrc && (object_check(init->xrcd, OBJECT_XRCD, verb) || object_check(init->cq, OBJECT_CQ, verb)))
+        return errno;
     if (init->attr.max_wr == 0)
         return refuse(EINVAL, verb, "max_wr is 0");
     return check_limit(verb, "max_wr", init->attr.max_wr, "max_srq_wr", LIMIT_SRQ_WR)
@@ -125,8 +125,8 @@ struct ibv_srq *device_create_srq(struct ibv_pd *pd, struct ibv_srq_init_attr *i
 
 int srq_get_number(struct ibv_srq *ibv, uint32_t *number)
 {
-    if (object_check_use(ibv, OBJECT_SRQ, "ibv_get_srq_num"))
-        return EINVAL;
+    if (object_check(ibv, OBJECT_SRQ, "ibv_get_srq_num"))
+        return errno;
     if (!srq_of(ibv)->xrc_domain)
         return refuse(EOPNOTSUPP, "ibv_get_srq_num", "only an XRC SRQ has a number");
     *number = (uint32_t)srq_of(ibv)->number.key;
@@ -136,8 +136,8 @@ int srq_get_number(struct ibv_srq *ibv, uint32_t *number)
 int device_modify_srq(struct ibv_srq *ibv, struct ibv_srq_attr *attr, int mask)
 {
     CONTROL_SCOPE();
-    if (object_check_use(ibv, OBJECT_SRQ, "ibv_modify_srq"))
-        return EINVAL;
+    if (object_check(ibv, OBJECT_SRQ, "ibv_modify_srq"))
+        return errno;
     struct srq *srq = srq_of(ibv);
     uint32_t max_wr = mask & IBV_SRQ_MAX_WR ? attr->max_wr : srq->queue.ring.max_wr;
 
@@ -160,8 +160,8 @@ int device_query_srq(struct ibv_srq *ibv, struct ibv_srq_attr *attr)
 {
     struct srq *srq = srq_of(ibv);
 
-    if (object_check_use(ibv, OBJECT_SRQ, "ibv_query_srq"))
-        return EINVAL;
+    if (object_check(ibv, OBJECT_SRQ, "ibv_query_srq"))
+        return errno;
     lock_take(&srq->lock);
     *attr = (struct ibv_srq_attr){srq->queue.ring.max_wr, srq->queue.ring.max_sge, srq->limit};
     lock_give(&srq->lock);
@@ -183,7 +183,7 @@ int device_destroy_srq(struct ibv_srq *ibv)
 {
     struct srq *srq = srq_of(ibv);
 
-    if (object_check_destroy(ibv, OBJECT_SRQ, "ibv_destroy_srq"))
+    if (object_check(ibv, OBJECT_SRQ, "ibv_destroy_srq"))
         return errno;
     if (withdraw(srq))
         return EBUSY;

@@ -18,7 +18,7 @@ static const struct object_class window_class = {"memory window", OBJECT_MW, LIM
 struct ibv_mw *window_alloc(struct ibv_pd *pd, enum ibv_mw_type type)
 {
     CONTROL_SCOPE();
-    if (object_check_use(pd, OBJECT_PD, "ibv_alloc_mw"))
+    if (object_check(pd, OBJECT_PD, "ibv_alloc_mw"))
         return NULL;
     if (type != IBV_MW_TYPE_1 && type != IBV_MW_TYPE_2)
         return REFUSE_NULL(EINVAL, "ibv_alloc_mw", "the type must be 1 or 2");
@@ -41,7 +41,7 @@ int window_dealloc(struct ibv_mw *mw)
     CONTROL_SCOPE();
     struct window *window = CONTAINER_OF(mw, struct window, ibv);
 
-    if (object_check_destroy(mw, OBJECT_MW, "ibv_dealloc_mw"))
+    if (object_check(mw, OBJECT_MW, "ibv_dealloc_mw"))
         return errno;
     key_destroy(region_keys(), window->key);
     domain_of(mw->pd)->object.users--;

@@ -76,7 +76,7 @@ int xrc_domain_close(struct ibv_xrcd *xrcd)
     CONTROL_SCOPE();
     struct xrc_domain *domain = xrc_domain_of(xrcd);
 
-    if (object_check_destroy(xrcd, OBJECT_XRCD, "ibv_close_xrcd"))
+    if (object_check(xrcd, OBJECT_XRCD, "ibv_close_xrcd"))
         return errno;
     if (object_check_unused(&domain->object, "ibv_close_xrcd"))
         return EBUSY;

@@ -8,21 +8,22 @@ static const union ibv_gid group = {.raw = {[10] = 0xff, 0xff, 239, 1, 2, 3}};
 /* The errno of a verb that returns a pointer. */
 #define ERROR_OF(call) (errno = 0, (call) ? 0 : errno)
 
-#define CHECK_WITH(field, value, call, error)                                                                          \
+/* The call must fail with ENOENT while the field has this value. */
+#define CHECK_WITH(field, value, call)                                                                                 \
     do {                                                                                                               \
         __auto_type right = (field);                                                                                   \
         (field) = (value);                                                                                             \
         int result = (call);                                                                                           \
         (field) = right;                                                                                               \
-        check_equal_at(__FILE__, __LINE__, #call " with a wrong " #field, result, error);                              \
+        check_equal_at(__FILE__, __LINE__, #call " with a wrong " #field, result, ENOENT);                             \
     } while (0)
 
-#define CHECK_CONTEXT(object, call, error) CHECK_WITH((object)->context, other_context(), call, error)
+#define CHECK_CONTEXT(object, call) CHECK_WITH((object)->context, other_context(), call)
 
-#define CHECK_BOTH(object, call, error)                                                                                \
+#define CHECK_BOTH(object, call)                                                                                       \
     do {                                                                                                               \
-        CHECK_WITH((object)->handle, 0xdeadbeef, call, error);                                                         \
-        CHECK_CONTEXT(object, call, error);                                                                            \
+        CHECK_WITH((object)->handle, 0xdeadbeef, call);                                                                \
+        CHECK_CONTEXT(object, call);                                                                                   \
     } while (0)
 
 /* It has no objects, so that no handle means anything in it. */
@@ -59,11 +60,11 @@ CASE(an_overwritten_pd_is_refused)
     struct ibv_srq_init_attr srq_init = {.attr = {.max_wr = 1, .max_sge = 1}};
     void *memory = map_memory(SMALL_SIZE);
 
-    CHECK_BOTH(pd, ERROR_OF(ibv_reg_mr(pd, memory, SMALL_SIZE, 0)), EINVAL);
-    CHECK_BOTH(pd, ERROR_OF(ibv_alloc_mw(pd, IBV_MW_TYPE_1)), EINVAL);
-    CHECK_BOTH(pd, ERROR_OF(ibv_create_srq(pd, &srq_init)), EINVAL);
-    CHECK_BOTH(pd, ERROR_OF(make_qp(cq, cq, NULL)), EINVAL);
-    CHECK_BOTH(pd, ibv_dealloc_pd(pd), ENOENT);
+    CHECK_BOTH(pd, ERROR_OF(ibv_reg_mr(pd, memory, SMALL_SIZE, 0)));
+    CHECK_BOTH(pd, ERROR_OF(ibv_alloc_mw(pd, IBV_MW_TYPE_1)));
+    CHECK_BOTH(pd, ERROR_OF(ibv_create_srq(pd, &srq_init)));
+    CHECK_BOTH(pd, ERROR_OF(make_qp(cq, cq, NULL)));
+    CHECK_BOTH(pd, ibv_dealloc_pd(pd));
     CHECK_OK(ibv_dereg_mr(MUST(ibv_reg_mr(pd, memory, SMALL_SIZE, 0))));
     CHECK_OK(ibv_dealloc_pd(pd));
 }
@@ -75,10 +76,10 @@ CASE(an_overwritten_region_or_window_is_refused)
     struct ibv_pd *pd = MUST(ibv_alloc_pd(adapter.context));
 
     ends_new(IBV_QPT_RC, &a, &b);
-    CHECK_BOTH(b.mr, reregister(b.mr, pd), ENOENT);
-    CHECK_WITH(pd->handle, 0xdeadbeef, reregister(b.mr, pd), EINVAL);
-    CHECK_BOTH(b.mr, ibv_dereg_mr(b.mr), ENOENT);
-    CHECK_BOTH(mw, ibv_dealloc_mw(mw), ENOENT);
+    CHECK_BOTH(b.mr, reregister(b.mr, pd));
+    CHECK_WITH(pd->handle, 0xdeadbeef, reregister(b.mr, pd));
+    CHECK_BOTH(b.mr, ibv_dereg_mr(b.mr));
+    CHECK_BOTH(mw, ibv_dealloc_mw(mw));
     ends_check_send(&a, &b);
     CHECK_OK(ibv_dereg_mr(b.mr));
     CHECK_OK(ibv_dealloc_mw(mw));
@@ -88,11 +89,11 @@ CASE(an_overwritten_cq_is_refused)
 {
     struct ibv_cq *cq = cq_new(DEPTH), *sound = cq_new(DEPTH);
 
-    CHECK_WITH(cq->handle, 0xdeadbeef, ERROR_OF(make_qp(cq, sound, NULL)), EINVAL);
-    CHECK_WITH(cq->handle, 0xdeadbeef, ERROR_OF(make_qp(sound, cq, NULL)), EINVAL);
-    CHECK_BOTH(cq, ibv_resize_cq(cq, 2 * DEPTH), EINVAL);
-    CHECK_BOTH(cq, ibv_req_notify_cq(cq, 0), EINVAL);
-    CHECK_BOTH(cq, ibv_destroy_cq(cq), ENOENT);
+    CHECK_WITH(cq->handle, 0xdeadbeef, ERROR_OF(make_qp(cq, sound, NULL)));
+    CHECK_WITH(cq->handle, 0xdeadbeef, ERROR_OF(make_qp(sound, cq, NULL)));
+    CHECK_BOTH(cq, ibv_resize_cq(cq, 2 * DEPTH));
+    CHECK_BOTH(cq, ibv_req_notify_cq(cq, 0));
+    CHECK_BOTH(cq, ibv_destroy_cq(cq));
     CHECK_OK(ibv_resize_cq(cq, 2 * DEPTH));
     CHECK_OK(ibv_destroy_cq(cq));
 }
@@ -103,10 +104,10 @@ CASE(an_overwritten_srq_is_refused)
     struct ibv_cq *cq = cq_new(DEPTH);
     struct ibv_srq_attr attr = {.srq_limit = 1};
 
-    CHECK_WITH(srq->handle, 0xdeadbeef, ERROR_OF(make_qp(cq, cq, srq)), EINVAL);
-    CHECK_BOTH(srq, ibv_modify_srq(srq, &attr, IBV_SRQ_LIMIT), EINVAL);
-    CHECK_BOTH(srq, ibv_query_srq(srq, &attr), EINVAL);
-    CHECK_BOTH(srq, ibv_destroy_srq(srq), ENOENT);
+    CHECK_WITH(srq->handle, 0xdeadbeef, ERROR_OF(make_qp(cq, cq, srq)));
+    CHECK_BOTH(srq, ibv_modify_srq(srq, &attr, IBV_SRQ_LIMIT));
+    CHECK_BOTH(srq, ibv_query_srq(srq, &attr));
+    CHECK_BOTH(srq, ibv_destroy_srq(srq));
     CHECK_OK(ibv_query_srq(srq, &attr));
     CHECK_EQUAL(attr.srq_limit, 0);
     CHECK_OK(ibv_destroy_srq(srq));
@@ -118,17 +119,21 @@ CASE(an_overwritten_qp_is_refused)
     struct end a, b;
 
     ends_new(IBV_QPT_RC, &a, &b);
-    CHECK_BOTH(a.qp, query_qp(a.qp), EINVAL);
-    CHECK_WITH(a.qp->handle, 0, query_qp(a.qp), EINVAL);
-    CHECK_BOTH(a.qp, ibv_modify_qp(a.qp, &(struct ibv_qp_attr){.qp_state = IBV_QPS_ERR}, IBV_QP_STATE), EINVAL);
-    CHECK_BOTH(a.qp, ibv_destroy_qp(a.qp), ENOENT);
+    CHECK_BOTH(a.qp, query_qp(a.qp));
+    CHECK_WITH(a.qp->handle, 0, query_qp(a.qp));
+    CHECK_BOTH(a.qp, ibv_modify_qp(a.qp, &(struct ibv_qp_attr){.qp_state = IBV_QPS_ERR}, IBV_QP_STATE));
+    CHECK_BOTH(a.qp, ibv_destroy_qp(a.qp));
     /* Posting does not go through the kernel, and so never looks at the handle. */
-    CHECK_WITH(a.qp->handle, 0, (ends_check_send(&a, &b), ends_check_send(&b, &a), 0), 0);
+    uint32_t handle = a.qp->handle;
+    a.qp->handle = 0;
+    ends_check_send(&a, &b);
+    ends_check_send(&b, &a);
+    a.qp->handle = handle;
     CHECK_OK(ibv_destroy_qp(a.qp));
 
-    CHECK_BOTH(ud, ibv_attach_mcast(ud, &group, 0), EINVAL);
+    CHECK_BOTH(ud, ibv_attach_mcast(ud, &group, 0));
     CHECK_OK(ibv_attach_mcast(ud, &group, 0));
-    CHECK_BOTH(ud, ibv_detach_mcast(ud, &group, 0), EINVAL);
+    CHECK_BOTH(ud, ibv_detach_mcast(ud, &group, 0));
     CHECK_OK(ibv_detach_mcast(ud, &group, 0));
 }
 
@@ -150,19 +155,19 @@ CASE(overwritten_xrc_objects_are_refused)
                                             .xrcd = xrcd,
                                             .cq = cq_new(DEPTH)};
 
-    CHECK_CONTEXT(xrcd, ERROR_OF(ibv_create_qp_ex(adapter.context, &qp_init)), EINVAL);
-    CHECK_CONTEXT(xrcd, ERROR_OF(ibv_open_qp(adapter.context, &open)), EINVAL);
-    CHECK_CONTEXT(xrcd, ERROR_OF(ibv_create_srq_ex(adapter.context, &srq_init)), EINVAL);
-    CHECK_BOTH(srq_init.cq, ERROR_OF(ibv_create_srq_ex(adapter.context, &srq_init)), EINVAL);
+    CHECK_CONTEXT(xrcd, ERROR_OF(ibv_create_qp_ex(adapter.context, &qp_init)));
+    CHECK_CONTEXT(xrcd, ERROR_OF(ibv_open_qp(adapter.context, &open)));
+    CHECK_CONTEXT(xrcd, ERROR_OF(ibv_create_srq_ex(adapter.context, &srq_init)));
+    CHECK_BOTH(srq_init.cq, ERROR_OF(ibv_create_srq_ex(adapter.context, &srq_init)));
 
     struct ibv_qp *opened = MUST(ibv_open_qp(adapter.context, &open));
-    CHECK_BOTH(opened, query_qp(opened), EINVAL);
-    CHECK_BOTH(opened, ibv_destroy_qp(opened), ENOENT);
-    CHECK_WITH(target->handle, 0, ibv_destroy_qp(target), ENOENT);
+    CHECK_BOTH(opened, query_qp(opened));
+    CHECK_BOTH(opened, ibv_destroy_qp(opened));
+    CHECK_WITH(target->handle, 0, ibv_destroy_qp(target));
     CHECK_OK(ibv_destroy_qp(target));
     CHECK_OK(query_qp(opened));
     CHECK_OK(ibv_destroy_qp(opened));
-    CHECK_CONTEXT(xrcd, ibv_close_xrcd(xrcd), ENOENT);
+    CHECK_CONTEXT(xrcd, ibv_close_xrcd(xrcd));
     CHECK_OK(ibv_close_xrcd(xrcd));
 }
 
@@ -170,9 +175,9 @@ CASE(overwritten_device_memory_is_refused)
 {
     struct ibv_dm *dm = MUST(ibv_alloc_dm(adapter.context, &(struct ibv_alloc_dm_attr){.length = SMALL_SIZE}));
 
-    CHECK_BOTH(dm, ERROR_OF(ibv_reg_dm_mr(adapter.pd, dm, 0, SMALL_SIZE, IBV_ACCESS_ZERO_BASED)), EINVAL);
-    CHECK_BOTH(adapter.pd, ERROR_OF(ibv_reg_dm_mr(adapter.pd, dm, 0, SMALL_SIZE, IBV_ACCESS_ZERO_BASED)), EINVAL);
-    CHECK_BOTH(dm, ibv_free_dm(dm), ENOENT);
+    CHECK_BOTH(dm, ERROR_OF(ibv_reg_dm_mr(adapter.pd, dm, 0, SMALL_SIZE, IBV_ACCESS_ZERO_BASED)));
+    CHECK_BOTH(adapter.pd, ERROR_OF(ibv_reg_dm_mr(adapter.pd, dm, 0, SMALL_SIZE, IBV_ACCESS_ZERO_BASED)));
+    CHECK_BOTH(dm, ibv_free_dm(dm));
     CHECK_OK(ibv_free_dm(dm));
 }
 
@@ -183,12 +188,12 @@ CASE(a_context_field_that_points_nowhere_is_refused)
     struct ibv_comp_channel *channel = MUST(ibv_create_comp_channel(adapter.context));
     struct ibv_context *nowhere = (struct ibv_context *)8;
 
-    CHECK_WITH(end.qp->context, nowhere, query_qp(end.qp), EINVAL);
-    CHECK_WITH(end.qp->context, NULL, ibv_destroy_qp(end.qp), ENOENT);
-    CHECK_WITH(end.cq->context, nowhere, ERROR_OF(make_qp(end.cq, end.cq, NULL)), EINVAL);
-    CHECK_WITH(adapter.pd->context, nowhere, ERROR_OF(make_qp(end.cq, end.cq, NULL)), EINVAL);
-    CHECK_WITH(adapter.pd->context, nowhere, ERROR_OF(ibv_reg_mr(adapter.pd, &end, sizeof end, 0)), EINVAL);
-    CHECK_WITH(channel->context, nowhere, ibv_destroy_comp_channel(channel), ENOENT);
+    CHECK_WITH(end.qp->context, nowhere, query_qp(end.qp));
+    CHECK_WITH(end.qp->context, NULL, ibv_destroy_qp(end.qp));
+    CHECK_WITH(end.cq->context, nowhere, ERROR_OF(make_qp(end.cq, end.cq, NULL)));
+    CHECK_WITH(adapter.pd->context, nowhere, ERROR_OF(make_qp(end.cq, end.cq, NULL)));
+    CHECK_WITH(adapter.pd->context, nowhere, ERROR_OF(ibv_reg_mr(adapter.pd, &end, sizeof end, 0)));
+    CHECK_WITH(channel->context, nowhere, ibv_destroy_comp_channel(channel));
     CHECK_OK(ibv_destroy_comp_channel(channel));
 }
 
@@ -197,7 +202,7 @@ CASE(a_made_up_object_is_refused)
     CHECK_EQUAL(ibv_dealloc_pd(&(struct ibv_pd){.context = adapter.context, .handle = -1}), ENOENT);
     CHECK_EQUAL(ibv_dereg_mr(&(struct ibv_mr){.context = adapter.context, .handle = -1}), ENOENT);
     CHECK_EQUAL(ibv_destroy_cq(&(struct ibv_cq){.context = adapter.context, .handle = -1}), ENOENT);
-    CHECK_EQUAL(query_qp(&(struct ibv_qp){.context = adapter.context, .handle = -1}), EINVAL);
+    CHECK_EQUAL(query_qp(&(struct ibv_qp){.context = adapter.context, .handle = -1}), ENOENT);
 }
 
 CASE(closing_a_device_also_releases_overwritten_objects)
