@@ -12,21 +12,78 @@
 #include "os/log.h"
 #include "os/netdev.h"
 #include "os/sys.h"
+#include "wire/bytes.h"
 #include "wire/frame.h"
 #include "wire/util.h"
 
 enum { MAX_PACKET = 2 * MAX_MTU };
 enum { FIRST_TRIES = 8, FIRST_WAIT_MS = 250, SIZE_TRIES = 4, SIZE_WAIT_MS = 50, SMALL_PACKET = 100, MAX_SOCKETS = 256 };
 
-/* An answer is the question with one character changed, so it is never larger and is never answered itself. */
+/* An answer is the question with a few bytes changed, so it is never larger and is never answered itself. */
 #define QUESTION "uroce doctor?"
 #define ANSWER "uroce doctor!"
+
+struct endpoint {
+    struct gid address;
+    uint8_t port[2];
+};
+
+/* Older probers send zeros after the text, and older listeners echo whatever is there. */
+enum viewpoint { VIEW_NONE, VIEW_OF_PROBER, VIEW_OF_LISTENER };
+
+/* How a probe starts. The two ends of a path through NAT see different endpoints. */
+struct probe_head {
+    char text[sizeof QUESTION];
+    uint8_t viewpoint;
+    struct endpoint prober, listener;
+};
+
+_Static_assert(sizeof(struct probe_head) <= SMALL_PACKET - GRH_SIZE - UDP_HEADER_SIZE, "every probe has a whole head");
 
 struct prober {
     int fd;
     unsigned header_size; /* IP and UDP */
     int wait_ms;
+    struct probe_head question, answer;
 };
+
+static struct endpoint endpoint_of(const struct sockaddr_storage *address)
+{
+    struct endpoint endpoint;
+    put_be16(endpoint.port, gid_from_sockaddr(&endpoint.address, (const struct sockaddr *)address));
+    return endpoint;
+}
+
+static struct endpoint local_endpoint(int fd)
+{
+    struct sockaddr_storage address = {0};
+    getsockname(fd, (struct sockaddr *)&address, &(socklen_t){sizeof address});
+    return endpoint_of(&address);
+}
+
+static struct endpoint remote_endpoint(int fd)
+{
+    struct sockaddr_storage address = {0};
+    getpeername(fd, (struct sockaddr *)&address, &(socklen_t){sizeof address});
+    return endpoint_of(&address);
+}
+
+static bool same_endpoints(const struct probe_head *a, const struct probe_head *b)
+{
+    return memcmp(&a->prober, &b->prober, sizeof a->prober) == 0 &&
+           memcmp(&a->listener, &b->listener, sizeof a->listener) == 0;
+}
+
+static bool report_nat(const struct probe_head *sent, const struct probe_head *arrived)
+{
+    return finding(VERDICT_FAIL, "NAT",
+                   "a packet from %s port %u to %s port %u arrives from %s port %u to %s port %u; RoCE cannot cross "
+                   "NAT, because its ICRC covers addresses and ports: route or bridge between the hosts without it",
+                   gid_text(&sent->prober.address).text, get_be16(sent->prober.port),
+                   gid_text(&sent->listener.address).text, get_be16(sent->listener.port),
+                   gid_text(&arrived->prober.address).text, get_be16(arrived->prober.port),
+                   gid_text(&arrived->listener.address).text, get_be16(arrived->listener.port));
+}
 
 /* The size of IP packet that the path must carry for this RDMA MTU. */
 static unsigned packet_size_for(unsigned rdma_mtu)
@@ -55,19 +112,24 @@ static int bind_to_port(int fd, const struct gid *gid, unsigned scope)
 }
 
 /* Returns 0 once an IP packet of this size has gone there and back, or else an errno. */
-static int echo(const struct prober *prober, unsigned packet_size, int tries)
+static int echo(struct prober *prober, unsigned packet_size, int tries)
 {
-    char question[MAX_PACKET] = QUESTION, answer[sizeof ANSWER];
+    char question[MAX_PACKET] = {0};
     ssize_t size = packet_size - prober->header_size;
+
+    memcpy(question, &prober->question, sizeof prober->question);
     for (int try = 0; try < tries; try++) {
         /* EMSGSIZE may be a router's late word about an earlier, larger probe. */
         if (send(prober->fd, question, (size_t)size, 0) < 0 && errno != EMSGSIZE)
             return errno;
         uint64_t deadline = clock_now() + MILLISECONDS(prober->wait_ms);
         while (clock_now() < deadline && poll(&(struct pollfd){prober->fd, POLLIN, 0}, 1, prober->wait_ms) > 0) {
-            ssize_t received = recv(prober->fd, answer, sizeof answer, MSG_TRUNC);
-            if (received == size && memcmp(answer, ANSWER, sizeof answer) == 0)
+            struct probe_head answer;
+            ssize_t received = recv(prober->fd, &answer, sizeof answer, MSG_TRUNC);
+            if (received == size && memcmp(answer.text, ANSWER, sizeof ANSWER) == 0) {
+                prober->answer = answer;
                 return 0;
+            }
             if (received < 0 && errno != EMSGSIZE && errno != EAGAIN)
                 return errno;
         }
@@ -101,7 +163,17 @@ static bool check_port(struct prober *prober, const char *host)
     return finding(VERDICT_OK, "port", "%s answers on UDP port %u in %.2f ms", host, port, round_trip_ms);
 }
 
-static bool check_mtu(const struct prober *prober, const struct netdev *netdev)
+/* Needs an answer. */
+static bool check_nat(const struct prober *prober)
+{
+    if (prober->answer.viewpoint != VIEW_OF_LISTENER)
+        return finding(VERDICT_NOTE, "NAT", "not tested: the listener is an older uroce, which cannot tell");
+    if (!same_endpoints(&prober->question, &prober->answer))
+        return report_nat(&prober->question, &prober->answer);
+    return finding(VERDICT_OK, "NAT", "none: addresses and ports arrive as they were sent");
+}
+
+static bool check_mtu(struct prober *prober, const struct netdev *netdev)
 {
     unsigned rdma_mtu = frame_largest_mtu(settings()->link, netdev->mtu), passes = SMALL_PACKET,
              fails = packet_size_for(rdma_mtu);
@@ -120,6 +192,16 @@ static bool check_mtu(const struct prober *prober, const struct netdev *netdev)
                    "the path's MTU is too small: it carries %u bytes, but %s has MTU %u; "
                    "raise it along the path, or run 'ip link set %s mtu %u'",
                    passes, netdev->name, netdev->mtu, netdev->name, passes);
+}
+
+static bool check_path(struct prober *prober, const char *host, const struct netdev *netdev)
+{
+    prober->question =
+        (struct probe_head){QUESTION, VIEW_OF_PROBER, local_endpoint(prober->fd), remote_endpoint(prober->fd)};
+    if (!check_port(prober, host))
+        return false;
+    bool is_direct = check_nat(prober);
+    return check_mtu(prober, netdev) && is_direct;
 }
 
 static bool resolve(const char *host, struct gid *gid, unsigned *scope)
@@ -154,15 +236,15 @@ bool probe_peer(const char *host)
     finding(VERDICT_OK, "route", "to %s from %s; run programs with --netdev %s", gid_text(&peer).text,
             gid_text(&route.source).text, name);
 
-    struct prober prober = {open_socket(&peer), UDP_HEADER_SIZE + (gid_is_ipv4(&peer) ? IPV4_HEADER_SIZE : GRH_SIZE),
-                            0};
+    struct prober prober = {.fd = open_socket(&peer),
+                            .header_size = UDP_HEADER_SIZE + (gid_is_ipv4(&peer) ? IPV4_HEADER_SIZE : GRH_SIZE)};
     /* Real answers come to the fabric's port too. If that is taken, another will do. */
     if (!route.local)
         (void)bind_to_port(prober.fd, &route.source, route.index);
     struct sockaddr_storage address;
     socklen_t size = gid_to_sockaddr(&address, &peer, settings()->port, route.index);
     bool passed = connect(prober.fd, (struct sockaddr *)&address, size) == 0
-                      ? check_port(&prober, host) && check_mtu(&prober, &netdev)
+                      ? check_path(&prober, host, &netdev)
                       : finding(VERDICT_FAIL, "route", "cannot send to %s: %m", host);
     close(prober.fd);
     return passed;
@@ -171,6 +253,8 @@ bool probe_peer(const char *host)
 struct listener {
     struct pollfd sockets[MAX_SOCKETS];
     nfds_t count;
+    struct probe_head last_translated; /* as it was sent */
+    struct log_limit limit;
 };
 
 static bool listen_on(struct listener *listener, const char *name)
@@ -209,7 +293,24 @@ static bool listen_everywhere(struct listener *listener)
     return listening;
 }
 
-static void answer(int fd)
+/* Replaces the prober's view of the endpoints with ours. */
+static void compare_endpoints(struct listener *listener, char *probe, struct endpoint sender, struct endpoint own)
+{
+    struct probe_head sent, arrived = {QUESTION, VIEW_OF_LISTENER, sender, own};
+
+    memcpy(&sent, probe, sizeof sent);
+    if (sent.viewpoint != VIEW_OF_PROBER)
+        return;
+    memcpy(probe, &arrived, sizeof arrived);
+    if (same_endpoints(&sent, &arrived) || same_endpoints(&sent, &listener->last_translated) ||
+        !log_limit_allows(&listener->limit))
+        return;
+    listener->last_translated = sent;
+    report_nat(&sent, &arrived);
+    fflush(stdout);
+}
+
+static void answer(struct listener *listener, int fd)
 {
     char probe[MAX_PACKET];
     struct sockaddr_storage sender;
@@ -217,6 +318,8 @@ static void answer(int fd)
     ssize_t size = recvfrom(fd, probe, sizeof probe, 0, (struct sockaddr *)&sender, &sender_size);
     if (size < (ssize_t)sizeof QUESTION || memcmp(probe, QUESTION, sizeof QUESTION) != 0)
         return;
+    if (size >= (ssize_t)sizeof(struct probe_head))
+        compare_endpoints(listener, probe, endpoint_of(&sender), local_endpoint(fd));
     memcpy(probe, ANSWER, sizeof ANSWER);
     sendto(fd, probe, (size_t)size, 0, (struct sockaddr *)&sender, sender_size);
 }
@@ -236,6 +339,6 @@ void probe_listen(void)
     while (poll(listener.sockets, listener.count, -1) >= 0 || errno == EINTR)
         for (nfds_t i = 0; i < listener.count; i++)
             if (listener.sockets[i].revents)
-                answer(listener.sockets[i].fd);
+                answer(&listener, listener.sockets[i].fd);
     complain("cannot wait for probes: %m");
 }
