@@ -141,12 +141,45 @@ static void add_wrong_kind(struct text *text, const struct incident *incident)
         text_add(text, "lkey 0x%x is the rkey of a memory window. Use the lkey of its region", key);
 }
 
+/* Adds what became of a memory window, if the key that was refused is one of that window's. */
+static bool add_window_key(struct text *text, const struct incident *incident)
+{
+    uint32_t key = incident->why->access.key, latest = 0;
+    enum window_state state = key_find_window(incident->qp->keys, key, &latest);
+
+    if (state == WINDOW_NONE)
+        return false;
+    text_add(text, "rkey 0x%x ", key);
+    if (state == WINDOW_DEALLOCATED)
+        text_add(text, "is the stale key of a memory window that was deallocated. Keep a window until all work on it "
+                       "has completed");
+    else if (state == WINDOW_NEVER_BOUND)
+        text_add(text, "belongs to a memory window that was never bound. Bind it, wait for the completion, and use "
+                       "the key that the bind gave it");
+    else if (state == WINDOW_INVALIDATED)
+        text_add(text, "is the stale key of a memory window that was invalidated. Bind it again, wait for the "
+                       "completion, and use the key that the bind gave it");
+    else if (key == ibv_inc_rkey(latest))
+        text_add(text,
+                 "is the next key of a memory window that is still bound with rkey 0x%x. Wait for the new bind to "
+                 "complete before using its key",
+                 latest);
+    else
+        text_add(text,
+                 "is a stale key of a memory window, whose last bind gave it rkey 0x%x. Each bind changes the key: "
+                 "use the new one, and finish all work under the old one first",
+                 latest);
+    return true;
+}
+
 void reason_add_access(struct text *text, const struct incident *incident)
 {
     const struct diagnosis *why = incident->why;
     const char *name = key_name(why);
     uint32_t key = why->access.key, number = incident->qp->number;
 
+    if ((why->cause == CAUSE_KEY_UNKNOWN || why->cause == CAUSE_KEY_REVOKED) && add_window_key(text, incident))
+        return;
     switch (why->cause) {
     case CAUSE_KEY_UNKNOWN:
         add_unknown_key(text, incident);
