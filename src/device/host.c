@@ -2,6 +2,7 @@
 #include "device/peer.h"
 #include "device/region.h"
 #include "device/why/explain.h"
+#include "device/why/first_message.h"
 #include "link/counters.h"
 
 static int emit(struct qp *qp, const struct path *path, const struct packet *run, const struct span *payload)
@@ -11,6 +12,8 @@ static int emit(struct qp *qp, const struct path *path, const struct packet *run
     if (atomic_load_explicit(&pair->device->down, memory_order_relaxed) ||
         (qp->service == SERVICE_UD && !link_find_route(&pair->route, path, run->dest_qp)))
         return (int)packet_count(run);
+    if (!pair->counters[COUNTER_SENT_PACKETS] && (qp->service == SERVICE_UC || qp->service == SERVICE_UD))
+        first_message_check(pair, path, run->dest_qp);
     int taken = link_send(&pair->route, path, run, payload);
     if (taken > 0) {
         uint32_t bytes = MIN(run->length, (uint32_t)taken * qp->mtu);

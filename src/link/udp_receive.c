@@ -4,6 +4,7 @@
 #include <netinet/udp.h>
 
 #include "link/counters.h"
+#include "link/nat.h"
 #include "link/recorder.h"
 #include "link/udp.h"
 #include "os/control.h"
@@ -63,6 +64,8 @@ static bool take_frame(struct datagram *datagram, unsigned device, uint64_t now)
     if (!icrc_check(&arrival.path, &datagram->udp, datagram->frame, &layout)) {
         recorder_received(datagram);
         counter_add(device, COUNTER_BAD_ICRC, 1);
+        if (arrival.path.format == LINK_ROCE)
+            nat_examine(datagram, &layout, arrival.packet.dest_qp);
         return true;
     }
     return receive(&arrival, now);

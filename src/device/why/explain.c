@@ -4,8 +4,11 @@
 
 #include "device/engine.h"
 #include "device/timers.h"
+#include "device/why/first_message.h"
 #include "device/why/inquiry.h"
+#include "device/why/loopback.h"
 #include "device/why/reason.h"
+#include "link/known_cause.h"
 #include "os/clock.h"
 #include "os/log.h"
 #include "wire/describe.h"
@@ -14,6 +17,8 @@
 #define DROP_PATIENCE MILLISECONDS(400)
 /* A correct program may be late with its receives, or slow to answer, for this long. */
 #define STALL_PATIENCE MILLISECONDS(2000)
+/* A peer that could never be reached may have stopped sending this long before our own first request. */
+#define CAUSE_LIFETIME MILLISECONDS(10000)
 
 _Static_assert(CAUSE_FORCED < 64, "trouble.told has a bit for each cause");
 
@@ -128,12 +133,68 @@ static bool is_teardown(const struct queue_pair *pair, const struct qp_facts *pe
     return true;
 }
 
-static bool add_silence(struct text *text, const struct queue_pair *pair, const struct qp_facts *peer)
+static uint64_t accepted_packets(const struct queue_pair *pair)
 {
-    if (!pair->device->down)
-        return reason_add_silence(text, &pair->qp, peer);
-    text_add(text, "the port of %s is down. Bring it up", pair->device->ibv.name);
+    return pair->counters[COUNTER_RECEIVED_PACKETS] - pair->counters[COUNTER_DROPPED_PACKETS];
+}
+
+static void remember_silence_cause(struct queue_pair *pair, const struct text *cause)
+{
+    free(pair->trouble.silence_cause);
+    pair->trouble.silence_cause = strdup(cause->bytes);
+    pair->trouble.silence_accepted = accepted_packets(pair);
+}
+
+/* Adds what an earlier message has said about this QP, unless a packet has come through since. */
+static bool add_cause_of_qp(struct text *text, const struct queue_pair *pair)
+{
+    if (!pair->trouble.silence_cause || pair->trouble.silence_accepted != accepted_packets(pair))
+        return false;
+    text_add(text, "%s", pair->trouble.silence_cause);
     return true;
+}
+
+/* Adds what an earlier message has said about the peer's address. */
+static bool add_cause_of_address(struct text *text, const struct queue_pair *pair)
+{
+    const struct qp *qp = &pair->qp;
+    uint64_t since = qp->requester.heard_at;
+    struct known_cause known;
+
+    if (!accepted_packets(pair))
+        since -= MIN(since, CAUSE_LIFETIME);
+    if (!known_cause_find(&qp->path.destination, qp->number, since, &known))
+        return false;
+    text_add(text, "%s", known.text);
+    return true;
+}
+
+/* Adds why no answer comes, and returns whether that is more than the usual list of things to check. */
+static bool add_silence(struct text *text, const struct queue_pair *pair, const struct qp_facts *peer, uint64_t waited)
+{
+    const struct qp *qp = &pair->qp;
+    bool is_found = peer->status == PEER_FOUND || peer->status == PEER_SILENT;
+
+    if (pair->device->down) {
+        text_add(text, "the port of %s is down. Bring it up", pair->device->ibv.name);
+        return true;
+    }
+    /* What the peer says now is best. But its absence may only follow from an earlier cause. */
+    if (is_found && reason_add_silence(text, qp, peer))
+        return true;
+    if (!is_found && (loopback_add_remote_destination(text, &qp->path) || add_cause_of_qp(text, pair)))
+        return true;
+    if (add_cause_of_address(text, pair))
+        return true;
+
+    bool has_reason = reason_add_silence(text, qp, peer);
+    struct diagnosis why = {.cause = CAUSE_NO_ANSWER, .actual = waited};
+    if (!has_reason)
+        reason_add(text, &(struct incident){.qp = qp, .why = &why});
+    if (is_found || accepted_packets(pair) || !loopback_may_be_remote(&qp->path))
+        return has_reason;
+    loopback_add_hint(text, &qp->path);
+    return has_reason || loopback_leads_here(&qp->path);
 }
 
 /* Adds what only the peer can tell, or else what is known here. Returns the level that it deserves. */
@@ -144,8 +205,7 @@ static enum log_level add_failure(struct text *text, struct queue_pair *pair, co
 
     if (cause == CAUSE_NO_ANSWER) {
         inquiry_ask(pair, &peer);
-        if (!add_silence(text, pair, &peer))
-            reason_add(text, incident);
+        add_silence(text, pair, &peer, incident->why->actual);
         return is_teardown(pair, &peer) ? LOG_INFO : LOG_WARN;
     }
     if (cause == CAUSE_REMOTE_NAK && reason_rkey_is_local(incident->qp, incident->request)) {
@@ -228,14 +288,13 @@ void explain_silence(struct queue_pair *pair)
     inquiry_ask(pair, &peer);
     if (is_teardown(pair, &peer) || peer.status == PEER_SILENT)
         return;
+    struct text cause = {0};
+    if (add_silence(&cause, pair, &peer, waited))
+        remember_silence_cause(pair, &cause);
+    else if (qp->attr.timeout)
+        return;
     struct text text = about_request(qp, send_queue_at(&qp->sq, qp->sq.oldest));
-    text_add(&text, " is stuck: ");
-    if (!add_silence(&text, pair, &peer)) {
-        if (qp->attr.timeout)
-            return;
-        reason_add(&text, &(struct incident){.qp = qp,
-                                             .why = &(struct diagnosis){.cause = CAUSE_NO_ANSWER, .actual = waited}});
-    }
+    text_add(&text, " is stuck: %s", cause.bytes);
     say(LOG_WARN, CAUSE_NO_ANSWER, &text);
 }
 
@@ -245,17 +304,25 @@ static void report_drop(struct queue_pair *pair, const struct diagnosis *why, co
     const struct qp *qp = &pair->qp;
     bool held_off = why->cause == CAUSE_NO_RECEIVE && is_reliable(qp);
     struct text text = about_arrival(qp, held_off ? "cannot take" : "dropped", packet, &path->source);
+    struct text reason = {0}, cause = {0};
 
-    text_add(&text, ": ");
-    reason_add(&text, &(struct incident){qp, why, NULL, packet, path});
+    reason_add(&reason, &(struct incident){qp, why, NULL, packet, path});
+    text_add(&text, ": %s", reason.bytes);
     tell(pair, why->cause, &text);
+
+    /* These keep the peer's answers out as well as its requests. A QP that has worked has only met a stray. */
+    bool stops_answers = why->cause == CAUSE_ADDRESS || why->cause == CAUSE_SERVICE || why->cause == CAUSE_PKEY;
+    if (stops_answers && is_reliable(qp) && !accepted_packets(pair)) {
+        text_add(&cause, "a packet from %s was dropped earlier, because %s", gid_text(&path->source).text,
+                 reason.bytes);
+        remember_silence_cause(pair, &cause);
+    }
 }
 
 /* Changes whenever the QP accepts a request. */
 static uint64_t progress_of(const struct queue_pair *pair)
 {
-    return is_reliable(&pair->qp) ? pair->qp.responder.expected_psn
-                                  : pair->counters[COUNTER_RECEIVED_PACKETS] - pair->counters[COUNTER_DROPPED_PACKETS];
+    return is_reliable(&pair->qp) ? pair->qp.responder.expected_psn : accepted_packets(pair);
 }
 
 static uint64_t patience_for(enum cause cause)
@@ -284,13 +351,15 @@ static bool persists(struct queue_pair *pair, const struct suspicion *suspicion,
     case CAUSE_NO_RECEIVE:
         return never_had_receives(pair) || (repeats && !receive_queue_count(&qp->rq));
     default:
-        return repeats || pair->counters[COUNTER_RECEIVED_PACKETS] == pair->counters[COUNTER_DROPPED_PACKETS];
+        return repeats || !accepted_packets(pair);
     }
 }
 
 void explain_review(struct queue_pair *pair, uint64_t now)
 {
     struct suspicion *suspicion = pair->trouble.suspicion;
+
+    first_message_review(pair);
     if (!suspicion || !suspicion->why.cause)
         return;
 
@@ -322,19 +391,10 @@ static void suspect(struct queue_pair *pair, const struct diagnosis *why, const 
 
 void explain_link_format(const struct path *path)
 {
-    /* Retries bring the same packet again and again. */
-    static _Atomic uint64_t last_sender;
-
     struct text text = {0};
-    uint64_t sender;
 
-    memcpy(&sender, path->source.raw + sizeof sender, sizeof sender);
-    sender = table_key_add(sender, path->format);
-    if (atomic_exchange(&last_sender, sender) == sender)
-        return;
-    text_add(&text, "cannot take packets from %s: ", gid_text(&path->source).text);
     reason_add_link_format(&text, path->format, settings()->link);
-    say(LOG_WARN, CAUSE_LINK_FORMAT, &text);
+    known_cause_report(&path->source, "cannot take packets from %s: %s", gid_text(&path->source).text, text.bytes);
 }
 
 void explain_drop(struct queue_pair *pair, const struct diagnosis *why, const struct path *path,
@@ -376,6 +436,8 @@ void explain_reset(struct queue_pair *pair)
     explain_review(pair, clock_now());
     free(suspicion);
     free(trouble->failure);
+    free(trouble->silence_cause);
+    first_message_note_reset(pair);
     *trouble = (struct trouble){.disconnected = trouble->disconnected || pair->qp.state >= IBV_QPS_RTR};
 }
 

@@ -118,13 +118,30 @@ void inquiry_listen(uint8_t slot)
     reception_open(&reception, name, answer);
 }
 
+static int connect_to_slot(uint8_t slot)
+{
+    char name[32];
+
+    snprintf(name, sizeof name, SOCKET_NAME_FORMAT, slot);
+    return local_connect(settings()->port, name, NULL);
+}
+
+bool inquiry_slot_is_free(uint8_t slot)
+{
+    int saved_errno = errno;
+    int fd = connect_to_slot(slot);
+    bool is_free = fd < 0 && errno == ECONNREFUSED;
+
+    descriptor_close(fd);
+    errno = saved_errno;
+    return is_free;
+}
+
 static void ask_process(uint32_t number, struct qp_facts *facts)
 {
     uint64_t *silence = &silent_until[qpn_slot(number)];
-    char name[32];
+    int fd = connect_to_slot(qpn_slot(number));
 
-    snprintf(name, sizeof name, SOCKET_NAME_FORMAT, qpn_slot(number));
-    int fd = local_connect(settings()->port, name, NULL);
     if (fd < 0) {
         facts->status = errno == ECONNREFUSED ? PEER_NO_PROCESS : PEER_UNKNOWN;
         return;

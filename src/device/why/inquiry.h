@@ -19,5 +19,8 @@ struct qp_facts {
 /* Starts answering other processes, whose explanations say less if that fails. Needs the control and engine locks. */
 void inquiry_listen(uint8_t slot);
 
+/* Whether no process of this fabric has the slot. Needs no lock, and does not wait. */
+bool inquiry_slot_is_free(uint8_t slot);
+
 /* Needs the engine's lock and the QP's. It waits long only for a process that is stopped, and then seldom. */
 void inquiry_ask(struct queue_pair *pair, struct qp_facts *facts);
