@@ -45,12 +45,13 @@ struct cm_connection {
     struct path path; /* towards the peer */
     uint32_t local_id, remote_id;
     struct cm_message request, reply; /* the REQ and the REP, or their SIDR forms, whoever sent them */
+    bool peer_needs_time;             /* it has sent an MRA */
 
     /* The rest is private. */
     struct cm *cm;
     struct cm_message last_word; /* our REJ or SIDR_REP, to repeat; its type is 0 if there is none */
     uint64_t disconnect_transaction;
-    bool disconnect_when_established, was_disconnected, peer_needs_time;
+    bool disconnect_when_established, was_disconnected;
     struct cm_timer timer;
     uint64_t resend_interval, give_up_at;
     struct table_node by_id, by_request, by_peer_qp;
@@ -119,6 +120,9 @@ void cm_release(struct cm_connection *connection, uint64_t now);
 /* Runs the timers that are due. */
 void cm_expire(struct cm *cm, uint64_t now);
 uint64_t cm_deadline(const struct cm *cm);
+
+/* A connection whose REQ or SIDR_REQ to this address has had no answer at all, or NULL. It searches them all. */
+const struct cm_connection *cm_find_unanswered(const struct cm *cm, const struct gid *address);
 
 /* Repeats every will that has duties. */
 void cm_restate_wills(struct cm *cm);

@@ -197,6 +197,16 @@ void connection_wait_longer(struct cm_connection *connection, uint8_t service_ti
     schedule_resend(connection, now);
 }
 
+const struct cm_connection *cm_find_unanswered(const struct cm *cm, const struct gid *address)
+{
+    LIST_EACH (struct cm_connection, connection, &cm->connections, node) {
+        bool is_asking = connection->state == CM_REQ_SENT || connection->state == CM_SIDR_SENT;
+        if (is_asking && !connection->peer_needs_time && gid_equal(&connection->path.destination, address))
+            return connection;
+    }
+    return NULL;
+}
+
 void connection_remember(struct cm_connection *connection)
 {
     struct cm *cm = connection->cm;

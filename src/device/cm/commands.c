@@ -14,6 +14,7 @@
 #include "device/cm/query.h"
 #include "device/cm/rdma_cm.h"
 #include "device/cm/route.h"
+#include "device/cm/unacknowledged.h"
 #include "os/wait.h"
 
 #include <infiniband/ib.h>
@@ -117,6 +118,7 @@ static int destroy_id(struct call *call)
         call->channel->reader = 0;
     }
     uint32_t reported = call->id->events_reported;
+    unacknowledged_destroying(call->id);
     id_destroy(call->id);
     channel_settle(call->channel, call->fd);
     return respond_number(call, call->in.destroy.response, reported);
@@ -229,6 +231,9 @@ static int init_qp_attr(struct call *call)
 static int get_event(struct call *call)
 {
     struct rdma_ucm_event_resp response;
+    const struct event *next = LIST_FIRST_ITEM(&call->channel->events, struct event, of_channel);
+    if (next)
+        next->id->last_event = next->response.event;
     bool found = event_take(call->channel, &response);
     call->channel->reader = gettid();
     channel_settle(call->channel, call->fd);
@@ -260,7 +265,10 @@ static int join(struct call *call, const void *group, uint64_t context, uint64_t
     union address address = address_at(group);
     uint32_t handle;
     int error = multicast_join(call->id, &address, context, &handle);
-    return error ?: respond_number(call, response, handle);
+    if (error)
+        return error;
+    multicast_find(handle)->context = context;
+    return respond_number(call, response, handle);
 }
 
 static int join_ip(struct call *call)
@@ -282,6 +290,7 @@ static int leave(struct call *call)
     if (!membership || membership->id->channel != call->channel)
         return ENOENT;
     uint32_t reported = membership->events_reported;
+    unacknowledged_leaving(membership);
     multicast_leave(membership);
     channel_settle(call->channel, call->fd);
     return respond_number(call, call->in.destroy.response, reported);
@@ -296,6 +305,7 @@ static int migrate_id(struct call *call)
 
     if (channel_behind((int)command->fd, &old) || !id || id->channel != old || id->is_unread)
         return ENOENT;
+    unacknowledged_migrating(id);
     id_migrate(id, call->channel);
     channel_settle(old, (int)command->fd);
     return respond_number(call, command->response, id->events_reported);

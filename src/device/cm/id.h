@@ -75,13 +75,14 @@ struct cm_id {
 
     struct cm_channel *channel;
     struct list events, memberships;
-    uint32_t events_reported;
+    uint32_t events_reported, last_event;
     struct list_node of_channel;
     struct table_node by_handle;
 };
 
 struct membership {
     uint32_t handle, events_reported;
+    uint64_t context; /* librdmacm's pointer */
     struct cm_id *id;
     struct list_node of_id;
     struct table_node by_handle;

@@ -5,9 +5,12 @@
 #include "device/cm/address.h"
 #include "device/cm/channel.h"
 #include "device/cm/incoming.h"
+#include "device/cm/unacknowledged.h"
+#include "device/cm/unanswered.h"
 #include "device/engine.h"
 #include "device/why/explain.h"
 #include "link/counters.h"
+#include "link/nat.h"
 #include "link/recorder.h"
 #include "os/alarm.h"
 #include "os/broker_message.h"
@@ -36,6 +39,8 @@ static void send_message(struct cm *cm, const struct path *path, const struct cm
     log_message("to", &path->destination, message);
     mad_build(mad, message);
     device_send_mad(path, mad);
+    if (message->type == CM_REQ || message->type == CM_SIDR_REQ)
+        unanswered_sent(path, clock_now());
 }
 
 static void set_will(struct cm *cm, const struct cm_will *will)
@@ -47,8 +52,11 @@ static const struct cm_operations operations = {.send = send_message, .report = 
 
 void manager_schedule(void)
 {
+    if (!running)
+        return;
     /* Waking early is harmless, and cheaper than moving the timer for every answer. */
-    uint64_t deadline = running ? cm_deadline(&machine) : NEVER;
+    uint64_t deadline = MIN(unanswered_deadline(), unacknowledged_deadline());
+    deadline = MIN(deadline, cm_deadline(&machine));
     if (deadline == NEVER || deadline >= armed_for)
         return;
     armed_for = deadline;
@@ -57,8 +65,12 @@ void manager_schedule(void)
 
 static void run_timers(void)
 {
+    uint64_t now = clock_now();
+
     armed_for = NEVER;
-    cm_expire(&machine, clock_now());
+    cm_expire(&machine, now);
+    unanswered_review(&machine, now);
+    unacknowledged_review(now);
     manager_schedule();
 }
 
@@ -71,7 +83,23 @@ static void catch_up(void)
     engine_unlock();
 }
 
-/* The broker has checked the ICRC. */
+/* The broker passes on a request with a bad ICRC, because it cannot tell the user of NAT itself. */
+static bool check_icrc(const struct device *device, const struct datagram *datagram, const struct path *path,
+                       const struct frame_layout *layout)
+{
+    struct udp_fields udp = datagram->udp;
+
+    if (icrc_check(path, &udp, datagram->frame, layout))
+        return true;
+    counter_add(device->index, COUNTER_BAD_ICRC, 1);
+    if (path->format == LINK_ROCE) {
+        engine_lock();
+        nat_examine(datagram, layout, QPN_GSI);
+        engine_release();
+    }
+    return false;
+}
+
 static void receive(const struct datagram *datagram, uint32_t listener)
 {
     struct path path = datagram->path;
@@ -85,8 +113,11 @@ static void receive(const struct datagram *datagram, uint32_t listener)
     const struct device *device = device_with_gid(&path.destination, NULL);
     if (!device || device->down)
         return;
-    counter_add(device->index, COUNTER_RECEIVED_PACKETS, 1);
     recorder_received(datagram);
+    if (!check_icrc(device, datagram, &path, &layout))
+        return;
+    counter_add(device->index, COUNTER_RECEIVED_PACKETS, 1);
+    unanswered_heard(&path.source);
     log_message("from", &path.source, &message);
     if (path.format != settings()->link)
         explain_link_format(&path);
@@ -136,4 +167,6 @@ void manager_release(struct cm_connection *connection)
 void manager_forget(void)
 {
     running = false;
+    unanswered_forget();
+    unacknowledged_forget();
 }
