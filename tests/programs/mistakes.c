@@ -49,7 +49,7 @@ static void run(const struct mistake *mistake)
 
 int main(int argc, char **argv)
 {
-    const struct mistake *lists[] = {transfer_mistakes, local_mistakes};
+    const struct mistake *lists[] = {transfer_mistakes, local_mistakes, window_mistakes, cm_event_mistakes};
 
     for (size_t i = 0; i < LENGTH_OF(lists); i++) {
         for (const struct mistake *mistake = lists[i]; mistake->name; mistake++) {

@@ -29,6 +29,12 @@ FAILURES = {
     "write-past-end": refused(WRITE, 64, "REM_ACCESS", f"the write at {HEX} ends 16 bytes past its region"),
     "offset-as-address": refused(READ, 64, "REM_ACCESS", "the read at 0x80 lies outside .* looks like an offset"),
     "deregistered-key": refused(READ, 64, "REM_ACCESS", f"rkey {HEX} was deregistered"),
+    "rebound-window": refused(WRITE, 64, "REM_ACCESS", f"rkey {HEX} is a stale key of a memory window.* rkey {HEX}"),
+    "key-not-incremented": refused(WRITE, 64, "REM_ACCESS", f"rkey {HEX} is a stale key of a memory window"),
+    "key-incremented-twice": refused(WRITE, 64, "REM_ACCESS", f"rkey {HEX} is the next key of a memory window"),
+    "unbound-window": refused(WRITE, 64, "REM_ACCESS", ".* memory window that was never bound"),
+    "invalidated-window": refused(WRITE, 64, "REM_ACCESS", ".* stale key of a memory window that was invalidated"),
+    "deallocated-window": refused(WRITE, 64, "REM_ACCESS", ".* stale key of a memory window that was deallocated"),
     "lkey-as-rkey": [f"refused .* rkey {HEX} is not the key of any region.* has rkey {HEX}",
                      sent(WRITE, 64, "REM_ACCESS") + ".* this process's own regions"],
     "rkey-as-lkey": [sent(WRITE, 64, "LOC_PROT") + ".* It is the request's rkey"],
@@ -56,6 +62,8 @@ TIMEOUTS = {
     "wrong-psn": [UNANSWERED_WRITE + "the peer expects PSN 1000, but was sent 2000",
                   f"dropped .* its PSN is 2000, but {QP} expects 1000"],
     "peer-exited": [UNANSWERED_WRITE + ".* its process has exited"],
+    "peer-exits-in-init": [f"dropped a SEND .* {QP} is still in INIT", "is stuck: the peer's QP is still in INIT",
+                           UNANSWERED_SEND + "the peer's QP is still in INIT"],
     "keep-alive": [],
 }
 HANGS = {
@@ -63,6 +71,9 @@ HANGS = {
     "wrong-qkey": [f"dropped a SEND of 64 bytes from {QP} .* its Q_Key is 0x1234, but {QP} has 0x11223344"],
     "no-room-for-grh": ["dropped a SEND of 64 bytes .* holds 64 bytes, but the message needs 104.* GRH"],
     "unacknowledged-event": ["is stuck, with 1 of its events not acknowledged"],
+    "destroy-unacknowledged-id": [r"rdma_destroy_id is stuck: .*\(2 taken, the last RDMA_CM_EVENT_ROUTE_RESOLVED"],
+    "migrate-unacknowledged-id": [r"rdma_migrate_id is stuck: .*\(1 taken, .* rdma_ack_cm_event"],
+    "leave-unacknowledged-group": ["rdma_leave_multicast is stuck: .*MULTICAST_JOIN"],
 }
 REFUSALS = {
     "oversized-qp": [r"ibv_create_qp: cap\.max_send_wr is 100000, but the device's max_qp_wr is \d+"],
@@ -145,6 +156,12 @@ def test_a_missing_feature_is_explained_if_the_program_fails(host):
 @pytest.mark.parametrize("name", ["late-target", "flushed", "reuse-after-reply"])
 def test_races_and_flushes_are_quiet(linked_host, name):
     assert_says(linked_host.run(f"mistakes {name}", options="--check=strict"), [])
+
+
+def test_long_waits_around_the_connection_manager_are_quiet(host):
+    names = ["wait-after-destroy", "slow-listener", "slow-datagram-listener"]
+    for process in [host.start(f"mistakes {name}") for name in names]:
+        assert_says(process.finish(), [])
 
 
 @pytest.mark.parametrize("name", ["write-past-end", "no-receive", "oversized-inline", "no-grh", "leak"])

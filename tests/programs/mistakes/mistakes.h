@@ -27,7 +27,7 @@ struct mistake {
 };
 
 /* Each list ends with a NULL name. */
-extern const struct mistake transfer_mistakes[], local_mistakes[];
+extern const struct mistake transfer_mistakes[], local_mistakes[], window_mistakes[], cm_event_mistakes[];
 
 /* Takes the QP to RTS, and waits for the other end. */
 void end_connect(struct end *end);

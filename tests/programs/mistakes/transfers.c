@@ -200,16 +200,35 @@ static void wrong_mtu(struct end *end)
 }
 
 /* One WRITE succeeds, and then the target exits. */
-static void outlive_target(struct end *end)
+static void end_target(struct end *end)
 {
-    connect_and_attempt(end, IBV_WR_RDMA_WRITE, 64, IBV_WC_SUCCESS);
-    peer_barrier(end->peer);
     if (end->is_target) {
         end_close(end);
         exit(0);
     }
     CHECK(wait(NULL) > 0);
     end->peer = -1;
+}
+
+static void outlive_target(struct end *end)
+{
+    connect_and_attempt(end, IBV_WR_RDMA_WRITE, 64, IBV_WC_SUCCESS);
+    peer_barrier(end->peer);
+    end_target(end);
+}
+
+/* The SEND is found to be stuck after 2 s, the target exits after 3 s, and the retries last for 4.3 s. */
+static void peer_exits_in_init(struct end *end)
+{
+    end->attributes.timeout = 17;
+    qp_raise(end->qp, end->attributes, end->is_target ? IBV_QPS_INIT : IBV_QPS_RTS);
+    peer_barrier(end->peer);
+    if (end->is_target)
+        sleep(3);
+    else
+        post(end, IBV_WR_SEND, region_sge(end->mr, 0, 64));
+    end_target(end);
+    EXPECT_COMPLETION(end->cq, WR_ID, IBV_WC_RETRY_EXC_ERR);
 }
 
 static void peer_exited(struct end *end)
@@ -346,6 +365,7 @@ const struct mistake transfer_mistakes[] = {
     {"wrong-psn", wrong_psn, IBV_QPT_RC, false},
     {"wrong-mtu", wrong_mtu, IBV_QPT_RC, false},
     {"peer-exited", peer_exited, IBV_QPT_RC, false},
+    {"peer-exits-in-init", peer_exits_in_init, IBV_QPT_RC, false},
     {"wrong-qkey", wrong_qkey, IBV_QPT_UD, false},
     {"no-room-for-grh", no_room_for_grh, IBV_QPT_UD, false},
     {"large-datagram", large_datagram, IBV_QPT_UD, false},
