@@ -7,6 +7,7 @@
 
 #include "device/device.h"
 #include "device/why/refuse.h"
+#include "preload/device_name.h"
 #include "preload/hook.h"
 #include "preload/loader.h"
 #include "preload/quirks.h"
@@ -92,6 +93,8 @@ FORWARD(int, ibv_destroy_ah, device_destroy_ah, (struct ibv_ah *ah), (ah))
 EXPORT(struct ibv_device **, ibv_get_device_list, int *count)
 {
     unsigned found = device_count();
+    if (found)
+        device_name_note_list(__builtin_return_address(0));
     struct ibv_device **list = calloc(found + 1, sizeof *list);
     for (unsigned i = 0; list && i < found; i++)
         list[i] = &device_at(i)->ibv;
@@ -123,6 +126,7 @@ EXPORT(int, ibv_get_device_index, struct ibv_device *device)
 
 EXPORT(struct ibv_context *, ibv_open_device, struct ibv_device *device)
 {
+    device_name_note_open();
     struct ibv_context *context = device_open(device);
     if (!context)
         return NULL;
