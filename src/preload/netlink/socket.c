@@ -3,6 +3,8 @@
  * behind which the kernel has nobody. A request then fails with ECONNREFUSED, and only after that failure do the hooks
  * look at the socket. The answer is sent to the socket's own port, so every way of receiving and polling works.
  */
+#include "preload/netlink/socket.h"
+
 #include <errno.h>
 #include <pthread.h>
 #include <stdlib.h>
@@ -112,11 +114,15 @@ HOOK(ssize_t, sendto, int fd, const void *data, size_t size, int flags, const vo
     return answer_if_request(fd, &message);
 }
 
-HOOK(ssize_t, send, int fd, const void *data, size_t size, int flags)
+ssize_t netlink_after_send(ssize_t result, int fd, const void *data, size_t size)
 {
-    ssize_t result = NEXT(send)(fd, data, size, flags);
     if (!was_refused(result))
         return result;
     struct iovec part = {(void *)data, size};
     return answer_if_request(fd, &(struct msghdr){.msg_iov = &part, .msg_iovlen = 1});
+}
+
+HOOK(ssize_t, send, int fd, const void *data, size_t size, int flags)
+{
+    return netlink_after_send(NEXT(send)(fd, data, size, flags), fd, data, size);
 }
