@@ -13,7 +13,8 @@ MAKEFLAGS += --no-print-directory
 
 build = cmake -S . -B $(BUILD) --log-level=WARNING $(1) $(CMAKE_FLAGS) && cmake --build $(BUILD) -j $(JOBS)
 
-.PHONY: all demo install deb test-programs test lint bench coverage mutants fuzz soak soak-tsan stress test-aarch64 clean
+.PHONY: all demo install deb test-programs test lint bench coverage mutants fuzz soak soak-tsan stress test-aarch64 \
+	test-debian-13 clean
 .NOTPARALLEL:
 
 all:
@@ -75,6 +76,11 @@ soak-tsan:
 test-aarch64:
 	@scripts/install-packages build test aarch64
 	@scripts/test-aarch64 $(BUILD)-aarch64
+
+test-debian-13: test-programs
+	@scripts/install-packages debian-13
+	@scripts/fetch-debian-13
+	@scripts/system-tests $(BUILD) tests/system/test_rdma_core.py -k debian_13 $(PYTEST_FLAGS)
 
 clean:
 	rm -rf $(BUILD) $(addprefix $(BUILD)-,coverage sanitize fuzz tsan aarch64)
