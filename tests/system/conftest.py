@@ -3,13 +3,15 @@ import os
 import platform
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
 
 from harness import Network, Pair
 from harness.network import public_folder
-from harness.rxe import MTU, Guest
+from harness.rxe import MTU, Guest, StockGuest
+from harness.temporary import private_temporary_folders
 
 LINK_OPTIONS = {"shm": [], "wire": ["--wire"]}
 
@@ -19,12 +21,36 @@ def pytest_addoption(parser):
 
 
 @pytest.hookimpl(tryfirst=True)
+def pytest_configure(config):
+    """pytest's own folder has a fixed name in /tmp, which something else may have taken."""
+    if not config.option.basetemp:
+        folder = tempfile.TemporaryDirectory(prefix="uroce-pytest-")
+        config.add_cleanup(folder.cleanup)
+        config.option.basetemp = f"{folder.name}/tests"
+
+
+def virtual_machine_of(item):
+    if "stock_machine" in item.fixturenames:
+        return "linux-" + item.callspec.params["stock_machine"]
+    return "rxe" if "rxe_machine" in item.fixturenames else None
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The tests that need the virtual machine go first and to one worker, so that it boots once."""
+    """The tests that need a virtual machine go first and to one worker, so that it boots once."""
     for item in items:
-        if "rxe_machine" in item.fixturenames:
-            item.add_marker(pytest.mark.xdist_group("rxe"))
-    items.sort(key=lambda item: "rxe_machine" not in item.fixturenames)
+        if machine := virtual_machine_of(item):
+            item.add_marker(pytest.mark.xdist_group(machine))
+    items.sort(key=lambda item: not virtual_machine_of(item))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def temporary_folders(build, tmp_path_factory):
+    """Stock programs use fixed names there, as perftest does /tmp/xrc_domain, so tests do not see the machine's."""
+    needed = [Path(__file__), Path.cwd(), Path.home() / ".cache", build, build / "newer-rdma-core",
+              tmp_path_factory.getbasetemp()]
+    with private_temporary_folders(needed):
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -33,7 +59,7 @@ def build(request):
 
 
 @pytest.fixture(scope="session")
-def stage(build):
+def stage(build, temporary_folders):
     """A copy of the build that `nobody` can read: bin/, lib/ and the test programs in programs/."""
     folder = public_folder(0o755)
     for name, source in (("bin", "bin"), ("lib", "lib"), ("programs", "tests/programs/bin")):
@@ -95,9 +121,23 @@ def remote(request, network):
 
 
 @pytest.fixture(scope="session")
-def rxe_machine(namespaces, stage):
+def virtual_machines(namespaces):
     if platform.machine() != "x86_64" or not os.access("/dev/net/tun", os.R_OK | os.W_OK):
-        pytest.skip("the Soft-RoCE guest needs an x86-64 machine and access to /dev/net/tun")
+        pytest.skip("a guest needs an x86-64 machine and access to /dev/net/tun")
+
+
+@pytest.fixture(scope="module", params=["6.1", "6.12"])
+def stock_machine(request, virtual_machines, stage):
+    """A guest with each of Debian 12's kernels."""
+    network = Network(stage)
+    try:
+        yield StockGuest(network, request.param)
+    finally:
+        network.close()
+
+
+@pytest.fixture(scope="session")
+def rxe_machine(virtual_machines, stage):
     network = Network(stage)
     try:
         yield Guest(network)

@@ -1,4 +1,4 @@
-"""Linux's Soft-RoCE in a virtual machine, as a peer that we did not write."""
+"""Linux's Soft-RoCE in a virtual machine, as a peer that we did not write. The same machine also runs uroce."""
 import os
 import shlex
 import signal
@@ -6,7 +6,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from .host import loss_rule
+from .host import NOBODY, loss_rule
 from .process import TIMEOUT, Process, words
 
 MTU = 9000
@@ -47,7 +47,7 @@ class Guest:
 
     ipv4, ipv6 = "10.77.0.2", "fd77::2"
 
-    def __init__(self, network):
+    def __init__(self, network, series="6.12", boot="boot"):
         self._home = network.folder / "rxe"
         self.folder = self._home / "share"
         self.processes = []
@@ -56,8 +56,8 @@ class Guest:
         self.switch.admin("ip tuntap add tap0 mode tap")
         self.switch.admin(f"ip link set tap0 mtu {MTU} txqueuelen 10000 master br0 up")
         env = self.switch.env | {"HOME": str(Path.home())}
-        subprocess.run([SCRIPT, "fetch"], env=os.environ | env, check=True)
-        qemu = self.switch.start([SCRIPT, "boot", self._home, "tap0"], device=False, user=0, env=env)
+        subprocess.run([SCRIPT, "fetch", series], env=os.environ | env, check=True)
+        qemu = self.switch.start([SCRIPT, boot, self._home, "tap0", series], device=False, user=0, env=env)
         console = self._home / "console"
         qemu.wait_until(lambda: console.exists() and b"rxe-vm: ready" in console.read_bytes(), "boot", BOOT_TIMEOUT)
 
@@ -93,11 +93,31 @@ class Guest:
     def dropped(self):
         return self.switch.dropped()
 
-    def reset(self):
-        """Undoes what a test did, and unplugs its host."""
+    def end_processes(self):
         for process in self.processes:
             print(process)
             process.close()
         self.processes.clear()
+
+    def reset(self):
+        """Undoes what a test did, and unplugs its host."""
+        self.end_processes()
         self.switch.admin("nft flush ruleset")
         self.switch.admin("ip link delete port1")
+
+
+class StockGuest(Guest):
+    """Debian's kernel with its default settings, and no RDMA module loaded. Programs run as nobody, as on a Host."""
+
+    def __init__(self, network, series):
+        super().__init__(network, series, "boot-stock")
+        self.series = series
+
+    def start(self, command, *, options=(), device=True, env=None, user=NOBODY):
+        become = ["setpriv", f"--reuid={user}", f"--regid={user}", "--clear-groups"]
+        launch = ["uroce", "run", *words(options), "--"] if device else []
+        return super().start(become + launch + words(command), env=env)
+
+    def admin(self, script):
+        """Runs a shell script as root, and returns its output. /dev/modprobe loads modules."""
+        return self.run(["sh", "-ec", script], device=False, user=0).stdout
