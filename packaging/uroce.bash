@@ -9,6 +9,7 @@ _uroce_offer() {
 _uroce_value() {
     case $1 in
     --netdev) _uroce_offer -W "$(sed -n 's/^ *\([A-Za-z0-9_.-]*\):.*/\1/p' /proc/net/dev)" ;;
+    --group) _uroce_offer -A group ;;
     --link) _uroce_offer -W 'roce ib opa' ;;
     --extensions) _uroce_offer -W 'on off' ;;
     --log) _uroce_offer -W 'off error warn info debug trace' ;;
@@ -24,7 +25,7 @@ _uroce_program_position() {
         case ${COMP_WORDS[i]} in
         --) ((++i)) && break ;;
         = | :) ((++i)) ;;
-        --netdev | --link | --extensions | --log | --port | --fault | --pcap) [[ ${COMP_WORDS[i + 1]} == = ]] || ((++i)) ;;
+        --netdev | --link | --extensions | --log | --port | --group | --fault | --pcap) [[ ${COMP_WORDS[i + 1]} == = ]] || ((++i)) ;;
         -*) ;;
         *) break ;;
         esac

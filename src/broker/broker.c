@@ -9,6 +9,7 @@
 #include "broker/client.h"
 #include "broker/estate.h"
 #include "broker/group.h"
+#include "broker/reservation.h"
 #include "broker/slots.h"
 #include "os/descriptor.h"
 #include "os/local.h"
@@ -46,9 +47,9 @@ static int shed_inheritance(void)
 
 static int get_listener(void)
 {
-    int listening = 0;
-    getsockopt(STDIN_FILENO, SOL_SOCKET, SO_ACCEPTCONN, &listening, &(socklen_t){sizeof listening});
-    return listening ? shed_inheritance() : local_listen(settings()->port, BROKER_NAME);
+    if (local_has_name(STDIN_FILENO, settings()->port, BROKER_NAME))
+        return shed_inheritance();
+    return local_listen(settings()->port, BROKER_NAME);
 }
 
 static void raise_descriptor_limit(void)
@@ -77,7 +78,7 @@ static void serve(void)
 
         bool stranger_waits = clients_take_stranger();
         bool idle = !clients_any() && !slots_any_absent();
-        leave_at = idle ? MIN(leave_at, now + LINGER) : NEVER;
+        leave_at = idle && !reservations_any() ? MIN(leave_at, now + LINGER) : NEVER;
         if (idle && (stranger_waits || now >= leave_at))
             return;
         wait_for(watch_descriptor(), POLLIN, MIN(deadline, leave_at));

@@ -37,6 +37,7 @@ static void remove_client(struct client *client)
         bindings_drop_all(client);
         estate_execute(client);
     }
+    stranger_came |= client->is_stranger;
     client_count--;
     free(client);
 }
@@ -45,7 +46,7 @@ static void turn_away(struct client *client)
 {
     struct broker_message refusal = {.version = BROKER_VERSION, .error = EPROTO};
     local_send(client->connection.fd, &refusal, sizeof refusal, -1);
-    stranger_came = true;
+    client->is_stranger = true;
 }
 
 static void connection_ready(struct watch *watch)
@@ -143,9 +144,13 @@ bool client_charge(struct client *client)
 
 static void listener_ready(struct watch *watch)
 {
-    int connection = local_accept(watch->fd, NULL);
+    struct ucred peer;
+    int connection = local_accept(watch->fd, &peer);
     if (connection >= 0) {
-        client_add(connection);
+        /* A member of our group that was not given --group hangs up without a word. */
+        struct client *client = client_add(connection);
+        if (client)
+            client->is_stranger = peer.uid != geteuid();
     } else if (errno == EACCES) {
         stranger_came = true;
     } else if (errno != EAGAIN) {

@@ -16,6 +16,7 @@ struct client {
     } closed;
     unsigned record_count; /* of both */
     bool uses_cm;          /* it has had one */
+    bool is_stranger;      /* it does not share our group or version, as far as we know */
 };
 
 /* Returns 0 or an errno. */
@@ -41,7 +42,7 @@ bool client_charge(struct client *client);
 
 bool clients_any(void);
 
-/* Whether another user or version has been turned away since the last call. */
+/* Whether another user, group or version has been turned away since the last call. */
 bool clients_take_stranger(void);
 
 /* Returns the next deadline. */

@@ -1,7 +1,6 @@
 #include "broker/group.h"
 
 #include <errno.h>
-#include <linux/filter.h>
 #include <net/if.h>
 #include <netinet/in.h>
 #include <netinet/udp.h>
@@ -10,11 +9,13 @@
 
 #include "broker/park.h"
 #include "broker/router.h"
+#include "broker/steering.h"
 #include "os/clock.h"
 #include "os/descriptor.h"
 #include "os/netdev.h"
 #include "os/settings.h"
 #include "os/sys.h"
+#include "os/trust.h"
 
 enum { READ_BUDGET = 64, OWN_BUFFER = 2 << 20, ASSUMED_HOP_LIMIT = 64 };
 
@@ -50,20 +51,25 @@ static int append_member(int park, const struct scoped_address *address)
     return error;
 }
 
-/* The kernel picks a member at random for a number past the end, so those go to the broker. */
 static int steer(const struct group *group)
 {
-    struct sock_filter code[] = {
-        BPF_STMT(BPF_LD | BPF_B | BPF_ABS, FRAME_SLOT_OFFSET),
-        BPF_JUMP(BPF_JMP | BPF_JGE | BPF_K, park_count(group->park), 1, 0),
-        BPF_STMT(BPF_RET | BPF_A, 0),
-        BPF_STMT(BPF_RET | BPF_K, 0),
-    };
-    struct sock_fprog program = {.len = ARRAY_SIZE(code), .filter = code};
-    return setsockopt(group->own_socket.fd, SOL_SOCKET, SO_ATTACH_REUSEPORT_CBPF, &program, sizeof program) ? errno : 0;
+    return group->steered ? steering_attach(group->own_socket.fd, park_count(group->park)) : 0;
 }
 
-/* Returns a park with member 0 in it, or -1 with errno. */
+static int grow(int park, const struct scoped_address *address, uint8_t slot)
+{
+    int error = 0;
+    for (unsigned count = park_count(park); count <= slot && !error; count++)
+        error = append_member(park, address);
+    return error;
+}
+
+static int copy_member(const struct group *group, uint8_t slot)
+{
+    return group->steered ? park_copy(group->park, slot) : descriptor_adopt(dup(group->park));
+}
+
+/* Returns a park with member 0 in it, or without steering that socket itself; or -1 with errno. */
 static int create_park(const struct scoped_address *address)
 {
     if (gid_is_wildcard(&address->gid) || gid_is_multicast(&address->gid)) {
@@ -74,10 +80,17 @@ static int create_park(const struct scoped_address *address)
     int probe = open_socket(address, false);
     if (probe < 0)
         return -1;
+    int error = steering_check();
+    if (error == EOPNOTSUPP)
+        return probe;
     descriptor_close(probe);
 
-    int park = park_create();
-    int error = park < 0 ? errno : append_member(park, address);
+    int park = error ? -1 : park_create();
+    if (!error)
+        error = park < 0 ? errno : append_member(park, address);
+    /* Only the user who made a group can add to it, and the next broker may be another user's. */
+    if (!error && trust_group() != NO_GROUP)
+        grow(park, address, LAST_SLOT);
     if (!error)
         return park;
     descriptor_close(park);
@@ -121,7 +134,8 @@ static struct group *open_group(const struct scoped_address *address, int park)
     }
     group->address = *address;
     group->park = park;
-    group->own_socket = (struct watch){park_copy(park, 0), own_socket_ready};
+    group->steered = is_park(park);
+    group->own_socket = (struct watch){copy_member(group, 0), own_socket_ready};
     int error = group->own_socket.fd < 0 ? errno : steer(group);
     if (!error)
         error = watch_add(&group->own_socket);
@@ -174,13 +188,11 @@ struct group *group_join(const struct scoped_address *address, uint8_t slot, int
 
 int group_socket(struct group *group, uint8_t slot)
 {
-    int error = 0;
-    for (unsigned count = park_count(group->park); count <= slot && !error; count++)
-        error = append_member(group->park, &group->address);
+    int error = group->steered ? grow(group->park, &group->address, slot) : 0;
     if (!error)
         error = steer(group);
     errno = error;
-    return error ? -1 : park_copy(group->park, slot);
+    return error ? -1 : copy_member(group, slot);
 }
 
 void group_send(const struct group *group, const struct gid *destination, uint8_t *frame, size_t size)

@@ -1,6 +1,9 @@
 /*
  * The UDP sockets of one local address: an SO_REUSEPORT group in which member N belongs to slot N, and member 0 to
  * the broker. Closing a member would renumber the others, so all are parked and the group only grows.
+ *
+ * Where the kernel cannot steer, the broker's socket is the only one, and stands in for the park. Clients only send on
+ * it, and the broker passes on what it receives.
  */
 #pragma once
 
@@ -10,6 +13,7 @@
 struct group {
     struct scoped_address address;
     int park;
+    bool steered;
     struct watch own_socket;
     bool used_by[256];
     unsigned user_count;

@@ -34,6 +34,13 @@ int park_create(void)
     return -1;
 }
 
+bool is_park(int fd)
+{
+    int type = 0;
+    getsockopt(fd, SOL_SOCKET, SO_TYPE, &type, &(socklen_t){sizeof type});
+    return type != SOCK_DGRAM;
+}
+
 int park_append(int park, int fd)
 {
     int writer = peek(park, 0);

@@ -5,7 +5,12 @@
  */
 #pragma once
 
+#include <stdbool.h>
+
 int park_create(void);
+
+/* False for a UDP socket. */
+bool is_park(int fd);
 
 /* Returns 0 or an errno. The caller keeps `fd`. */
 int park_append(int park, int fd);

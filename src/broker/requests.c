@@ -6,13 +6,21 @@
 #include "broker/bindings.h"
 #include "broker/estate.h"
 #include "broker/group.h"
+#include "broker/reservation.h"
 #include "broker/slots.h"
 #include "os/clock.h"
 #include "os/descriptor.h"
 #include "os/local.h"
+#include "os/trust.h"
 
 static int greet(struct client *client, struct broker_message *message, int *given)
 {
+    /* Every client can read the others' packets, so all must have agreed to the same group. */
+    client->is_stranger = message->group != trust_group() + 1;
+    if (client->is_stranger)
+        return BROKER_OTHER_GROUP;
+    if (message->request == BROKER_SYNC)
+        return 0;
     if (message->request == BROKER_REJOIN)
         return slot_reclaim(client, message->slot);
     if (message->request != BROKER_JOIN)
@@ -95,6 +103,10 @@ void request_serve(struct client *client, struct broker_message *message, int pa
     if (message->request == BROKER_KEEP_CAPTURE) {
         descriptor_close(client->capture);
         client->capture = passed;
+        return;
+    }
+    if (message->request == BROKER_RESERVE) {
+        reservation_add(passed);
         return;
     }
     descriptor_close(passed);

@@ -10,4 +10,5 @@ static int run_broker(int argc, char **argv)
 }
 
 /* The library starts it when it is needed. */
-const struct command broker_command = {.name = "broker", .arguments = "", .settings = "port log", .main = run_broker};
+const struct command broker_command = {
+    .name = "broker", .arguments = "", .settings = "port group log", .main = run_broker};

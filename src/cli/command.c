@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "os/settings.h"
+#include "os/trust.h"
 #include "wire/util.h"
 
 enum { FIRST_SHARED_OPTION = 0x100, MAX_OPTIONS = 48 };
@@ -17,6 +18,7 @@ static const struct shared_option {
     {"netdev", required_argument, " IF", "use this interface instead of lo; repeat for uroce1, uroce2, ..."},
     {"wire", optional_argument, "", "always send UDP, even to a peer on this host"},
     {"port", required_argument, " N", "UDP port (4791); another number is a separate fabric"},
+    {"group", required_argument, " GROUP", "share the fabric with the members of this Unix group, and trust them"},
     {"link", required_argument, " roce|ib|opa", "the link layer that programs see (roce)"},
     {"extensions", required_argument, " on|off", "negotiate protocol extensions with uroce peers (on)"},
     {"fault", required_argument, " SPEC", "inject faults"},
@@ -54,6 +56,14 @@ bool complain(const char *format, ...)
     return false;
 }
 
+void require(bool condition, const char *action)
+{
+    if (condition)
+        return;
+    complain("cannot %s: %m", action);
+    exit(EXIT_FAILURE);
+}
+
 void command_usage_error(const struct command *command, const char *format, ...)
 {
     va_list arguments;
@@ -65,9 +75,9 @@ void command_usage_error(const struct command *command, const char *format, ...)
     exit(EXIT_USAGE);
 }
 
-static bool takes(const struct command *command, const struct shared_option *option)
+static bool takes(const struct command *command, const char *option)
 {
-    return command->settings && strstr(command->settings, option->name);
+    return command->settings && strstr(command->settings, option);
 }
 
 static _Noreturn void print_help(const struct command *command)
@@ -75,7 +85,7 @@ static _Noreturn void print_help(const struct command *command)
     printf("Usage: uroce %s %s\n%s.\n\n", command->name, command->arguments, command->summary ?: "For uroce's own use");
     for (const struct shared_option *option = shared_options; option < shared_options + ARRAY_SIZE(shared_options);
          option++)
-        if (takes(command, option))
+        if (takes(command, option->name))
             printf("  --%s%-*s %s\n", option->name, 19 - (int)strlen(option->name), option->argument, option->help);
     fputs(command->help ?: "", stdout);
     exit(EXIT_SUCCESS);
@@ -86,7 +96,7 @@ static void list_options(const struct command *command, struct option *out)
     for (const struct option *own = command->options; own && own->name; own++)
         *out++ = *own;
     for (int i = 0; i < (int)ARRAY_SIZE(shared_options); i++)
-        if (takes(command, &shared_options[i]))
+        if (takes(command, shared_options[i].name))
             *out++ =
                 (struct option){shared_options[i].name, shared_options[i].has_argument, NULL, FIRST_SHARED_OPTION + i};
     *out++ = (struct option){"help", no_argument, NULL, 'h'};
@@ -95,7 +105,7 @@ static void list_options(const struct command *command, struct option *out)
 
 static void set_shared_option(const char *name, const char *argument)
 {
-    static bool netdev_given;
+    static bool netdev_given, fault_given;
     const struct setting *setting = setting_of_option(name);
 
     /* The first --netdev replaces an inherited list, and later ones add to it. */
@@ -103,6 +113,12 @@ static void set_shared_option(const char *name, const char *argument)
     char *value = netdev && netdev_given ? format_text("%s,%s", getenv(setting->variable), argument)
                                          : format_text("%s", argument ?: "on");
     netdev_given |= netdev;
+
+    bool fault = strcmp(name, "fault") == 0;
+    if (fault && fault_given)
+        complain("warning: --fault '%s' replaces --fault '%s'; to have both, join them with a comma", value,
+                 getenv(setting->variable));
+    fault_given |= fault;
 
     static struct settings tried;
     char option[32];
@@ -113,6 +129,18 @@ static void set_shared_option(const char *name, const char *argument)
     }
     setenv(setting->variable, value, true);
     free(value);
+}
+
+static void check_settings(const struct command *command)
+{
+    const char *problem = settings()->error[0] ? settings()->error : NULL;
+
+    if (!problem && takes(command, "group"))
+        problem = trust_problem();
+    if (!problem)
+        return;
+    complain("%s", problem);
+    exit(EXIT_USAGE);
 }
 
 int command_next_option(const struct command *command, int argc, char **argv)
@@ -129,10 +157,8 @@ int command_next_option(const struct command *command, int argc, char **argv)
             command_usage_error(command, "unknown option '-%c'", optopt);
         if (found == '?')
             command_usage_error(command, "unknown option '%s'", argv[optind - 1]);
-        if (found == -1 && settings()->error[0]) {
-            complain("%s", settings()->error);
-            exit(EXIT_USAGE);
-        }
+        if (found == -1)
+            check_settings(command);
         if (found < FIRST_SHARED_OPTION)
             return found;
         set_shared_option(shared_options[found - FIRST_SHARED_OPTION].name, optarg);

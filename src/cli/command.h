@@ -17,7 +17,7 @@ struct command {
     int (*main)(int argc, char **argv); /* argv[0] is the command's name */
 };
 
-#define ALL_SETTINGS "netdev wire port link extensions fault pcap check log"
+#define ALL_SETTINGS "netdev wire port group link extensions fault pcap check log"
 
 /*
  * As getopt_long, for the command's own options: returns the next one's value, or -1 with `optind` at the first other
@@ -35,6 +35,9 @@ _Noreturn void command_usage_error(const struct command *command, const char *fo
 
 /* Prints "uroce: MESSAGE\n" on standard error, whatever the log level. Returns false. */
 bool complain(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+/* Unless `condition` holds, prints "cannot ACTION" with errno's text, and exits. */
+void require(bool condition, const char *action);
 
 /* As asprintf, but returns the text and exits if memory runs out. */
 char *format_text(const char *format, ...) __attribute__((format(printf, 1, 2)));

@@ -135,5 +135,6 @@ const struct command fault_command = {
             "  delay=2ms, jitter=1ms, rate=100Mbit, seed=7\n"
             "Conditions aim a fault, as in drop:opcode=ack:nth=3. They are:\n"
             "  nth=5, nth=5-9, every=10, opcode=write, qp=0x01a2b3, qp=#2 (the second QP made)\n",
+    .settings = "group",
     .main = fault,
 };

@@ -7,8 +7,9 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "os/broker_message.h"
+#include "os/broker_connection.h"
 #include "os/descriptor.h"
+#include "os/fabric.h"
 #include "os/local.h"
 #include "os/log.h"
 
@@ -102,7 +103,9 @@ static const struct gid *find_busy_address(const struct netdev *netdev)
 static bool fail_with_owner(uid_t owner, problem_text problem)
 {
     const struct passwd *user = getpwuid(owner);
-    return fail(problem, "port %u is in use by the uroce programs of user %s (uid %u); choose another with --port",
+    return fail(problem,
+                "port %u is in use by the uroce programs of user %s (uid %u); choose another with --port, or give both "
+                "users' programs the same --group",
                 settings()->port, user ? user->pw_name : "unknown", owner);
 }
 
@@ -110,8 +113,11 @@ bool machine_find_broker(struct ucred *broker)
 {
     *broker = (struct ucred){.uid = geteuid()};
     int fd = local_connect(settings()->port, BROKER_NAME, broker);
+    /* An idle broker would leave for another user who said nothing. */
+    if (fd >= 0)
+        broker_send(fd, &(struct broker_message){.request = BROKER_SYNC}, -1);
     descriptor_close(fd);
-    return fd >= 0 || broker->uid != geteuid();
+    return fd >= 0;
 }
 
 /* The clients of a killed broker keep its sockets open, and their slots' names. */
@@ -134,18 +140,18 @@ bool machine_port_is_usable(const struct netdev *netdev, problem_text problem)
     /* While one broker leaves or its successor starts, the port is held and nobody answers. */
     for (int check = 1;; check++) {
         struct ucred broker;
-        bool found = machine_find_broker(&broker);
-        const struct gid *busy = !found && errno == ECONNREFUSED ? find_busy_address(netdev) : NULL;
-        if (found ? broker.uid == geteuid() : !busy || fabric_has_members())
+        if (machine_find_broker(&broker))
+            return true;
+        bool is_strangers = broker.uid != geteuid();
+        const struct gid *busy = errno == ECONNREFUSED ? find_busy_address(netdev) : NULL;
+        if (!is_strangers && (!busy || fabric_has_members()))
             return true;
         /* Another user's broker makes way if it is idle. */
-        if (check == HANDOVER_CHECKS && found)
+        if (check == HANDOVER_CHECKS && is_strangers)
             return fail_with_owner(broker.uid, problem);
         if (check == HANDOVER_CHECKS)
-            return fail(problem,
-                        "UDP port %u on %s is held by another program or by the kernel's rxe; "
-                        "stop it ('ss -ulpn' names it), or choose another with --port",
-                        settings()->port, gid_text(busy).text);
+            return fail(problem, "cannot use UDP port %u on %s: %s", settings()->port, gid_text(busy).text,
+                        fabric_port_conflict());
         usleep(HANDOVER_MICROSECONDS);
     }
 }

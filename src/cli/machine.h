@@ -11,8 +11,8 @@ bool machine_has_interface(const char *name, struct netdev *netdev, problem_text
 /* It is up and has an address. */
 bool machine_interface_is_ready(const struct netdev *netdev, problem_text problem);
 
-/* Whether any user's broker has the port. Not a check: it only fills in `broker`. */
+/* Whether a broker that we trust has the port. Not a check: it only fills in `broker`, for an untrusted one too. */
 bool machine_find_broker(struct ucred *broker);
 
-/* The UDP port is free on each of the interface's addresses, or belongs to this user's broker. */
+/* The UDP port is free on each of the interface's addresses, or belongs to a broker that we trust. */
 bool machine_port_is_usable(const struct netdev *netdev, problem_text problem);

@@ -144,6 +144,6 @@ const struct command stat_command = {
         "  --json                print JSON, with every counter\n\n"
         "It lists your processes on every fabric of this network namespace, unless --port or UROCE_PORT names one.\n",
     .options = (const struct option[]){{"json", no_argument, NULL, 'j'}, {0}},
-    .settings = "port",
+    .settings = "port group",
     .main = show,
 };

@@ -218,6 +218,6 @@ const struct command top_command = {
     .help =
         "\nKeys: q quits, s changes the order, f folds the QPs away, and the arrows and page keys scroll.\n"
         "It shows your processes on every fabric of this network namespace, unless --port or UROCE_PORT names one.\n",
-    .settings = "port",
+    .settings = "port group",
     .main = top,
 };

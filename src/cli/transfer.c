@@ -43,14 +43,6 @@ static const struct operation {
 
 static uint64_t buffer[BUFFER_SIZE / sizeof(uint64_t)];
 
-static void require(bool condition, const char *action)
-{
-    if (condition)
-        return;
-    complain("cannot %s: %m", action);
-    exit(EXIT_FAILURE);
-}
-
 static void require_zero(int error, const char *action)
 {
     errno = error;

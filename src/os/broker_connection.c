@@ -2,10 +2,10 @@
 
 #include <errno.h>
 
-#include "os/broker_start.h"
 #include "os/descriptor.h"
 #include "os/local.h"
 #include "os/log.h"
+#include "os/trust.h"
 #include "os/wait.h"
 
 #define PATIENCE MILLISECONDS(15000)
@@ -23,6 +23,8 @@ int broker_send(int connection, struct broker_message *message, int passed)
 
     message->version = BROKER_VERSION;
     message->sequence = ++sequence;
+    if (message->request == BROKER_JOIN || message->request == BROKER_REJOIN || message->request == BROKER_SYNC)
+        message->group = trust_group() + 1;
     while ((error = local_send(connection, message, sizeof *message, passed)) == EAGAIN)
         if (!wait_for(connection, POLLOUT, deadline))
             return ETIMEDOUT;
@@ -81,8 +83,15 @@ static void explain(enum log_level level, int error, const struct ucred *broker)
     uint16_t port = settings()->port;
 
     if (error == EACCES)
-        log_print(level, "port %u belongs to user %u (process %d); run as that user, or choose another with --port",
+        log_print(level,
+                  "port %u belongs to user %u (process %d); run as that user, give both users' programs the same "
+                  "--group, or choose another with --port",
                   port, broker->uid, broker->pid);
+    else if (error == BROKER_OTHER_GROUP)
+        log_print(level,
+                  "port %u is used by programs that differ in --group (process %d); give them all the same, or choose "
+                  "another with --port",
+                  port, broker->pid);
     else if (error == EPROTO)
         log_print(level,
                   "port %u is used by another version of uroce (process %d); end its programs, or choose another "
@@ -98,24 +107,37 @@ static void explain(enum log_level level, int error, const struct ucred *broker)
                   error == EMFILE || error == ETOOMANYREFS ? "; raise ulimit -n" : "");
 }
 
+struct greeting {
+    struct broker_message *hello;
+    int *passed;
+    broker_starter *start;
+    enum log_level level, refusal_level; /* the second is for a broker that refuses us or is silent */
+};
+
 /* Returns the connection, or closes it and returns minus an errno. */
-static int greet(int connection, struct broker_message *hello, int *passed)
+static int greet(int connection, const struct greeting *greeting, const struct ucred *broker)
 {
-    int error = broker_call(connection, hello, passed);
+    int error = broker_call(connection, greeting->hello, greeting->passed);
     if (!error)
         return connection;
     descriptor_close(connection);
-    return -error;
+    /* We may trust a broker that does not trust us. It hangs up. */
+    return error == EPIPE && broker->uid != geteuid() ? -EACCES : -error;
+}
+
+static bool is_refusal(int error)
+{
+    return error == EACCES || error == BROKER_OTHER_GROUP;
 }
 
 static bool worth_retrying(int error, uint64_t waited)
 {
-    if (error == EACCES || error == EPROTO)
+    if (is_refusal(error) || error == EPROTO)
         return waited < MAKE_WAY_TIME;
     return (error == ECONNREFUSED || error == EPIPE || error == EAGAIN) && waited < PATIENCE;
 }
 
-int broker_connect(struct broker_message *hello, int *passed, enum log_level level)
+static int connect_and_greet(const struct greeting *greeting)
 {
     uint64_t start = clock_now();
     struct ucred broker = {0};
@@ -129,20 +151,35 @@ int broker_connect(struct broker_message *hello, int *passed, enum log_level lev
         int connection = local_connect(settings()->port, BROKER_NAME, &broker);
         int refusal = errno, error = 0;
         if (listener >= 0 && connection >= 0) {
-            error = broker_start(listener, settings()->port, level);
+            error = greeting->start(listener, settings()->port, greeting->level);
             starts++;
         }
         descriptor_close(listener);
         if (error) {
             descriptor_close(connection);
-            return -error;
+            return error == EACCES ? -EPERM : -error;
         }
-        int result = connection < 0 ? -refusal : greet(connection, hello, passed);
+        int result = connection < 0 ? -refusal : greet(connection, greeting, &broker);
         if (result >= 0)
             return result;
         if (starts == MAX_STARTS || !worth_retrying(-result, clock_now() - start)) {
-            explain(level, -result, &broker);
-            return result;
+            bool is_brokers_doing = is_refusal(-result) || result == -ETIMEDOUT;
+            explain(is_brokers_doing ? greeting->refusal_level : greeting->level, -result, &broker);
+            return is_refusal(-result) ? -EACCES : result;
         }
     }
+}
+
+int broker_connect(struct broker_message *hello, int *passed, enum log_level level)
+{
+    if (!trust_problem())
+        return connect_and_greet(&(struct greeting){hello, passed, broker_start, level, level});
+    log_print(level, "%s", trust_problem());
+    return -EINVAL;
+}
+
+int broker_connect_ahead(broker_starter *start)
+{
+    struct broker_message hello = {.request = BROKER_SYNC};
+    return connect_and_greet(&(struct greeting){&hello, NULL, start, LOG_DEBUG, LOG_ERROR});
 }

@@ -4,12 +4,14 @@
  */
 #pragma once
 
+#include <errno.h>
+
 #include "cm/ports.h"
 #include "cm/will.h"
 #include "wire/icrc.h"
 #include "wire/util.h"
 
-/* Raise it with any change to this file, or to anything else that processes of one fabric share. */
+/* Raise it with any change to what processes of one fabric share, unless the others can ignore that change. */
 enum { BROKER_VERSION = 2 };
 
 enum { FIRST_SLOT = 1, LAST_SLOT = 254 };
@@ -40,7 +42,11 @@ enum broker_request {
     BROKER_UNBIND,       /* drops the binding with the handle of `binding` */
     BROKER_SET_WILL,     /* makes or replaces `will`, or drops it if it has no duties */
     BROKER_KEEP_CAPTURE, /* carries the capture file, to be mended when the client has gone */
+    BROKER_RESERVE,      /* carries a reservation (broker/reservation.h) */
 };
+
+/* The answer to a client whose first request names another `group` than the broker's. */
+enum { BROKER_OTHER_GROUP = EKEYREJECTED };
 
 struct scoped_address {
     struct gid gid;
@@ -53,7 +59,10 @@ struct broker_message {
     uint32_t sequence;
     int32_t error;
     union {
-        uint32_t slot;
+        struct {
+            uint32_t slot;
+            uint32_t group; /* one more than the id of --group, so 0 without it */
+        };
         struct scoped_address address;
         struct cm_binding binding;
         struct cm_will will;

@@ -14,6 +14,7 @@
 
 #include "os/log.h"
 #include "os/sys.h"
+#include "os/trust.h"
 
 /* For code that runs on a borrowed stack, in memory shared with a suspended thread. */
 #define BARE __attribute__((no_sanitize("address", "thread")))
@@ -28,6 +29,7 @@ int bare_clone(int (*function)(void *), void *stack, int flags, void *argument, 
 struct launch {
     char executable[PATH_MAX + sizeof "/../../bin/uroce"];
     char port_setting[sizeof "UROCE_PORT=65535"];
+    char group_setting[sizeof "UROCE_GROUP=4294967295"];
     char *library_path; /* the command may need it to load; NULL if it is not set */
     int listener;
     int error;
@@ -69,7 +71,7 @@ BARE static int become_broker(void *argument)
 {
     struct launch *launch = argument;
     char *arguments[] = {launch->executable, "broker", NULL};
-    char *environment[] = {launch->port_setting, launch->library_path, NULL};
+    char *environment[] = {launch->port_setting, launch->group_setting, launch->library_path, NULL};
 
     syscall(SYS_setsid);
     if (syscall(SYS_dup3, launch->listener, STDIN_FILENO, 0) >= 0)
@@ -122,6 +124,9 @@ int broker_start(int listener, uint16_t port, enum log_level level)
     char *library_path = getenv(LIBRARY_PATH);
     launch.library_path = library_path ? library_path - strlen(LIBRARY_PATH "=") : NULL;
     snprintf(launch.port_setting, sizeof launch.port_setting, "UROCE_PORT=%u", port);
+    strcpy(launch.group_setting, "UROCE_GROUP=");
+    if (trust_group() != NO_GROUP)
+        snprintf(launch.group_setting, sizeof launch.group_setting, "UROCE_GROUP=%u", trust_group());
     find_executable(&launch);
     run_detached(&launch);
     if (launch.error)

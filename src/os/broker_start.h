@@ -7,4 +7,5 @@
  * Runs `uroce broker` with `listener` as its standard input. The program sees no child, no SIGCHLD and no fork
  * handler. Returns 0, or an errno after logging it at `level`. Needs the control lock.
  */
-int broker_start(int listener, uint16_t port, enum log_level level);
+typedef int broker_starter(int listener, uint16_t port, enum log_level level);
+broker_starter broker_start;

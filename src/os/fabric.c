@@ -1,6 +1,7 @@
 #include "os/fabric.h"
 
 #include <errno.h>
+#include <fcntl.h>
 
 #include "os/broker_connection.h"
 #include "os/control.h"
@@ -176,13 +177,25 @@ int fabric_join(void (*deliver)(const struct datagram *datagram))
     return self.slot ? self.slot : -error;
 }
 
+const char *fabric_port_conflict(void)
+{
+    if (settings()->port != ROCE_PORT)
+        return "another program holds it; stop that ('ss -ulpn' names it), or choose another with --port";
+    if (syscall(SYS_faccessat, AT_FDCWD, "/sys/module/rdma_rxe", F_OK) == 0)
+        return "the kernel's rxe is loaded, and holds it even without a link; choose another with --port, or run "
+               "'rmmod "
+               "rdma_rxe'";
+    return "another program holds it, or the kernel's rxe; stop the program ('ss -ulpn' names it), run 'rmmod "
+           "rdma_rxe', "
+           "or choose another with --port";
+}
+
 static void explain_socket(const struct gid *address, int error)
 {
     const char *cause = strerror(error), *cure = "";
 
     if (error == EADDRINUSE) {
-        cause = "another program, or the kernel's rxe, holds it";
-        cure = "; choose another with --port";
+        cause = fabric_port_conflict();
     } else if (error == EBUSY) {
         cause = "its broker was killed, and the programs that hold it are stopped";
         cure = "; continue or end them";

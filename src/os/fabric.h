@@ -27,6 +27,9 @@ int fabric_join(void (*deliver)(const struct datagram *datagram));
  */
 int fabric_socket(const struct gid *address, unsigned scope);
 
+/* Who holds the UDP port when it cannot be bound, and the cure. Needs no lock. */
+const char *fabric_port_conflict(void);
+
 /* Hands a datagram for another slot or for QP 1 to the broker. It is dropped if the broker is busy. */
 void fabric_pass_on(const struct datagram *datagram);
 

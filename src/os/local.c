@@ -1,15 +1,14 @@
 #include "os/local.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <stddef.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/stat.h>
 #include <sys/un.h>
 
 #include "os/descriptor.h"
 #include "os/sys.h"
+#include "os/trust.h"
 
 union one_descriptor {
     struct cmsghdr header;
@@ -22,12 +21,18 @@ static int close_and_fail(int fd)
     return -1;
 }
 
+static size_t make_address(struct sockaddr_un *address, uint16_t port, const char *name)
+{
+    *address = (struct sockaddr_un){.sun_family = AF_UNIX};
+    snprintf(address->sun_path + 1, sizeof address->sun_path - 1, "uroce/%u/%s", port, name);
+    return offsetof(struct sockaddr_un, sun_path) + 1 + strlen(address->sun_path + 1);
+}
+
 /* `call` is SYS_bind or SYS_connect. */
 static int open_named(long call, uint16_t port, const char *name)
 {
-    struct sockaddr_un address = {.sun_family = AF_UNIX};
-    snprintf(address.sun_path + 1, sizeof address.sun_path - 1, "uroce/%u/%s", port, name);
-    size_t size = offsetof(struct sockaddr_un, sun_path) + 1 + strlen(address.sun_path + 1);
+    struct sockaddr_un address;
+    size_t size = make_address(&address, port, name);
 
     int fd = descriptor_adopt(sys_socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK, 0));
     if (fd < 0 || syscall(call, fd, &address, size) < 0)
@@ -35,18 +40,7 @@ static int open_named(long call, uint16_t port, const char *name)
     return fd;
 }
 
-/*
- * A user namespace shows all the users that it does not map under one id, which may be ours too. The owner of /proc
- * gives that away. The right to send a signal goes by the true ids.
- */
-static bool only_looks_like_us(const struct ucred *peer)
-{
-    struct stat proc;
-    return peer->uid && peer->pid && syscall(SYS_newfstatat, AT_FDCWD, "/proc", &proc, 0) == 0 &&
-           proc.st_uid == peer->uid && syscall(SYS_kill, peer->pid, 0) < 0 && errno == EPERM;
-}
-
-static int keep_if_same_user(int fd, struct ucred *peer)
+static int keep_if_trusted(int fd, struct ucred *peer)
 {
     struct ucred credentials;
     socklen_t size = sizeof credentials;
@@ -54,7 +48,7 @@ static int keep_if_same_user(int fd, struct ucred *peer)
         return close_and_fail(fd);
     if (peer)
         *peer = credentials;
-    if (credentials.uid == geteuid() && !only_looks_like_us(&credentials))
+    if (trust_peer(fd, &credentials))
         return fd;
     errno = EACCES;
     return close_and_fail(fd);
@@ -68,15 +62,22 @@ int local_listen(uint16_t port, const char *name)
     return fd;
 }
 
+bool local_has_name(int fd, uint16_t port, const char *name)
+{
+    struct sockaddr_un wanted, found = {0};
+    size_t size = make_address(&wanted, port, name);
+    return syscall(SYS_getsockname, fd, &found, &(socklen_t){sizeof found}) == 0 && memcmp(&found, &wanted, size) == 0;
+}
+
 int local_connect(uint16_t port, const char *name, struct ucred *peer)
 {
-    return keep_if_same_user(open_named(SYS_connect, port, name), peer);
+    return keep_if_trusted(open_named(SYS_connect, port, name), peer);
 }
 
 int local_accept(int listener, struct ucred *peer)
 {
     int fd = (int)syscall(SYS_accept4, listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
-    return keep_if_same_user(descriptor_adopt(fd), peer);
+    return keep_if_trusted(descriptor_adopt(fd), peer);
 }
 
 int local_send(int fd, const void *message, size_t size, int passed)

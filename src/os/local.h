@@ -1,7 +1,8 @@
 /*
  * Sockets between the processes of one fabric: SOCK_SEQPACKET in the abstract namespace, which belongs to the network
  * namespace and leaves no file behind. The full name is "uroce/PORT/NAME". Anyone can connect to such a socket or take
- * its name, so both ends check the other's user. Descriptors come back adopted and non-blocking, or as -1 with errno.
+ * its name, so both ends check the other's user (os/trust.h). Descriptors come back adopted and non-blocking, or as -1
+ * with errno.
  */
 #pragma once
 
@@ -12,10 +13,12 @@
 /* EADDRINUSE if the name is taken. */
 int local_listen(uint16_t port, const char *name);
 
-/* ECONNREFUSED if nobody listens; EACCES, with `peer` filled in, if another user does. `peer` may be NULL. */
+bool local_has_name(int fd, uint16_t port, const char *name);
+
+/* ECONNREFUSED if nobody listens; EACCES, with `peer` filled in, if an untrusted user does. `peer` may be NULL. */
 int local_connect(uint16_t port, const char *name, struct ucred *peer);
 
-/* EAGAIN if nobody waits; EACCES after closing another user's connection. `peer` may be NULL. */
+/* EAGAIN if nobody waits; EACCES after closing an untrusted user's connection. `peer` may be NULL. */
 int local_accept(int listener, struct ucred *peer);
 
 /* Sends one message, with a copy of descriptor `passed` unless that is -1. Returns 0 or an errno. */

@@ -47,9 +47,14 @@ void retry_later(struct retry *retry)
     list_append(&waiting, &retry->node);
 }
 
+bool is_shortage(int error)
+{
+    return error == EMFILE || error == ENFILE || error == ETOOMANYREFS || error == ENOMEM || error == ENOBUFS ||
+           error == EAGAIN;
+}
+
 void retry_if_short(struct retry *retry, int error)
 {
-    if (error == EMFILE || error == ENFILE || error == ETOOMANYREFS || error == ENOMEM || error == ENOBUFS ||
-        error == EAGAIN)
+    if (is_shortage(error))
         retry_later(retry);
 }

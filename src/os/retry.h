@@ -14,3 +14,6 @@ void retry_prepare(void);
 void retry_later(struct retry *retry);
 /* The same if `error` is an errno that tells of a shortage. */
 void retry_if_short(struct retry *retry, int error);
+
+/* Whether an errno tells of too few descriptors, or too little memory. Needs no lock. */
+bool is_shortage(int error);

@@ -128,6 +128,11 @@ static bool parse_pcap(struct settings *settings, const char *value)
     return (settings->pcap = strdup(value));
 }
 
+static bool parse_group(struct settings *settings, const char *value)
+{
+    return (settings->group = strdup(value));
+}
+
 static bool parse_receive_buffer(struct settings *settings, const char *value)
 {
     return (settings->receive_buffer = parse_positive(value, INT_MAX));
@@ -138,6 +143,7 @@ const struct setting setting_table[] = {
     {"UROCE_NETDEV", "netdev", "up to 8 different interface names of at most 15 characters", parse_netdevs},
     {"UROCE_WIRE", "wire", "on or off", parse_wire},
     {"UROCE_PORT", "port", "a number from 1 to 65535", parse_port},
+    {"UROCE_GROUP", "group", "the name or number of a Unix group", parse_group},
     {"UROCE_LINK", "link", "roce, ib or opa", parse_link},
     {"UROCE_EXTENSIONS", "extensions", "on or off", parse_extensions},
     {"UROCE_CHECK", "check", "on, off or strict", parse_check},

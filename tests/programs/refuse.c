@@ -1,4 +1,7 @@
-/* refuse WHAT,... PROGRAM [ARGUMENTS]: runs a program under seccomp, refusing system calls, gso, gro or ipv6. */
+/*
+ * refuse WHAT,... PROGRAM [ARGUMENTS]: runs a program under seccomp, refusing system calls, ipv6 or the socket options
+ * below.
+ */
 #include <netinet/udp.h>
 #include <seccomp.h>
 #include <string.h>
@@ -7,12 +10,25 @@
 
 #include "support/check.h"
 
+static const struct {
+    const char *name;
+    int level, option, error;
+} options[] = {
+    {"gso", SOL_UDP, UDP_SEGMENT, ENOPROTOOPT},
+    {"gro", SOL_UDP, UDP_GRO, ENOPROTOOPT},
+    {"steering", SOL_SOCKET, SO_ATTACH_REUSEPORT_CBPF, ENOPROTOOPT},
+    {"peek_offset", SOL_SOCKET, SO_PEEK_OFF, ENOPROTOOPT},
+    {"ignore_steering", SOL_SOCKET, SO_ATTACH_REUSEPORT_CBPF, 0},
+    {"ignore_peek_offset", SOL_SOCKET, SO_PEEK_OFF, 0},
+};
+
 static int refuse(scmp_filter_ctx filter, const char *what)
 {
-    int option = !strcmp(what, "gso") ? UDP_SEGMENT : !strcmp(what, "gro") ? UDP_GRO : 0;
-    if (option)
-        return seccomp_rule_add(filter, SCMP_ACT_ERRNO(ENOPROTOOPT), SCMP_SYS(setsockopt), 2,
-                                SCMP_A1(SCMP_CMP_EQ, SOL_UDP, 0), SCMP_A2(SCMP_CMP_EQ, option, 0));
+    for (size_t i = 0; i < LENGTH_OF(options); i++)
+        if (!strcmp(what, options[i].name))
+            return seccomp_rule_add(filter, SCMP_ACT_ERRNO(options[i].error), SCMP_SYS(setsockopt), 2,
+                                    SCMP_A1(SCMP_CMP_EQ, options[i].level, 0),
+                                    SCMP_A2(SCMP_CMP_EQ, options[i].option, 0));
     if (!strcmp(what, "ipv6"))
         return seccomp_rule_add(filter, SCMP_ACT_ERRNO(EAFNOSUPPORT), SCMP_SYS(socket), 1,
                                 SCMP_A0(SCMP_CMP_EQ, AF_INET6, 0));

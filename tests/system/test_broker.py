@@ -35,8 +35,13 @@ def stop(process):
     process.wait_until(lambda: status_of(process.pid)["State"].startswith("T"), "a stop")
 
 
+def start_preloaded(host, command, **start):
+    """Without `uroce run`, so that the library has to start the broker."""
+    return host.start(["sh", "-c", f'eval "$(uroce env --wire)" && exec {command}'], device=False, **start)
+
+
 def start_member(host, prefix="", **start):
-    return host.start(f"{prefix} member", options="--wire", stdin=subprocess.PIPE, **start)
+    return start_preloaded(host, f"{prefix} member", stdin=subprocess.PIPE, **start)
 
 
 def slot_of(member):
@@ -62,8 +67,9 @@ def open_socket(host, family, kind):
         return socket.socket(family, kind)
 
 
-def test_broker_inherits_nothing_and_leaves_by_itself(host):
-    member = start_member(host, "taskset 1 sh -c 'trap \"\" TERM; exec 7</dev/zero; exec $0'")
+@pytest.mark.parametrize("starter", ["", "uroce run"])
+def test_broker_inherits_nothing_and_leaves_by_itself(host, starter):
+    member = start_member(host, f"taskset 1 sh -c 'trap \"\" TERM; exec 7</dev/zero; exec {starter} $0'")
     slot_of(member)
     [broker] = brokers(host)
     status, folder = status_of(broker), Path(f"/proc/{broker}")
@@ -97,7 +103,7 @@ def test_every_slot_works_under_a_low_descriptor_limit_and_survives_the_broker(h
 def test_broker_that_runs_out_of_descriptors_says_so_and_goes_on(host, limit):
     """Each limit stops a different step of joining."""
     user = LONE_USER + limit
-    server = host.start(f"prlimit --nofile={limit} connections serve 127.0.0.1 7000", user=user)
+    server = start_preloaded(host, f"prlimit --nofile={limit} connections serve 127.0.0.1 7000", user=user)
     server.wait_for("listening")
     held = host.start("connections hold 127.0.0.1 7000", user=user)
     held.wait_for("ESTABLISHED")
@@ -137,14 +143,14 @@ def test_broker_that_runs_out_of_memory_refuses_ports_and_goes_on(host):
 
 
 def test_broker_that_cannot_be_started_is_explained(host):
-    process = host.run("refuse clone member", status=None)
+    process = start_preloaded(host, "refuse clone member").finish(status=None)
     assert process.status == 1 and re.search("cannot start the broker.*not permitted", process.stderr)
     host.run("member")
 
 
 def test_broker_waits_for_a_slow_starter(host):
     """The starter is held up for longer than a broker without clients stays, as under valgrind on busy cores."""
-    process = host.run("strace -e trace=clone -e inject=clone:delay_exit=2500ms member")
+    process = start_preloaded(host, "strace -e trace=clone -e inject=clone:delay_exit=2500ms member").finish()
     assert len(re.findall("CLONE_VFORK.*DELAYED", process.stderr)) == 1
 
 

@@ -163,3 +163,9 @@ def test_demo(linked_host, link):
     result = linked_host.run(["uroce", "demo", *linked_host.options], device=False)
     assert len(re.findall(r"MiB verified +[\d.]+ GB/s", result.stdout)) == 3 and result.stderr == ""
     assert link == "shm" or linked_host.udp_datagrams() > 1000
+
+
+def test_a_second_fault_says_that_it_replaces_the_first(host):
+    result = host.run("printenv UROCE_FAULT", options="--fault drop=1%,seed=1 --fault dup=1%,seed=1")
+    assert result.stdout == "dup=1%,seed=1\n" and re.search("'dup=1%.* replaces .*'drop=1%.*comma", result.stderr)
+    assert "replaces" not in host.run("true", options="--fault dup=1%", env={"UROCE_FAULT": "drop=1%"}).stderr

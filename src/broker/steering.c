@@ -1,0 +1,54 @@
+#include "broker/steering.h"
+
+#include <errno.h>
+#include <linux/filter.h>
+#include <netinet/in.h>
+
+#include "broker/park.h"
+#include "os/descriptor.h"
+#include "os/retry.h"
+#include "os/sys.h"
+#include "wire/frame.h"
+#include "wire/util.h"
+
+/* The kernel picks a member at random for a number past the end, so those go to the broker. */
+int steering_attach(int member, unsigned count)
+{
+    struct sock_filter code[] = {
+        BPF_STMT(BPF_LD | BPF_B | BPF_ABS, FRAME_SLOT_OFFSET),
+        BPF_JUMP(BPF_JMP | BPF_JGE | BPF_K, count, 1, 0),
+        BPF_STMT(BPF_RET | BPF_A, 0),
+        BPF_STMT(BPF_RET | BPF_K, 0),
+    };
+    struct sock_fprog program = {.len = ARRAY_SIZE(code), .filter = code};
+    return setsockopt(member, SOL_SOCKET, SO_ATTACH_REUSEPORT_CBPF, &program, sizeof program) ? errno : 0;
+}
+
+/* gVisor accepts options that it does not have, so only the result tells. */
+static int check_park(int member)
+{
+    int park = park_create();
+    int error = park < 0 ? errno : park_append(park, member);
+    int copy = error ? -1 : park_copy(park, 0);
+
+    if (!error && copy < 0)
+        error = errno;
+    if (!error && (park_count(park) != 1 || is_park(copy)))
+        error = EOPNOTSUPP;
+    descriptor_close(copy);
+    descriptor_close(park);
+    return error;
+}
+
+int steering_check(void)
+{
+    int member = sys_socket(AF_INET, SOCK_DGRAM, 0);
+    if (member < 0)
+        return errno;
+    setsockopt(member, SOL_SOCKET, SO_REUSEPORT, &(int){1}, sizeof(int));
+    int error = steering_attach(member, 1);
+    if (!error)
+        error = check_park(member);
+    descriptor_close(member);
+    return !error || is_shortage(error) ? error : EOPNOTSUPP;
+}
