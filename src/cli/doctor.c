@@ -3,7 +3,6 @@
 #include <link.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/uio.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -43,7 +42,7 @@ static bool check_interface(const char *name)
         return finding(VERDICT_FAIL, "port", "%s", problem);
     struct ucred broker;
     if (machine_find_broker(&broker))
-        finding(VERDICT_OK, "port", "UDP %u is held by your uroce broker, process %d", settings()->port, broker.pid);
+        finding(VERDICT_OK, "port", "UDP %u is held by a uroce broker, process %d", settings()->port, broker.pid);
     else
         finding(VERDICT_OK, "port", "UDP %u is free", settings()->port);
     return fits;
@@ -65,33 +64,6 @@ static void check_socket_buffers(void)
     close(fd);
 }
 
-static bool succeeds_in_child(bool (*action)(void))
-{
-    pid_t child = fork();
-    if (child == 0)
-        _exit(!action());
-    int status;
-    return child > 0 && waitpid(child, &status, 0) == child && status == 0;
-}
-
-/* Upwards, because Yama lets a process reach its descendants even where it may reach nobody else. */
-static bool read_parent(void)
-{
-    char byte = 0;
-    struct iovec both = {&byte, 1};
-    return process_vm_readv(getppid(), &both, 1, &both, 1, 0) == 1;
-}
-
-static void check_ptrace(void)
-{
-    if (succeeds_in_child(read_parent))
-        finding(VERDICT_OK, "ptrace", "your processes may copy straight into each other's memory");
-    else
-        finding(VERDICT_NOTE, "ptrace",
-                "kernel.yama.ptrace_scope or seccomp forbids direct copies between processes; "
-                "uroce works without them, so change nothing");
-}
-
 /* The file is called libibverbs.so.1.ABI.RELEASE.PATCH. */
 static int report_if_libibverbs(struct dl_phdr_info *object, size_t size, void *unused)
 {
@@ -103,11 +75,17 @@ static int report_if_libibverbs(struct dl_phdr_info *object, size_t size, void *
     return finding(VERDICT_NOTE, "rdma-core", "the name of %s does not give its version", path);
 }
 
-static bool start_quiet_transfer(void)
+/* Runs one of our own commands under the preload, without its output. */
+static bool succeeds(const char *command)
 {
-    dup2(open("/dev/null", O_WRONLY | O_CLOEXEC), STDOUT_FILENO);
-    launch_self("transfer");
-    return false;
+    pid_t child = fork();
+    if (child == 0) {
+        dup2(open("/dev/null", O_WRONLY | O_CLOEXEC), STDOUT_FILENO);
+        launch_self(command);
+        _exit(EXIT_FAILURE);
+    }
+    int status;
+    return child > 0 && waitpid(child, &status, 0) == child && status == 0;
 }
 
 static bool check_machine(void)
@@ -116,13 +94,15 @@ static bool check_machine(void)
     for (unsigned i = 0; i < settings()->netdev_count; i++)
         usable &= check_interface(settings()->netdevs[i]);
     check_socket_buffers();
-    check_ptrace();
     dl_iterate_phdr(report_if_libibverbs, NULL);
     if (!usable)
         return finding(VERDICT_FAIL, "transfer", "not tried; mend the failures above first");
-    if (!succeeds_in_child(start_quiet_transfer))
+    if (!succeeds("transfer"))
         return finding(VERDICT_FAIL, "transfer", "failed; 'uroce demo --log debug' shows more");
-    return finding(VERDICT_OK, "transfer", "SEND, WRITE and READ between two processes delivered every byte");
+    finding(VERDICT_OK, "transfer", "SEND, WRITE and READ between two processes delivered every byte");
+    if (!succeeds("connect"))
+        return finding(VERDICT_FAIL, "rdma_cm", "failed; 'uroce doctor --log debug' shows more");
+    return finding(VERDICT_OK, "rdma_cm", "librdmacm made a connection, and ended it");
 }
 
 static int doctor(int argc, char **argv)
@@ -146,6 +126,6 @@ const struct command doctor_command = {
     .summary = "Check this machine, or the path to another, and say what to do",
     .help = "  --listen              answer 'uroce doctor PEER', on every interface unless --netdev is given\n",
     .options = (const struct option[]){{"listen", no_argument, NULL, 'l'}, {0}},
-    .settings = "netdev wire port link log",
+    .settings = "netdev wire port group link log",
     .main = doctor,
 };

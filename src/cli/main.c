@@ -14,6 +14,7 @@ extern const struct command fault_command;
 extern const struct command trace_command;
 extern const struct command doctor_command;
 extern const struct command transfer_command;
+extern const struct command connect_command;
 extern const struct command broker_command;
 
 /* clang-format off */
@@ -27,6 +28,7 @@ static const struct command *const commands[] = {
     &trace_command,
     &doctor_command,
     &transfer_command,
+    &connect_command,
     &broker_command,
 };
 /* clang-format on */

@@ -18,8 +18,8 @@ def listen(host):
 
 def test_a_healthy_machine(host):
     found = doctor(host, env={"UROCE_RCVBUF": "100000"})
-    assert set(found) == {"interface", "MTU", "port", "buffers", "ptrace", "rdma-core", "transfer"}
-    assert found["transfer"][0] == "ok" and re.match(r"version \d+", found["rdma-core"][1])
+    assert set(found) == {"interface", "MTU", "port", "buffers", "rdma-core", "transfer", "rdma_cm"}
+    assert found["transfer"][0] == found["rdma_cm"][0] == "ok" and re.match(r"version \d+", found["rdma-core"][1])
     assert found["buffers"][0] == "note" and "rmem_max" in found["buffers"][1]
 
 
