@@ -8,13 +8,13 @@ static struct answer *answer_at(struct responder *responder, uint32_t age)
 
 static bool is_unsent(const struct answer *answer)
 {
-    return answer->next_packet < answer->packets;
+    return answer->next_packet < answer->end_packet;
 }
 
 static void finish(struct responder *responder, struct answer *answer)
 {
     responder->answers_unsent -= is_unsent(answer);
-    answer->next_packet = answer->packets;
+    answer->next_packet = answer->end_packet;
 }
 
 bool answers_are_full(const struct qp *qp)
@@ -32,39 +32,11 @@ struct answer *answer_add(struct qp *qp, enum operation operation, uint32_t pack
     *answer = (struct answer){.pd = responder->pd,
                               .psn = responder->expected_psn,
                               .packets = packets,
+                              .end_packet = packets,
                               .msn = responder->msn,
                               .operation = operation};
     responder->answers_unsent++;
     return answer;
-}
-
-/* A repeated READ may start further in, but asks for nothing that the first did not. */
-static bool repeats_read(const struct qp *qp, const struct answer *answer, const struct packet *duplicate,
-                         uint32_t first)
-{
-    uint32_t offset = first * qp->mtu;
-    return answer->length == 0 || (duplicate->rkey == answer->rkey && duplicate->address == answer->address + offset &&
-                                   duplicate->dma_length <= answer->length - offset);
-}
-
-void answer_repeat(struct qp *qp, const struct packet *duplicate)
-{
-    struct responder *responder = &qp->responder;
-    enum operation operation = opcode_table[duplicate->opcode].operation;
-
-    for (uint32_t age = 0; age < MAX_RD_ATOMIC; age++) {
-        struct answer *answer = answer_at(responder, age);
-        uint32_t first = (duplicate->psn - answer->psn) & PSN_MASK;
-        if (first >= answer->packets)
-            continue;
-        if (answer->operation != operation || first >= answer->next_packet ||
-            (operation == OPERATION_READ && !repeats_read(qp, answer, duplicate, first)))
-            return;
-        responder->answers_unsent += !is_unsent(answer);
-        answer->next_packet = answer->first_packet = first;
-        answer->repeated = true;
-        return;
-    }
 }
 
 void answers_discard(struct qp *qp)
@@ -107,11 +79,11 @@ void answer_fail_read(struct qp *qp, uint32_t psn, bool repeated)
 /* Sends up to a turn's worth of a READ response. False if the link is full. */
 static bool send_read_response(struct qp *qp, struct answer *answer)
 {
-    uint32_t count = MIN(answer->packets - answer->next_packet, qp_packets(qp, TURN_BYTES));
+    uint32_t count = MIN(answer->end_packet - answer->next_packet, qp_packets(qp, TURN_BYTES));
     struct packet run;
 
     start_response(qp, &run, OPCODE_READ_RESPONSE_ONLY, answer->psn + answer->first_packet, answer->msn);
-    run.length = answer->length - answer->first_packet * qp->mtu;
+    run.length = answer->end - answer->first_packet * qp->mtu;
     packet_narrow(&run, answer->next_packet - answer->first_packet, count);
 
     struct key_request request = {.key = answer->rkey,
@@ -158,13 +130,61 @@ static enum transmit_result send_answers(struct qp *qp)
         while (is_unsent(answer)) {
             if (sent >= TURN_BYTES)
                 return TRANSMIT_TURN_OVER;
-            sent += (uint64_t)(answer->packets - answer->next_packet) * qp->mtu;
+            sent += (uint64_t)(answer->end_packet - answer->next_packet) * qp->mtu;
             if (!(is_atomic ? send_atomic_result(qp, answer) : send_read_response(qp, answer)))
                 return TRANSMIT_LINK_FULL;
             responder->becn_owed = false;
         }
     }
     return TRANSMIT_IDLE;
+}
+
+/* A repeated READ may start further in and end sooner, but asks for nothing that the first did not. */
+static bool repeats_read(const struct qp *qp, const struct answer *answer, const struct packet *duplicate,
+                         uint32_t first)
+{
+    uint32_t offset = first * qp->mtu;
+    return answer->length == 0 || (duplicate->rkey == answer->rkey && duplicate->address == answer->address + offset &&
+                                   duplicate->dma_length <= answer->length - offset);
+}
+
+/* Queues `length` bytes of a response again, from its packet `first`. */
+static void repeat_part(struct qp *qp, struct answer *answer, uint32_t first, uint32_t length)
+{
+    uint32_t end = first * qp->mtu + length;
+
+    if (is_unsent(answer) && first >= answer->next_packet) {
+        if (end <= answer->end)
+            return;
+        /* A record holds one response at a time, so an earlier part that was asked for must go first. */
+        send_answers(qp);
+        if (is_unsent(answer) || qp->state == IBV_QPS_ERR)
+            return;
+    }
+    qp->responder.answers_unsent += !is_unsent(answer);
+    answer->next_packet = answer->first_packet = first;
+    answer->end_packet = first + qp_packets(qp, length);
+    answer->end = end;
+    answer->repeated = true;
+}
+
+void answer_repeat(struct qp *qp, const struct packet *duplicate)
+{
+    enum operation operation = opcode_table[duplicate->opcode].operation;
+
+    for (uint32_t age = 0; age < MAX_RD_ATOMIC; age++) {
+        struct answer *answer = answer_at(&qp->responder, age);
+        uint32_t first = (duplicate->psn - answer->psn) & PSN_MASK;
+        if (first >= answer->packets)
+            continue;
+        if (answer->operation != operation)
+            return;
+        if (operation != OPERATION_READ)
+            repeat_part(qp, answer, first, 0);
+        else if (repeats_read(qp, answer, duplicate, first))
+            repeat_part(qp, answer, first, MIN(duplicate->dma_length, answer->length));
+        return;
+    }
 }
 
 static void send_cnp(struct qp *qp)

@@ -91,7 +91,8 @@ struct answer {
     uint64_t address; /* or an atomic's result */
     uint32_t rkey, length, pd;
     uint32_t psn, packets, msn;
-    uint32_t next_packet, first_packet; /* of the response being sent; it is finished when next_packet == packets */
+    /* The response being sent, which for a duplicate READ may be any part of the whole. It ends `end` bytes in. */
+    uint32_t first_packet, next_packet, end_packet, end;
     uint8_t operation;
     bool repeated;
 };

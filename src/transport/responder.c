@@ -136,7 +136,7 @@ static enum cause accept_answered(struct qp *qp, const struct packet *request)
     responder->msn++;
     struct answer *answer = answer_add(qp, operation, is_read ? qp_packets(qp, request->dma_length) : 1);
     answer->address = is_read ? request->address : result;
-    answer->length = is_read ? request->dma_length : 0;
+    answer->length = answer->end = is_read ? request->dma_length : 0;
     answer->rkey = request->rkey;
     responder->expected_psn = (responder->expected_psn + answer->packets) & PSN_MASK;
     /* The response acknowledges everything before it. */

@@ -109,6 +109,31 @@ static void a_duplicate_read_is_read_again_within_its_record(void **state)
     GIVE(OPCODE_FETCH_ADD, 0, RETH(0, 0));
 }
 
+static void a_duplicate_read_that_asks_for_less_gets_only_that(void **state)
+{
+    GIVE(OPCODE_READ_REQUEST, 0, RETH(0, 4 * MTU));
+    EXPECT_SOME(4);
+    GIVE(OPCODE_READ_REQUEST, 1, RETH(MTU, MTU + 8));
+    EXPECT(OPCODE_READ_RESPONSE_FIRST, 1);
+    EXPECT(OPCODE_READ_RESPONSE_LAST, 2);
+    assert_int_equal(SENT.length, 8);
+    GIVE(OPCODE_READ_REQUEST, 0, RETH(0, 0));
+    EXPECT(OPCODE_READ_RESPONSE_ONLY, 0);
+    assert_int_equal(SENT.length, 0);
+    GIVE(OPCODE_READ_REQUEST, 0, RETH(0, 4 * MTU));
+    EXPECT_SOME(4);
+}
+
+static void duplicates_for_two_parts_of_a_read_that_arrive_together_each_get_theirs(void **state)
+{
+    GIVE(OPCODE_READ_REQUEST, 0, RETH(0, 4 * MTU));
+    EXPECT_SOME(4);
+    receive_packet((struct packet){.opcode = OPCODE_READ_REQUEST, .psn = 0, RETH(0, MTU)});
+    GIVE(OPCODE_READ_REQUEST, 2, RETH(2 * MTU, MTU));
+    EXPECT(OPCODE_READ_RESPONSE_ONLY, 0);
+    EXPECT(OPCODE_READ_RESPONSE_ONLY, 2);
+}
+
 static void the_last_16_atomics_are_repeated_from_their_records(void **state)
 {
     for (uint32_t psn = 0; psn <= MAX_RD_ATOMIC; psn++)
@@ -345,6 +370,8 @@ int main(void)
         SCRIPTED(a_duplicate_write_places_nothing_and_is_not_acknowledged_with_a_reads_psn),
         SCRIPTED(rxe_gets_no_ack_that_it_did_not_ask_for_while_it_resends_a_message),
         SCRIPTED(a_duplicate_read_is_read_again_within_its_record),
+        SCRIPTED(a_duplicate_read_that_asks_for_less_gets_only_that),
+        SCRIPTED(duplicates_for_two_parts_of_a_read_that_arrive_together_each_get_theirs),
         SCRIPTED(the_last_16_atomics_are_repeated_from_their_records),
         SCRIPTED(rxe_repeats_flush_and_atomic_write_with_address_0),
         SCRIPTED(invalid_requests_are_refused),
