@@ -19,41 +19,72 @@ struct gid address_ipv4_group(const struct gid *gid)
     return group;
 }
 
-/* Returns why there is no destination, or NULL. */
-static const char *find_destination(const struct device *device, const struct ibv_ah_attr *attr, struct path *path)
+static int refuse_gid_index(const struct device *device, unsigned index, const char *verb)
+{
+    return refuse(EINVAL, verb, "grh.sgid_index is %u, but that GID index of %s is empty; indexes in use: %s", index,
+                  device->ibv.name, gid_table_indexes(&device->gids).text);
+}
+
+/* Many programs take an empty GID, their own or the peer's, to mean that they should use LIDs. */
+static int refuse_missing_gid(const struct device *device, bool is_global, const char *verb)
+{
+    const char *fault = is_global ? "grh.dgid is all zeros" : "RoCE needs is_global and the peer's GID";
+    struct gid_indexes_text in_use = gid_table_indexes(&device->gids);
+
+    if (device->read_empty_gid && !device->read_used_gid)
+        return refuse(EINVAL, verb, "%s, and the GID index that the program read is empty; indexes in use on %s: %s",
+                      fault, device->ibv.name, in_use.text);
+    if (is_global || device->read_used_gid)
+        return refuse(EINVAL, verb, "%s; the peer may have chosen an empty GID index (indexes in use on %s: %s)%s",
+                      fault, device->ibv.name, in_use.text, is_global ? "" : ", or the program may need --link ib");
+    return refuse(EINVAL, verb, "%s; for a program that uses LIDs, add --link ib", fault);
+}
+
+static int find_destination(const struct device *device, const struct ibv_ah_attr *attr, struct path *path,
+                            const char *verb)
 {
     static const struct gid none;
 
     if (attr->is_global)
         memcpy(&path->destination, &attr->grh.dgid, sizeof path->destination);
-    if (gid_is_multicast(&path->destination)) {
-        if (gid_is_ipv4(&path->source))
-            path->destination = address_ipv4_group(&path->destination);
-    } else if (path->format == LINK_ROCE) {
-        if (!attr->is_global)
-            return "RoCE needs is_global and the peer's GID; for a program that uses LIDs, add --link ib";
-        if (gid_equal(&path->destination, &none))
-            return "grh.dgid is all zeros";
-    } else if (gid_equal(&path->destination, &none) &&
-               !netdev_gid_of_lid(&device->netdev, attr->dlid, &path->destination)) {
-        return "no address on the subnet has that dlid";
+    if (gid_is_multicast(&path->destination) && gid_is_ipv4(&path->source))
+        path->destination = address_ipv4_group(&path->destination);
+    if (gid_equal(&path->destination, &none)) {
+        if (path->format == LINK_ROCE)
+            return refuse_missing_gid(device, attr->is_global, verb);
+        if (!netdev_gid_of_lid(&device->netdev, attr->dlid, &path->destination))
+            return refuse(EINVAL, verb, "no address on the subnet has that dlid");
     }
     if (gid_is_ipv4(&path->source) != gid_is_ipv4(&path->destination))
-        return "grh.sgid_index and grh.dgid are of different IP versions";
-    return NULL;
+        return refuse(EINVAL, verb, "grh.sgid_index and grh.dgid are of different IP versions");
+    return 0;
+}
+
+/* As in Linux, a RoCE unicast address takes its route's hop limit, whatever the program asked for. */
+void device_follow_route(const struct device *device, struct path *path)
+{
+    struct route route;
+
+    if (gid_is_multicast(&path->destination) ||
+        netdev_route_from(&path->source, device->netdev.index, &path->destination, &route))
+        return;
+    path->own_interface = !route.local && route.index == device->netdev.index;
+    if (path->format == LINK_ROCE)
+        path->hop_limit = netdev_hop_limit(&route, &path->destination) ?: DEFAULT_HOP_LIMIT;
 }
 
 int device_resolve_path(const struct device *device, const struct ibv_ah_attr *attr, struct path *path,
                         const char *verb)
 {
-    unsigned index = attr->is_global ? attr->grh.sgid_index : 0;
+    /* Without a GRH, packets come from the address that the port's LID stands for. */
+    const struct gid *source =
+        attr->is_global ? gid_table_at(&device->gids, attr->grh.sgid_index) : &device->netdev.gids[0];
 
     if (attr->port_num != DEVICE_PORT)
         return refuse(EINVAL, verb, "the address has port_num %u; the only port is 1", attr->port_num);
-    if (index >= device->netdev.gid_count)
-        return refuse(EINVAL, verb, "grh.sgid_index is %u, but %s has %u GIDs", index, device->ibv.name,
-                      device->netdev.gid_count);
-    *path = (struct path){.source = device->netdev.gids[index],
+    if (!source)
+        return refuse_gid_index(device, attr->grh.sgid_index, verb);
+    *path = (struct path){.source = *source,
                           .format = settings()->link,
                           .hop_limit = attr->is_global && attr->grh.hop_limit ? attr->grh.hop_limit : DEFAULT_HOP_LIMIT,
                           .traffic_class = attr->is_global ? attr->grh.traffic_class & ~ECN_MASK : 0,
@@ -64,8 +95,10 @@ int device_resolve_path(const struct device *device, const struct ibv_ah_attr *a
         path->destination_lid = attr->dlid;
         path->service_level = attr->sl & MAX_SERVICE_LEVEL;
     }
-    const char *fault = find_destination(device, attr, path);
-    return fault ? refuse(EINVAL, verb, "%s", fault) : 0;
+    int error = find_destination(device, attr, path, verb);
+    if (!error)
+        device_follow_route(device, path);
+    return error;
 }
 
 static int destroy(struct object *object)
@@ -78,6 +111,8 @@ static const struct object_class handle_class = {"address handle", OBJECT_AH, LI
 struct ibv_ah *device_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attr)
 {
     CONTROL_SCOPE();
+    if (object_check_use(pd, OBJECT_PD, "ibv_create_ah"))
+        return NULL;
     struct device *device = context_of(pd->context)->device;
     struct path path;
 
@@ -86,7 +121,7 @@ struct ibv_ah *device_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attr)
     struct address_handle *handle = OBJECT_NEW(struct address_handle, &handle_class, pd->context);
     if (!handle)
         return NULL;
-    handle->ibv = (struct ibv_ah){pd->context, pd, object_handle()};
+    handle->ibv = (struct ibv_ah){pd->context, pd, handle->object.handle};
     handle->path = path;
     domain_of(pd)->object.users++;
     engine_lock();
@@ -98,6 +133,8 @@ struct ibv_ah *device_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attr)
 int device_destroy_ah(struct ibv_ah *ah)
 {
     CONTROL_SCOPE();
+    if (object_check_destroy(ah, OBJECT_AH, "ibv_destroy_ah"))
+        return errno;
     domain_of(ah->pd)->object.users--;
     OBJECT_DELETE(CONTAINER_OF(ah, struct address_handle, ibv));
     return 0;
@@ -122,12 +159,9 @@ static bool parse_network_header(const uint8_t *header, struct path *path)
 /* The GID to answer from. A group is answered from the first address of its family. */
 static int answering_index(const struct device *device, const struct gid *destination)
 {
-    for (unsigned i = 0; i < device->netdev.gid_count; i++) {
-        const struct gid *gid = &device->netdev.gids[i];
-        if (gid_is_multicast(destination) ? gid_is_ipv4(gid) == gid_is_ipv4(destination) : gid_equal(gid, destination))
-            return (int)i;
-    }
-    return -1;
+    if (gid_is_multicast(destination))
+        return gid_table_find_family(&device->gids, destination);
+    return gid_table_find(&device->gids, destination);
 }
 
 int device_init_ah_from_wc(struct ibv_context *context, uint8_t port, struct ibv_wc *wc, struct ibv_grh *grh,
@@ -136,6 +170,11 @@ int device_init_ah_from_wc(struct ibv_context *context, uint8_t port, struct ibv
     CONTROL_SCOPE();
     struct path path;
 
+    /* ibv_create_ah_from_wc takes it from a PD, where the program may have overwritten it. */
+    if (!context_is_open(context)) {
+        refuse(EINVAL, "ibv_init_ah_from_wc", "there is no open context at %p", (void *)context);
+        return -1;
+    }
     *attr = (struct ibv_ah_attr){.dlid = wc->slid, .sl = settings()->link == LINK_ROCE ? 0 : wc->sl, .port_num = port};
     if (!(wc->wc_flags & IBV_WC_GRH))
         return 0;

@@ -46,6 +46,7 @@ static bool add_device(const char *interface)
     snprintf(ibv->dev_path, sizeof ibv->dev_path, "/sys/class/infiniband_verbs/uverbs%u", count);
     snprintf(ibv->ibdev_path, sizeof ibv->ibdev_path, "/sys/class/infiniband/uroce%u", count);
     device->guid = make_guid(&device->netdev);
+    gid_table_init(&device->gids, &device->netdev);
     device->down = !device->netdev.up;
     device->index = count++;
     return true;
@@ -76,13 +77,12 @@ struct device *device_at(unsigned index)
 struct device *device_with_gid(const struct gid *gid, unsigned *gid_index)
 {
     for (struct device *device = devices; device < devices + device_count(); device++) {
-        for (unsigned i = 0; i < device->netdev.gid_count; i++) {
-            if (!gid_equal(&device->netdev.gids[i], gid))
-                continue;
-            if (gid_index)
-                *gid_index = i;
-            return device;
-        }
+        int index = gid_table_find(&device->gids, gid);
+        if (index < 0)
+            continue;
+        if (gid_index)
+            *gid_index = (unsigned)index;
+        return device;
     }
     return NULL;
 }
@@ -104,8 +104,9 @@ static int open_addresses(struct device *device)
 
     engine_lock();
     link_move_groups(device->index, device->netdev.index);
-    for (unsigned i = 0; i < device->netdev.gid_count && !first_error; i++) {
-        int error = link_add_address(device->index, &device->netdev.gids[i], device->netdev.index);
+    for (unsigned i = 0; i < MAX_GIDS && !first_error; i++) {
+        const struct gid *gid = gid_table_at(&device->gids, i);
+        int error = gid ? link_add_address(device->index, gid, device->netdev.index) : 0;
         first_error = i == 0 ? error : 0;
     }
     engine_unlock_and_wake();
@@ -131,8 +132,7 @@ static void raise_port_event(struct device *device, enum ibv_event_type type)
 
 static void take_interface(struct device *device, const struct netdev *fresh)
 {
-    bool changed = fresh->gid_count != device->netdev.gid_count ||
-                   memcmp(fresh->gids, device->netdev.gids, fresh->gid_count * sizeof *fresh->gids) != 0;
+    bool changed = gid_table_update(&device->gids, fresh);
     bool made_anew = fresh->index != device->netdev.index;
     uint16_t old_lid = device->lid;
 
@@ -184,10 +184,14 @@ void device_send_mad(const struct path *path, const uint8_t mad[256])
 
     if (!device || device->down || !link_find_route(&route, path, QPN_GSI))
         return;
+    /* An answer's path is its request's turned round, which says nothing of the way back. */
+    struct path routed = *path;
+    if (!device_with_gid(&path->destination, NULL))
+        device_follow_route(device, &routed);
     span_of_own(&payload, mad, MAD_SIZE);
     /* A disconnect must not overtake the ACK of the last message. */
     device_flush();
-    link_send(&route, path, &packet, &payload);
+    link_send(&route, &routed, &packet, &payload);
     link_flush();
     counter_add(device->index, COUNTER_SENT_PACKETS, 1);
 }

@@ -3,7 +3,7 @@
 
 #include <infiniband/verbs.h>
 
-#include "os/netdev.h"
+#include "device/gid_table.h"
 #include "transport/counters.h"
 #include "wire/list.h"
 
@@ -19,6 +19,9 @@ struct device {
 
     /* The control lock covers the rest. */
     struct netdev netdev;
+    struct gid_table gids;
+    /* What the program has read from the table, which tells why it gives no GID for a peer. */
+    bool read_used_gid, read_empty_gid;
     uint16_t lid; /* 0 on RoCE */
     bool forced_down;
     bool started;
@@ -59,6 +62,9 @@ static inline enum ibv_mtu mtu_code(uint32_t bytes)
 /* The path that an address handle with these attributes would use. Returns 0 or an errno; needs the control lock. */
 int device_resolve_path(const struct device *device, const struct ibv_ah_attr *attr, struct path *path,
                         const char *verb);
+
+/* Sets what the routing table decides about a path: its interface and hop limit. Needs the control lock. */
+void device_follow_route(const struct device *device, struct path *path);
 
 /* The LID of an address on the device's subnet, or 0 if it has none or the link is RoCE. */
 uint16_t device_lid_of(const struct device *device, const struct gid *gid);

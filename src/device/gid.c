@@ -6,28 +6,32 @@
 
 bool device_gid(const struct device *device, unsigned index, struct gid *gid)
 {
-    bool used = index < device->netdev.gid_count;
-    *gid = used ? device->netdev.gids[index] : (struct gid){0};
-    return used;
+    const struct gid *entry = gid_table_at(&device->gids, index);
+    *gid = entry ? *entry : (struct gid){0};
+    return entry;
 }
 
 static int read_gid(struct ibv_context *context, uint32_t index, struct ibv_gid_entry *entry, uint32_t flags,
                     size_t entry_size)
 {
-    const struct netdev *netdev = &context_of(context)->device->netdev;
+    struct device *device = context_of(context)->device;
+    const struct gid *gid = gid_table_at(&device->gids, index);
     bool roce = settings()->link == LINK_ROCE;
 
     if (flags || entry_size < sizeof *entry)
         return refuse(EINVAL, "ibv_query_gid_ex", "flags must be 0, and entry whole");
     if (index >= MAX_GIDS)
         return refuse_probe(EINVAL, "ibv_query_gid", "index is %d, but gid_tbl_len is %d", (int)index, MAX_GIDS);
-    if (index >= netdev->gid_count)
+    if (!gid) {
+        device->read_empty_gid = true;
         return errno = ENODATA;
+    }
+    device->read_used_gid = true;
     struct ibv_gid_entry ours = {.gid_index = index,
                                  .port_num = DEVICE_PORT,
                                  .gid_type = roce ? IBV_GID_TYPE_ROCE_V2 : IBV_GID_TYPE_IB,
-                                 .ndev_ifindex = roce ? netdev->index : 0};
-    memcpy(&ours.gid, &netdev->gids[index], sizeof ours.gid);
+                                 .ndev_ifindex = roce ? device->netdev.index : 0};
+    memcpy(&ours.gid, gid, sizeof ours.gid);
     copy_out(entry, entry_size, &ours, sizeof ours);
     return 0;
 }
@@ -59,13 +63,16 @@ ssize_t device_query_gid_table(struct ibv_context *context, struct ibv_gid_entry
 {
     CONTROL_SCOPE();
     engine_refresh_if_stopped();
-    unsigned count = context_of(context)->device->netdev.gid_count;
+    unsigned indexes[MAX_GIDS], count = 0;
 
+    for (unsigned index = 0; index < MAX_GIDS; index++)
+        if (gid_table_at(&context_of(context)->device->gids, index))
+            indexes[count++] = index;
     if (max_entries < MAX(count, 1))
         return -refuse_probe(EINVAL, "ibv_query_gid_table", "max_entries is %zu, but there are %u GIDs", max_entries,
                              count);
     for (unsigned i = 0; i < count; i++)
-        if (read_gid(context, i, (void *)((char *)entries + i * entry_size), flags, entry_size))
+        if (read_gid(context, indexes[i], (void *)((char *)entries + i * entry_size), flags, entry_size))
             return -EINVAL;
     return count;
 }

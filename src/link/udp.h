@@ -4,8 +4,9 @@
 #include "link/link.h"
 
 struct udp_socket {
-    /* These two change when the interface is made anew. A sender that sees only one of the changes loses a packet. */
-    _Atomic int fd; /* -1 in a free entry */
+    /* These three change when the interface is made anew. A sender that sees only some changes loses a packet. */
+    _Atomic int fd;           /* -1 in a free entry */
+    _Atomic int interface_fd; /* sends through an IPv6 address's own interface; -1 if `fd` does */
     _Atomic unsigned scope;
     struct gid address;
     unsigned device;

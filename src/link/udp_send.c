@@ -6,6 +6,7 @@
 #include "link/counters.h"
 #include "link/udp.h"
 #include "os/clock.h"
+#include "os/datagram.h"
 #include "os/lock.h"
 #include "os/log.h"
 #include "os/netdev.h"
@@ -34,6 +35,7 @@ struct row {
 struct lane {
     _Alignas(64) struct lock lock;
     struct udp_socket *socket;
+    int fd;                     /* of the socket's two */
     _Atomic unsigned row_count; /* written under the lock; read without it to skip an empty lane */
     uint32_t used;
     struct row rows[MAX_DATAGRAMS];
@@ -46,17 +48,8 @@ static _Thread_local unsigned unflushed_lanes;
 struct envelope {
     struct sockaddr_storage address;
     struct iovec bytes;
-    _Alignas(struct cmsghdr) char control[3 * CMSG_SPACE(sizeof(int))];
+    _Alignas(struct cmsghdr) char control[3 * CMSG_SPACE(sizeof(int)) + DATAGRAM_INTERFACE_SPACE];
 };
-
-static void add_control(struct msghdr *message, int level, int type, const void *value, size_t size)
-{
-    struct cmsghdr *header = (void *)((char *)message->msg_control + message->msg_controllen);
-    memset(header, 0, CMSG_SPACE(sizeof(int)));
-    *header = (struct cmsghdr){.cmsg_len = CMSG_LEN(size), .cmsg_level = level, .cmsg_type = type};
-    memcpy(CMSG_DATA(header), value, size);
-    message->msg_controllen += CMSG_SPACE(size);
-}
 
 static struct msghdr address_row(struct envelope *envelope, struct lane *lane, const struct row *row)
 {
@@ -69,12 +62,16 @@ static struct msghdr address_row(struct envelope *envelope, struct lane *lane, c
                              .msg_control = envelope->control};
 
     envelope->bytes = (struct iovec){lane->bytes + row->start, row->size};
-    add_control(&message, ipv4 ? IPPROTO_IP : IPPROTO_IPV6, ipv4 ? IP_TOS : IPV6_TCLASS,
-                &(int){row->path.traffic_class}, sizeof(int));
-    add_control(&message, ipv4 ? IPPROTO_IP : IPPROTO_IPV6, ipv4 ? IP_TTL : IPV6_HOPLIMIT,
-                &(int){MAX(row->path.hop_limit, 1)}, sizeof(int));
+    datagram_add_control(&message, ipv4 ? IPPROTO_IP : IPPROTO_IPV6, ipv4 ? IP_TOS : IPV6_TCLASS,
+                         &(int){row->path.traffic_class}, sizeof(int));
+    /* A 9B or 16B frame's hop limit is its GRH's. The IP header around it has the route's. */
+    if (row->path.format == LINK_ROCE || gid_is_multicast(&row->path.destination))
+        datagram_add_control(&message, ipv4 ? IPPROTO_IP : IPPROTO_IPV6, ipv4 ? IP_TTL : IPV6_HOPLIMIT,
+                             &(int){MAX(row->path.hop_limit, 1)}, sizeof(int));
+    if (row->path.own_interface)
+        datagram_choose_interface(&message, &lane->socket->address, lane->socket->scope);
     if (row->frames > 1)
-        add_control(&message, SOL_UDP, UDP_SEGMENT, &(uint16_t){(uint16_t)row->frame_size}, sizeof(uint16_t));
+        datagram_add_control(&message, SOL_UDP, UDP_SEGMENT, &(uint16_t){(uint16_t)row->frame_size}, sizeof(uint16_t));
     return message;
 }
 
@@ -115,7 +112,7 @@ static void send_unsegmented(struct lane *lane, const struct row *row)
         if (frame_parse(&packet, &layout, &path, lane->bytes + single.start, single.size) == PARSE_OK)
             icrc_seal(&path, &udp, lane->bytes + single.start, &layout);
         struct msghdr message = address_row(&envelope, lane, &single);
-        if (sys_sendmsg(lane->socket->fd, &message, MSG_DONTWAIT) < 0)
+        if (sys_sendmsg(lane->fd, &message, MSG_DONTWAIT) < 0)
             note_failure(lane, &single, errno);
         else if (done == 0)
             lane->socket->segments = false;
@@ -141,7 +138,7 @@ static void flush(struct lane *lane)
     for (unsigned i = 0; i < count; i++)
         messages[i] = (struct mmsghdr){.msg_hdr = address_row(&envelopes[i], lane, &lane->rows[i])};
     for (unsigned done = 0; done < count;) {
-        long sent = send_some(lane->socket->fd, messages + done, count - done);
+        long sent = send_some(lane->fd, messages + done, count - done);
         if (sent <= 0 && lane->rows[done].frames > 1 && (errno == EIO || errno == EINVAL || errno == EOPNOTSUPP))
             send_unsegmented(lane, &lane->rows[done]);
         else if (sent <= 0)
@@ -159,7 +156,8 @@ static bool row_takes(const struct row *row, const struct path *path, uint8_t sl
     return !row->closed && size <= row->frame_size && row->size == row->frames * row->frame_size &&
            row->frames < MAX_SEGMENTS && row->size + size <= MAX_DATAGRAM && row->slot == slot &&
            slot != qpn_slot(QPN_MULTICAST) && gid_equal(&row->path.destination, &path->destination) &&
-           row->path.traffic_class == path->traffic_class && row->path.hop_limit == path->hop_limit;
+           row->path.traffic_class == path->traffic_class && row->path.hop_limit == path->hop_limit &&
+           row->path.own_interface == path->own_interface;
 }
 
 /* A row counts as part of the batch only once it has a frame. */
@@ -167,9 +165,12 @@ static struct row *start_row(struct lane *lane, struct udp_socket *socket, const
                              uint32_t size)
 {
     unsigned count = lane->row_count;
-    if (count && (lane->socket != socket || count == MAX_DATAGRAMS || lane->used >= FLUSH_BYTES))
+    int fd = path->own_interface && socket->interface_fd >= 0 ? socket->interface_fd : socket->fd;
+
+    if (count && (lane->socket != socket || lane->fd != fd || count == MAX_DATAGRAMS || lane->used >= FLUSH_BYTES))
         flush(lane);
     lane->socket = socket;
+    lane->fd = fd;
     struct row *row = &lane->rows[lane->row_count];
     *row = (struct row){.path = *path, .start = lane->used, .frame_size = size, .slot = slot};
     return row;

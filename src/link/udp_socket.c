@@ -1,10 +1,12 @@
 /* The sockets of local addresses and multicast groups. */
 #include <errno.h>
+#include <fcntl.h>
 #include <netinet/in.h>
 #include <netinet/udp.h>
 
 #include "link/recorder.h"
 #include "link/udp.h"
+#include "os/datagram.h"
 #include "os/descriptor.h"
 #include "os/netdev.h"
 #include "os/settings.h"
@@ -69,6 +71,27 @@ static bool configure(struct udp_socket *socket)
     return set_option(fd, IPPROTO_IPV6, IPV6_MTU_DISCOVER, IPV6_PMTUDISC_DO);
 }
 
+/* Without it packets still leave, though perhaps by another interface. */
+static void open_interface_sender(struct udp_socket *socket)
+{
+    const struct gid *address = &socket->address;
+
+    if (gid_is_ipv4(address) || gid_is_multicast(address) || gid_is_link_local(address) ||
+        memcmp(address, &in6addr_loopback, sizeof *address) == 0)
+        return;
+    int fd = datagram_open_ipv6_sender(socket->scope, settings()->port);
+    if (fd < 0)
+        return;
+    set_option(fd, SOL_SOCKET, SO_SNDBUF, WANTED_BUFFER);
+    if (socket->interface_fd < 0) {
+        socket->interface_fd = fd;
+        return;
+    }
+    /* A sender may be using the old number, so that must not become free. */
+    syscall(SYS_dup3, fd, socket->interface_fd, O_CLOEXEC);
+    descriptor_close(fd);
+}
+
 static struct udp_socket *vacancy(bool for_group)
 {
     for (unsigned i = 0; for_group && i < socket_count; i++)
@@ -79,11 +102,12 @@ static struct udp_socket *vacancy(bool for_group)
 
 static int install(struct udp_socket *entry, int fd, unsigned device, const struct gid *address, unsigned scope)
 {
-    *entry = (struct udp_socket){.fd = fd, .address = *address, .device = device, .scope = scope};
+    *entry = (struct udp_socket){.fd = fd, .interface_fd = -1, .address = *address, .device = device, .scope = scope};
     if (!configure(entry)) {
         entry->fd = -1;
         return errno;
     }
+    open_interface_sender(entry);
     if (entry == &sockets[socket_count])
         atomic_store_explicit(&socket_count, socket_count + 1, memory_order_release);
     return 0;
@@ -98,6 +122,7 @@ static int move(struct udp_socket *entry, int fd, unsigned scope)
         return errno;
     entry->scope = scope;
     entry->fd = fd;
+    open_interface_sender(entry);
     return 0;
 }
 

@@ -31,15 +31,33 @@ static void add_attribute(struct request *request, unsigned short type, const vo
     request->header.nlmsg_len += (uint32_t)RTA_SPACE(size);
 }
 
-/* Copies an attribute that follows the reply's fixed part. False if there is none of exactly this size. */
+static struct rtattr *find_attribute(struct rtattr *attribute, int left, unsigned short type)
+{
+    for (; RTA_OK(attribute, left); attribute = RTA_NEXT(attribute, left))
+        if (attribute->rta_type == type)
+            return attribute;
+    return NULL;
+}
+
+/* Among those that follow the reply's fixed part. */
+static struct rtattr *find_in_reply(struct nlmsghdr *reply, size_t fixed_size, unsigned short type)
+{
+    return find_attribute((void *)((char *)reply + NLMSG_SPACE(fixed_size)), (int)NLMSG_PAYLOAD(reply, fixed_size),
+                          type);
+}
+
+/* False if the attribute is NULL or not of exactly this size. */
+static bool copy_attribute(const struct rtattr *attribute, void *value, size_t size)
+{
+    if (!attribute || RTA_PAYLOAD(attribute) != size)
+        return false;
+    memcpy(value, RTA_DATA(attribute), size);
+    return true;
+}
+
 static bool get_attribute(struct nlmsghdr *reply, size_t fixed_size, unsigned short type, void *value, size_t size)
 {
-    struct rtattr *attribute = (void *)((char *)reply + NLMSG_SPACE(fixed_size));
-    for (int left = (int)NLMSG_PAYLOAD(reply, fixed_size); RTA_OK(attribute, left);
-         attribute = RTA_NEXT(attribute, left))
-        if (attribute->rta_type == type && RTA_PAYLOAD(attribute) == size)
-            return memcpy(value, RTA_DATA(attribute), size);
-    return false;
+    return copy_attribute(find_in_reply(reply, fixed_size, type), value, size);
 }
 
 static bool get_address(struct nlmsghdr *reply, size_t fixed_size, unsigned short type, struct gid *gid)
@@ -114,19 +132,62 @@ static void add_gid(struct netdev *netdev, const struct gid *gid, uint8_t prefix
     netdev->prefix_lengths[netdev->gid_count++] = prefix_length;
 }
 
+/* False unless the reply describes an IP address that can be bound. */
+static bool get_own_address(struct nlmsghdr *reply, struct gid *gid)
+{
+    const struct ifaddrmsg *address = NLMSG_DATA(reply);
+    if (address->ifa_family != AF_INET && address->ifa_family != AF_INET6)
+        return false;
+    if (address->ifa_flags & (IFA_F_TENTATIVE | IFA_F_DADFAILED))
+        return false;
+    /* On a point-to-point link IFA_ADDRESS is the other end's. */
+    return get_address(reply, sizeof *address, IFA_LOCAL, gid) || get_address(reply, sizeof *address, IFA_ADDRESS, gid);
+}
+
 static void read_address(struct nlmsghdr *reply, void *result)
 {
     struct netdev *netdev = result;
     const struct ifaddrmsg *address = NLMSG_DATA(reply);
-    if (address->ifa_index != netdev->index || (address->ifa_family != AF_INET && address->ifa_family != AF_INET6))
-        return;
-    /* These cannot be bound. */
-    if (address->ifa_flags & (IFA_F_TENTATIVE | IFA_F_DADFAILED))
-        return;
-    /* On a point-to-point link IFA_ADDRESS is the other end's. */
     struct gid gid;
-    if (get_address(reply, sizeof *address, IFA_LOCAL, &gid) || get_address(reply, sizeof *address, IFA_ADDRESS, &gid))
+    if (address->ifa_index == netdev->index && get_own_address(reply, &gid))
         add_gid(netdev, &gid, address->ifa_prefixlen);
+}
+
+static int list_addresses(reply_reader *reader, void *result)
+{
+    struct request request = {.header = {.nlmsg_len = NLMSG_SPACE(sizeof request.address),
+                                         .nlmsg_type = RTM_GETADDR,
+                                         .nlmsg_flags = NLM_F_DUMP}};
+    return ask_kernel(&request, reader, result);
+}
+
+struct address_search {
+    const struct gid *gid;
+    unsigned interface;
+    bool found;
+};
+
+static void match_address(struct nlmsghdr *reply, void *result)
+{
+    struct address_search *search = result;
+    const struct ifaddrmsg *address = NLMSG_DATA(reply);
+    struct gid gid;
+    if (search->interface && address->ifa_index != search->interface)
+        return;
+    if (get_own_address(reply, &gid) && gid_equal(&gid, search->gid)) {
+        search->interface = address->ifa_index;
+        search->found = true;
+    }
+}
+
+int netdev_find_address(const struct gid *address, unsigned *interface)
+{
+    struct address_search search = {.gid = address, .interface = *interface};
+    int error = list_addresses(match_address, &search);
+    *interface = search.interface;
+    if (error)
+        return error;
+    return search.found ? 0 : EADDRNOTAVAIL;
 }
 
 int netdev_query(const char *name, struct netdev *netdev)
@@ -139,10 +200,7 @@ int netdev_query(const char *name, struct netdev *netdev)
 
     struct request link = {.header = {.nlmsg_len = NLMSG_SPACE(sizeof link.link), .nlmsg_type = RTM_GETLINK}};
     add_attribute(&link, IFLA_IFNAME, name, size);
-    struct request addresses = {.header = {.nlmsg_len = NLMSG_SPACE(sizeof link.address),
-                                           .nlmsg_type = RTM_GETADDR,
-                                           .nlmsg_flags = NLM_F_DUMP}};
-    int error = ask_kernel(&link, read_link, &found) ?: ask_kernel(&addresses, read_address, &found);
+    int error = ask_kernel(&link, read_link, &found) ?: list_addresses(read_address, &found);
     if (!error)
         *netdev = found;
     return error;
@@ -192,6 +250,11 @@ static void read_route(struct nlmsghdr *reply, void *result)
     route->local = entry->rtm_type == RTN_LOCAL;
     get_attribute(reply, sizeof *entry, RTA_OIF, &route->index, sizeof route->index);
     get_address(reply, sizeof *entry, RTA_PREFSRC, &route->source);
+
+    struct rtattr *metrics = find_in_reply(reply, sizeof *entry, RTA_METRICS);
+    if (metrics)
+        copy_attribute(find_attribute(RTA_DATA(metrics), (int)RTA_PAYLOAD(metrics), RTAX_HOPLIMIT), &route->hop_limit,
+                       sizeof route->hop_limit);
 }
 
 static bool needs_scope(const struct gid *gid)
@@ -200,18 +263,80 @@ static bool needs_scope(const struct gid *gid)
     return link_multicast || gid_is_link_local(gid);
 }
 
-int netdev_route(const struct gid *destination, unsigned scope, struct route *route)
+/* Returns the address's length in bits. */
+static uint8_t add_address(struct request *request, unsigned short type, const struct gid *gid)
 {
-    bool ipv4 = gid_is_ipv4(destination);
-    size_t size = ipv4 ? 4 : sizeof *destination;
+    size_t size = gid_is_ipv4(gid) ? 4 : sizeof *gid;
+    add_attribute(request, type, gid->raw + sizeof *gid - size, size);
+    return (uint8_t)(size * 8);
+}
+
+/* `source` may be NULL, and `interface` 0. */
+static int look_up(const struct gid *source, const struct gid *destination, unsigned interface, unsigned flags,
+                   struct route *route)
+{
     struct request request = {.header = {.nlmsg_len = NLMSG_SPACE(sizeof request.route), .nlmsg_type = RTM_GETROUTE}};
-    request.route.rtm_family = ipv4 ? AF_INET : AF_INET6;
-    request.route.rtm_dst_len = (uint8_t)(size * 8);
-    add_attribute(&request, RTA_DST, destination->raw + sizeof *destination - size, size);
-    if (scope && needs_scope(destination))
-        add_attribute(&request, RTA_OIF, &scope, sizeof scope);
+    request.route.rtm_family = gid_is_ipv4(destination) ? AF_INET : AF_INET6;
+    request.route.rtm_flags = flags;
+    request.route.rtm_dst_len = add_address(&request, RTA_DST, destination);
+    if (source)
+        request.route.rtm_src_len = add_address(&request, RTA_SRC, source);
+    if (interface)
+        add_attribute(&request, RTA_OIF, &interface, sizeof interface);
     *route = (struct route){0};
     return ask_kernel(&request, read_route, route);
+}
+
+int netdev_route(const struct gid *destination, unsigned scope, struct route *route)
+{
+    return look_up(NULL, destination, needs_scope(destination) ? scope : 0, 0, route);
+}
+
+static bool has_route_through(unsigned interface, const struct gid *source, const struct gid *destination,
+                              struct route *route)
+{
+    /* Given an interface, IPv4 takes any destination to be on its link, unless asked for the table's own entry. */
+    if (gid_is_ipv4(destination) && look_up(source, destination, interface, RTM_F_FIB_MATCH, route))
+        return false;
+    /* IPv6 keeps to the interface only if it is given no source. */
+    return look_up(gid_is_ipv4(destination) ? source : NULL, destination, interface, 0, route) == 0 &&
+           route->index == interface;
+}
+
+int netdev_route_from(const struct gid *source, unsigned interface, const struct gid *destination, struct route *route)
+{
+    struct route own;
+
+    int error = look_up(source, destination, needs_scope(destination) ? interface : 0, 0, route);
+    if (!error && (route->local || route->index == interface))
+        return 0;
+    if (!has_route_through(interface, source, destination, &own))
+        return error;
+    *route = own;
+    return 0;
+}
+
+/* A socket reports the default: the namespace's for IPv4, and for IPv6 that of the interface it is connected by. */
+uint8_t netdev_hop_limit(const struct route *route, const struct gid *destination)
+{
+    if (route->hop_limit)
+        return (uint8_t)MIN(route->hop_limit, UINT8_MAX);
+
+    struct sockaddr_storage address;
+    socklen_t size = gid_to_sockaddr(&address, destination, ROCE_PORT, route->index);
+    int fd = sys_socket(address.ss_family, SOCK_DGRAM, 0), limit = 0;
+    if (fd < 0)
+        return 0;
+    if (address.ss_family == AF_INET) {
+        syscall(SYS_getsockopt, fd, IPPROTO_IP, IP_TTL, &limit, &(socklen_t){sizeof limit});
+    } else {
+        if (!route->local)
+            syscall(SYS_setsockopt, fd, SOL_SOCKET, SO_BINDTOIFINDEX, &route->index, sizeof route->index);
+        syscall(SYS_connect, fd, &address, size);
+        syscall(SYS_getsockopt, fd, IPPROTO_IPV6, IPV6_UNICAST_HOPS, &limit, &(socklen_t){sizeof limit});
+    }
+    sys_close(fd);
+    return (uint8_t)limit;
 }
 
 socklen_t gid_to_sockaddr(struct sockaddr_storage *out, const struct gid *gid, uint16_t port, unsigned scope)

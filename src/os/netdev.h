@@ -24,6 +24,9 @@ struct netdev {
 /* ENODEV if there is no such interface. */
 int netdev_query(const char *name, struct netdev *netdev);
 
+/* Looks for an address on `*interface`, or if that is 0 on all, and then sets it. EADDRNOTAVAIL if it is not there. */
+int netdev_find_address(const struct gid *address, unsigned *interface);
+
 /* A LID is the host part of an address on the subnet of the interface's first IPv4 address. 0 if `gid` has none. */
 uint16_t netdev_lid(const struct netdev *netdev, const struct gid *gid);
 
@@ -34,13 +37,20 @@ bool netdev_gid_of_lid(const struct netdev *netdev, uint16_t lid, struct gid *gi
 int netdev_monitor(void);
 
 struct route {
-    struct gid source; /* the address that the kernel would send from */
-    unsigned index;    /* of the outgoing interface */
-    bool local;        /* the destination is an address of this network namespace */
+    struct gid source;  /* the address that the kernel would send from */
+    unsigned index;     /* of the outgoing interface */
+    uint32_t hop_limit; /* 0 unless the route has one of its own */
+    bool local;         /* the destination is an address of this network namespace */
 };
 
 /* Asks the kernel's routing table, and sends nothing. `scope` is the interface of a link-local destination. */
 int netdev_route(const struct gid *destination, unsigned scope, struct route *route);
+
+/* The route from an address of `interface`: through that interface if it has one, or else the kernel's choice. */
+int netdev_route_from(const struct gid *source, unsigned interface, const struct gid *destination, struct route *route);
+
+/* The hop limit that the kernel gives packets on a route, or 0 if it cannot be asked. */
+uint8_t netdev_hop_limit(const struct route *route, const struct gid *destination);
 
 /* Returns the address's size. `scope` is used only where the address needs one. */
 socklen_t gid_to_sockaddr(struct sockaddr_storage *out, const struct gid *gid, uint16_t port, unsigned scope);

@@ -196,6 +196,9 @@ void qp_modify(struct qp *qp, const struct ibv_qp_attr *attr, int mask, const st
     store_attributes(&qp->attr, attr, mask);
     if (mask & IBV_QP_AV)
         qp->path = *path;
+    /* The route may have replaced the program's hop limit, and a query shows that. */
+    if (mask & IBV_QP_AV && path->format == LINK_ROCE)
+        qp->attr.ah_attr.grh.hop_limit = path->hop_limit;
     if (mask & IBV_QP_ALT_PATH)
         qp->alternate_path = *alternate_path;
     if (mask & IBV_QP_PATH_MTU)

@@ -25,8 +25,9 @@ struct path {
     uint16_t source_lid, destination_lid; /* 0 on RoCE */
     uint8_t format;                       /* enum link_format */
     uint8_t traffic_class, hop_limit, service_level;
-    bool global;     /* the packet has a GRH; on RoCE the IP header always is one */
-    uint8_t zero[3]; /* in place of padding, because paths are sent to the broker */
+    bool global;        /* the packet has a GRH; on RoCE the IP header always is one */
+    bool own_interface; /* it leaves by its source's interface, even if the kernel prefers another */
+    uint8_t zero[2];    /* in place of padding, because paths are sent to the broker */
 };
 
 static inline bool gid_equal(const struct gid *a, const struct gid *b)

@@ -1,6 +1,4 @@
 """What we send, as judged by tshark and Scapy."""
-import contextlib
-import socket
 import subprocess
 
 import pytest
@@ -9,8 +7,8 @@ from scapy.layers.inet import IP
 from scapy.layers.l2 import Ether
 from scapy.utils import PcapWriter
 
-ETH_P_ALL = 3
-SO_RCVBUFFORCE = 33
+from harness.tap import Tap
+
 MODES = "mixed,atomics,rnr,access-error,invalidate,uc,ud"
 RC_OPCODES = {*range(0x15), 0x16}
 UC_OPCODES = {*range(0x20, 0x2c)}
@@ -22,22 +20,9 @@ RNR_NAK, REMOTE_ACCESS_NAK = 0x20 + 12, 0x62
 def arrivals(pair, command):
     """The RoCE frames that reach the server while the command runs, one for each segment of a batch."""
     pair.client.send_single_packets()
-    with pair.server.entered():
-        tap = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(ETH_P_ALL))
-    with tap:
-        try:
-            tap.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, 256 << 20)
-        except PermissionError:
-            pytest.skip("a capture buffer of this size needs root")
+    with Tap(pair.server) as tap:
         pair.run(command)
-        frames = []
-        with contextlib.suppress(BlockingIOError):
-            while True:
-                frame, (_, _, direction, _, _) = tap.recvfrom(10000, socket.MSG_DONTWAIT)
-                port = frame[56:58] if pair.ipv6 else frame[36:38]
-                if direction == socket.PACKET_HOST and port == (4791).to_bytes(2, "big"):
-                    frames.append(frame)
-    return frames
+        return tap.frames()
 
 
 def decode(frames, path, fields):

@@ -62,18 +62,9 @@ static void explain_missing_device(enum log_level level, const char *action, con
 /* The kernel routes every local address through the loopback interface, so the owner must be looked for. */
 static unsigned interface_with(const struct gid *address)
 {
-    struct if_nameindex *interfaces = if_nameindex();
     unsigned index = 0;
 
-    for (const struct if_nameindex *each = interfaces; each && each->if_index && !index; each++) {
-        struct netdev netdev = {0};
-        netdev_query(each->if_name, &netdev);
-        for (unsigned i = 0; i < netdev.gid_count; i++)
-            if (gid_equal(&netdev.gids[i], address))
-                index = each->if_index;
-    }
-    if (interfaces)
-        if_freenameindex(interfaces);
+    netdev_find_address(address, &index);
     return index;
 }
 
@@ -189,24 +180,16 @@ int address_listen(struct cm_id *id, uint32_t backlog)
     return 0;
 }
 
-/* The device's first address of the same family as `like`, or NULL. */
-static const struct gid *address_on(const struct device *device, const struct gid *like)
-{
-    for (unsigned i = 0; i < device->netdev.gid_count; i++)
-        if (gid_is_ipv4(&device->netdev.gids[i]) == gid_is_ipv4(like))
-            return &device->netdev.gids[i];
-    return NULL;
-}
-
 /* For when the routing table has no say: the device with this interface if there is one, or else the first. */
 static int choose_any_source(struct gid *source, const struct gid *destination, unsigned interface)
 {
     const struct gid *best = NULL;
 
     for (unsigned i = 0; i < device_count(); i++) {
-        const struct gid *gid = address_on(device_at(i), destination);
-        if (gid && (!best || device_at(i)->netdev.index == interface))
-            best = gid;
+        const struct device *device = device_at(i);
+        int index = gid_table_find_family(&device->gids, destination);
+        if (index >= 0 && (!best || device->netdev.index == interface))
+            best = gid_table_at(&device->gids, (unsigned)index);
     }
     if (best)
         *source = *best;
@@ -226,6 +209,10 @@ static int find_route(struct gid *source, struct gid *destination, unsigned scop
         *destination = *source;
         return error;
     }
+    /* A rule may give the source a routing table of its own. */
+    const struct device *device = has_source ? device_with_gid(source, NULL) : NULL;
+    if (device && netdev_route_from(source, device->netdev.index, destination, &route) == 0)
+        return 0;
     int error = netdev_route(destination, scope, &route);
     if (gid_is_multicast(destination))
         return has_source ? 0 : choose_any_source(source, destination, route.index);

@@ -43,7 +43,7 @@ static void describe_route(struct cm_message *request, const struct cm_id *id, c
     request->remote_lid = path->destination_lid ?: PERMISSIVE_LID;
     request->flow_label = id->flow_label;
     request->traffic_class = id->type_of_service;
-    request->hop_limit = DEFAULT_HOP_LIMIT;
+    request->hop_limit = path->hop_limit;
     request->service_level = id->service_level;
     request->ack_timeout = cm_ack_timeout(id->packet_lifetime + 1, request->ack_delay);
 }

@@ -60,7 +60,13 @@ static uint16_t lid_of(const struct cm_id *id, const struct gid *gid)
 
 static uint8_t hop_limit_of(const struct cm_id *id)
 {
-    return id->connection && id->connection->passive ? UINT8_MAX : DEFAULT_HOP_LIMIT;
+    struct path path = {.source = id->source_gid, .destination = id->destination_gid, .hop_limit = DEFAULT_HOP_LIMIT};
+
+    if (id->connection && id->connection->passive)
+        return UINT8_MAX;
+    if (id->mtu)
+        device_follow_route(id->device, &path);
+    return path.hop_limit;
 }
 
 struct ib_uverbs_ah_attr route_address_vector(const struct cm_id *id, const struct gid *destination)

@@ -77,9 +77,9 @@ class Network:
             route add 224.0.0.0/4 dev {NETDEV}\n""")
 
     @staticmethod
-    def _wait_for_carrier(host):
+    def _wait_for_carrier(host, netdev=NETDEV):
         # Reading the link makes the kernel handle a pending carrier change, which it may otherwise put off.
-        assert "LOWER_UP" in host.admin(f"ip link show {NETDEV}")
+        assert "LOWER_UP" in host.admin(f"ip link show {netdev}")
 
     def veth(self, mtu=1500, ipv6=False):
         """Two hosts on a cable: 10.77.0.1 and fd77::1 serve, and .2 is the client."""
@@ -90,6 +90,17 @@ class Network:
         self._wait_for_carrier(server)
         self._wait_for_carrier(client)
         return Pair(server, client, ipv6)
+
+    @staticmethod
+    def cable(host, name, addresses, other, other_name, other_addresses):
+        """One more cable between two hosts. The addresses are as `ip address add` takes them."""
+        host.admin(f"ip link add {name} type veth peer name {other_name} netns {other.pid}")
+        ends = ((host, name, addresses), (other, other_name, other_addresses))
+        for end, netdev, own in ends:
+            adding = "".join(f"address add {each} dev {netdev} {'nodad' if ':' in each else ''}\n" for each in own)
+            end.admin("ip -batch -", f"link set {netdev} addrgenmode none\n{adding}link set {netdev} up\n")
+        for end, netdev, _ in ends:
+            Network._wait_for_carrier(end, netdev)
 
     def switch(self):
         """A host that holds only the bridge br0."""
