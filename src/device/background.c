@@ -9,6 +9,7 @@
 #include "os/descriptor.h"
 #include "os/log.h"
 #include "os/sys.h"
+#include "os/thread.h"
 #include "os/wait.h"
 
 #define MIN_LEASE MICROSECONDS(125)
@@ -277,8 +278,8 @@ static void *run(void *unused)
     /* This thread is the adapter, whose copies are ordered by the peer and not by anything in this process. */
     if (AnnotateIgnoreReadsBegin)
         AnnotateIgnoreReadsBegin(__FILE__, __LINE__);
-    ask_for_prompt_wakeups();
     engine_lock();
+    ask_for_prompt_wakeups();
     for (;;) {
         uint64_t now = clock_now();
         bool stood_by = shared.standing_by;
@@ -308,20 +309,10 @@ static void *run(void *unused)
 
 static int start_thread(void)
 {
-    pthread_attr_t attr;
-    pthread_t thread;
-    sigset_t blocked, before;
-
-    /* A fault that is blocked kills the process, so those two stay open for the memory guard. */
-    sigfillset(&blocked);
-    sigdelset(&blocked, SIGSEGV);
-    sigdelset(&blocked, SIGBUS);
-    pthread_attr_init(&attr);
-    pthread_attr_setdetachstate(&attr, PTHREAD_CREATE_DETACHED);
-    pthread_sigmask(SIG_SETMASK, &blocked, &before);
-    int error = pthread_create(&thread, &attr, run, NULL);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    pthread_attr_destroy(&attr);
+    /* The thread waits for this lock, so that it does nothing until it has its own policy. */
+    engine_lock();
+    int error = thread_start(run);
+    engine_release();
     return error;
 }
 

@@ -2,11 +2,11 @@
 
 #include <dlfcn.h>
 #include <gnu/lib-names.h>
-#include <sched.h>
 #include <sys/mman.h>
 
 #include "device/check/check.h"
 #include "device/domain.h"
+#include "device/yield.h"
 #include "os/guard.h"
 #include "os/sys.h"
 #include "transport/memory.h"
@@ -18,20 +18,21 @@ enum {
 
 static struct key_table keys;
 
-static void relax(void)
+static struct key *map_key_block(void)
 {
-    sched_yield();
+    void *memory =
+        mmap(NULL, KEY_BLOCK_SIZE * sizeof(struct key), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    return memory == MAP_FAILED ? NULL : memory;
 }
 
 struct key_table *region_keys(void)
 {
-    if (keys.entries)
+    if (keys.capacity)
         return &keys;
-    void *memory = mmap(NULL, key_table_size(KEY_TABLE_SIZE), PROT_READ | PROT_WRITE,
-                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (memory == MAP_FAILED)
+    struct key *block = map_key_block();
+    if (!block)
         return NULL;
-    key_table_init(&keys, memory, KEY_TABLE_SIZE, sys_random(), relax);
+    key_table_init(&keys, block, KEY_BLOCK_SIZE, sys_random(), yield_core);
     guard_install(memory_is_touching, memory_recover);
     return &keys;
 }
@@ -123,7 +124,10 @@ static const struct object_class region_class = {"memory region", OBJECT_MR, LIM
 
 struct key *region_make_key(enum key_kind kind, const struct grant *grant)
 {
-    struct key *key = region_keys() ? key_create(&keys, kind, grant) : NULL;
+    struct key *block = region_keys() && key_table_wants_block(&keys) ? map_key_block() : NULL;
+    if (block)
+        key_table_add_block(&keys, block);
+    struct key *key = keys.capacity ? key_create(&keys, kind, grant) : NULL;
     if (!key)
         errno = ENOMEM;
     return key;

@@ -6,7 +6,8 @@
 
 #include "device/background.h"
 #include "os/clock.h"
-#include "os/sys.h"
+#include "os/thread.h"
+#include "os/wait.h"
 
 #define PATIENCE MICROSECONDS(50)
 #define TIME_SLICE MILLISECONDS(1)
@@ -14,11 +15,15 @@
 /* After this long, yields show whether the core is still taken. */
 #define NAPPING_TIME MILLISECONDS(100)
 
+/* A real-time thread that keeps yielding leaves this much of its core to ordinary threads. */
+#define REAL_TIME_PAUSE MICROSECONDS(100)
+#define PAUSE_INTERVAL MILLISECONDS(1)
+
 /* One slow yield may be the machine's doing. It takes two with few quick ones between. */
 enum { SLOW_YIELD = 8, CROWDED = SLOW_YIELD + 1 };
 
 static _Thread_local struct {
-    uint64_t idle_since, patience, naps_until;
+    uint64_t idle_since, patience, naps_until, next_pause;
     unsigned crowding;
     bool napped; /* in vain, so that this wait is a long one and yields cost it little */
 } poller = {.patience = PATIENCE};
@@ -47,9 +52,21 @@ void yield_end_naps(void)
         sys_futex_wake(&someone_naps, INT_MAX);
 }
 
+void yield_core(void)
+{
+    uint64_t now = clock_now();
+
+    sched_yield();
+    if (now < poller.next_pause)
+        return;
+    poller.next_pause = now + PAUSE_INTERVAL;
+    if (thread_is_real_time())
+        wait_idly(REAL_TIME_PAUSE);
+}
+
 static void yield(uint64_t now)
 {
-    sched_yield();
+    yield_core();
     uint64_t taken = clock_now() - now;
     if (taken >= TIME_SLICE) {
         poller.patience = MIN(poller.patience * 2, PATIENCE);

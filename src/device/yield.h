@@ -13,3 +13,6 @@ void yield_if_idle(uint64_t now, bool idle, const _Atomic uint32_t *completions)
 
 /* Call after packets have been taken. */
 void yield_end_naps(void);
+
+/* As sched_yield. A real-time thread also sleeps now and then, since its yield never lets the background thread run. */
+void yield_core(void);

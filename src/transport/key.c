@@ -22,28 +22,53 @@ static uint32_t scramble(const struct key_table *table, uint32_t index, unsigned
     return high << HALF_BITS | low;
 }
 
+static struct key *entry_at(const struct key_table *table, uint32_t index)
+{
+    return &table->blocks[index / KEY_BLOCK_SIZE][index % KEY_BLOCK_SIZE];
+}
+
+static uint32_t index_of(const struct key_table *table, uint32_t value)
+{
+    return scramble(table, value >> TAG_BITS, 2);
+}
+
 static struct key *find(const struct key_table *table, uint32_t value)
 {
-    uint32_t index = scramble(table, value >> TAG_BITS, 2);
-    return index < table->capacity ? &table->entries[index] : NULL;
+    uint32_t index = index_of(table, value);
+    return index < table->capacity ? entry_at(table, index) : NULL;
 }
 
-size_t key_table_size(uint32_t capacity)
+void key_table_init(struct key_table *table, struct key *entries, uint32_t count, uint64_t seed, void (*relax)(void))
 {
-    return capacity * (sizeof(struct key) + sizeof(uint32_t));
-}
-
-void key_table_init(struct key_table *table, void *memory, uint32_t capacity, uint64_t seed, void (*relax)(void))
-{
-    *table = (struct key_table){.entries = memory, .capacity = capacity, .random = seed, .relax = relax};
-    table->successors = (uint32_t *)(table->entries + capacity);
+    *table = (struct key_table){.capacity = count, .random = seed, .relax = relax, .blocks = {entries}};
     for (size_t i = 0; i < ARRAY_SIZE(table->secret); i++)
         table->secret[i] = (uint32_t)random_next(&table->random);
 }
 
+/* Programs take a key of 0 to mean none, so the index that would give it is left out. */
+static uint32_t next_fresh_index(const struct key_table *table)
+{
+    uint32_t index = table->used;
+    return scramble(table, index, 0) == 0 ? index + 1 : index;
+}
+
+bool key_table_wants_block(const struct key_table *table)
+{
+    if (table->capacity < KEY_BLOCK_SIZE || table->capacity == KEY_TABLE_SIZE)
+        return false;
+    return next_fresh_index(table) >= table->capacity && table->free_count < QUARANTINE;
+}
+
+void key_table_add_block(struct key_table *table, struct key *entries)
+{
+    table->blocks[table->capacity / KEY_BLOCK_SIZE] = entries;
+    table->capacity += KEY_BLOCK_SIZE;
+}
+
 void key_table_unpin_all(struct key_table *table)
 {
-    for (struct key *key = table->entries; key < table->entries + table->used; key++) {
+    for (uint32_t index = 0; index < table->used; index++) {
+        struct key *key = entry_at(table, index);
         if (key->pins)
             key->pins = 0;
         if (key->state == KEY_CHANGING)
@@ -77,34 +102,35 @@ static enum key_state pin(struct key *key)
     return atomic_load(&key->state);
 }
 
-/* Free entries form a circle through `successors`, so the last one's successor is the first. */
+/* Free entries form a circle, so the last one's successor is the first. */
 static uint32_t take_free_index(struct key_table *table)
 {
-    uint32_t last = table->free_last, first = table->successors[last];
-    table->successors[last] = table->successors[first];
+    struct key *last = entry_at(table, table->free_last);
+    uint32_t first = last->next_free;
+    last->next_free = entry_at(table, first)->next_free;
     table->free_count--;
     return first;
 }
 
 static void add_free_index(struct key_table *table, uint32_t index)
 {
-    uint32_t last = table->free_count++ ? table->free_last : index;
-    table->successors[index] = table->successors[last];
-    table->successors[last] = index;
+    struct key *last = entry_at(table, table->free_count++ ? table->free_last : index);
+    entry_at(table, index)->next_free = last->next_free;
+    last->next_free = index;
     table->free_last = index;
 }
 
 struct key *key_create(struct key_table *table, enum key_kind kind, const struct grant *grant)
 {
-    /* Programs take a key of 0 to mean none. */
-    if (table->used < table->capacity && scramble(table, table->used, 0) == 0)
-        table->used++;
-    bool fresh = table->used < table->capacity && table->free_count < QUARANTINE;
-    if (!fresh && table->free_count == 0)
-        return NULL;
+    uint32_t index = next_fresh_index(table);
 
-    uint32_t index = fresh ? table->used++ : take_free_index(table);
-    struct key *key = &table->entries[index];
+    if (index < table->capacity && table->free_count < QUARANTINE)
+        table->used = index + 1;
+    else if (table->free_count)
+        index = take_free_index(table);
+    else
+        return NULL;
+    struct key *key = entry_at(table, index);
     seize(table, key);
     uint32_t new_tag = (key->value + 1 + (uint32_t)(random_next(&table->random) % TAG_MASK)) & TAG_MASK;
     key->value = scramble(table, index, 0) << TAG_BITS | new_tag;
@@ -133,8 +159,8 @@ bool key_destroy(struct key_table *table, struct key *key)
         return false;
     }
     unbind(key);
+    add_free_index(table, index_of(table, key->value));
     publish(key, KEY_FREE);
-    add_free_index(table, (uint32_t)(key - table->entries));
     return true;
 }
 
@@ -216,7 +242,7 @@ uint32_t key_covering(struct key_table *table, uint32_t pd, uint64_t address, ui
     uint32_t found = 0;
 
     for (uint32_t index = 0; index < table->used && !found; index++) {
-        struct key *key = &table->entries[index];
+        struct key *key = entry_at(table, index);
         if (pin(key) == KEY_VALID && key->grant.pd == pd && check_access(key, &request) == CAUSE_NONE)
             found = key->value;
         key_unpin(key);

@@ -10,7 +10,8 @@
 
 #include "transport/diagnosis.h"
 
-enum { KEY_TABLE_SIZE = 1 << 21 };
+/* In entries. The table grows a block at a time, and entries never move. */
+enum { KEY_TABLE_SIZE = 1 << 21, KEY_BLOCK_SIZE = 1 << 12 };
 
 /* Rights that are newer than the oldest headers that we build with. */
 enum { ACCESS_FLUSH_GLOBAL = 1 << 8, ACCESS_FLUSH_PERSISTENT = 1 << 9 };
@@ -35,23 +36,30 @@ struct key {
     uint32_t value;
     struct grant grant;
     struct key *region; /* of a bound window */
-    uint32_t qp_number; /* that last bound the window, or 0 */
+    union {
+        uint32_t qp_number; /* that last bound the window, or 0 */
+        uint32_t next_free; /* free entries queue up, so that a stale key stays recognisable for long */
+    };
     uint8_t kind;
 };
 
 struct key_table {
-    struct key *entries;
-    uint32_t *successors; /* free entries queue up, so that a stale key stays recognisable for long */
-    uint32_t capacity, free_last, free_count;
+    _Atomic uint32_t capacity; /* grows after its block is in place, so checks see the block */
+    uint32_t free_last, free_count;
     _Atomic uint32_t used; /* key_covering reads it while keys are being made */
     uint32_t secret[4];
     uint64_t random;
     void (*relax)(void); /* lets another thread run while we wait for it */
+    struct key *blocks[KEY_TABLE_SIZE / KEY_BLOCK_SIZE];
 };
 
-/* The zeroed memory that a table needs; it is touched only as keys are made. */
-size_t key_table_size(uint32_t capacity);
-void key_table_init(struct key_table *table, void *memory, uint32_t capacity, uint64_t seed, void (*relax)(void));
+/* `entries` is the first block, zeroed. A table whose first block is shorter than KEY_BLOCK_SIZE never grows. */
+void key_table_init(struct key_table *table, struct key *entries, uint32_t count, uint64_t seed, void (*relax)(void));
+
+/* Whether the next key would come from a further block. Without one, it reuses a free entry early if there is any. */
+bool key_table_wants_block(const struct key_table *table);
+/* Adds KEY_BLOCK_SIZE zeroed entries, which the table must want. The caller serialises this with key_create. */
+void key_table_add_block(struct key_table *table, struct key *entries);
 
 /* For a forked child, where the threads that held pins do not exist. */
 void key_table_unpin_all(struct key_table *table);

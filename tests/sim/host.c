@@ -86,7 +86,7 @@ void host_open(struct host *host, const struct path *path, uint32_t window, bool
 {
     *host = (struct host){.path = *path};
     /* With one thread, waiting for a pin means that it has leaked. */
-    key_table_init(&host->keys, calloc(1, key_table_size(HOST_KEYS)), HOST_KEYS, path->source.raw[15], abort);
+    key_table_init(&host->keys, calloc(HOST_KEYS, sizeof(struct key)), HOST_KEYS, path->source.raw[15], abort);
     congestion_init(&host->congestion, window, adapts);
     tid_context_init(&host->tid, window, path->source.raw[15]);
 }
@@ -94,9 +94,9 @@ void host_open(struct host *host, const struct path *path, uint32_t window, bool
 void host_close(struct host *host)
 {
     for (uint32_t i = 0; i < host->keys.used; i++)
-        if (host->keys.entries[i].pins)
+        if (host->keys.blocks[0][i].pins)
             abort();
-    free(host->keys.entries);
+    free(host->keys.blocks[0]);
 }
 
 struct key *host_register(struct host *host, void *memory, uint64_t length, uint32_t rights)

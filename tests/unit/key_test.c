@@ -59,6 +59,43 @@ static void a_full_table_refuses_and_a_reused_entry_has_a_new_key(void **state)
     }
 }
 
+static struct key *make_key(struct key_table *table, uint64_t iova)
+{
+    return key_create(table, KEY_REGION, &(struct grant){.iova = iova, .length = 1});
+}
+
+static void a_table_grows_by_blocks_and_keeps_its_keys(void **state)
+{
+    enum { BLOCKS = 3, COUNT = BLOCKS * KEY_BLOCK_SIZE - 1 };
+    static struct key blocks[BLOCKS][KEY_BLOCK_SIZE], *made[COUNT];
+    static struct key_table table;
+    unsigned used = 1;
+
+    key_table_init(&table, blocks[0], KEY_BLOCK_SIZE, 1, NULL);
+    for (unsigned i = 0; i < COUNT; i++) {
+        if (key_table_wants_block(&table)) {
+            /* With no memory for a block, a freed entry still serves. */
+            assert_null(make_key(&table, i));
+            assert_true(key_destroy(&table, made[i - 1]));
+            assert_ptr_equal(make_key(&table, i - 1), made[i - 1]);
+            assert_true(used < BLOCKS);
+            key_table_add_block(&table, blocks[used++]);
+        }
+        made[i] = make_key(&table, i);
+    }
+    for (unsigned i = 0; i < COUNT; i++) {
+        struct key_request request = {.key = made[i]->value, .address = i, .length = 1};
+        assert_ptr_equal(key_pin(&table, &request, &(struct diagnosis){0}), made[i]);
+        key_unpin(made[i]);
+        assert_true(key_destroy(&table, made[i]));
+    }
+    /* Keys that come and go take no further room. */
+    for (unsigned i = 0; i < 2 * COUNT; i++) {
+        assert_false(key_table_wants_block(&table));
+        assert_true(key_destroy(&table, make_key(&table, 0)));
+    }
+}
+
 static void a_type_1_window_has_its_own_bounds_and_rebinds_freely(void **state)
 {
     uint32_t key = host_window(&script.host, KEY_WINDOW_1)->value;
@@ -177,6 +214,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         SCRIPTED(a_range_is_checked_without_overflow),
         SCRIPTED(a_full_table_refuses_and_a_reused_entry_has_a_new_key),
+        cmocka_unit_test(a_table_grows_by_blocks_and_keeps_its_keys),
         SCRIPTED(a_type_1_window_has_its_own_bounds_and_rebinds_freely),
         SCRIPTED(a_type_2_window_belongs_to_its_qp_until_invalidated),
         SCRIPTED(a_bind_needs_a_suitable_region_and_window),
