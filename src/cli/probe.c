@@ -76,7 +76,7 @@ static bool same_endpoints(const struct probe_head *a, const struct probe_head *
 
 static bool report_nat(const struct probe_head *sent, const struct probe_head *arrived)
 {
-    return finding(VERDICT_FAIL, "NAT",
+    return finding(VERDICT_FAIL, "endpoints",
                    "a packet from %s port %u to %s port %u arrives from %s port %u to %s port %u; RoCE cannot cross "
                    "NAT, because its ICRC covers addresses and ports: route or bridge between the hosts without it",
                    gid_text(&sent->prober.address).text, get_be16(sent->prober.port),
@@ -167,10 +167,11 @@ static bool check_port(struct prober *prober, const char *host)
 static bool check_nat(const struct prober *prober)
 {
     if (prober->answer.viewpoint != VIEW_OF_LISTENER)
-        return finding(VERDICT_NOTE, "NAT", "not tested: the listener is an older uroce, which cannot tell");
+        return finding(VERDICT_NOTE, "endpoints",
+                       "the listener is an older uroce, which cannot tell whether the path has NAT");
     if (!same_endpoints(&prober->question, &prober->answer))
         return report_nat(&prober->question, &prober->answer);
-    return finding(VERDICT_OK, "NAT", "none: addresses and ports arrive as they were sent");
+    return finding(VERDICT_OK, "endpoints", "addresses and ports arrive as they were sent");
 }
 
 static bool check_mtu(struct prober *prober, const struct netdev *netdev)
@@ -307,7 +308,6 @@ static void compare_endpoints(struct listener *listener, char *probe, struct end
         return;
     listener->last_translated = sent;
     report_nat(&sent, &arrived);
-    fflush(stdout);
 }
 
 static void answer(struct listener *listener, int fd)

@@ -85,7 +85,7 @@ def behind_nat(veth):
 @pytest.mark.parametrize("ipv6, sender", [(False, "10.77.0.9"), (True, "fd77::9")])
 def test_nat_is_found_from_bad_icrcs(behind_nat, ipv6, sender):
     server, client = Pair(behind_nat.server, behind_nat.client, ipv6).start("ibv_rc_pingpong -g {gid}")
-    assert "crosses no NAT" in client.finish(1).stderr
+    client.finish(1)
     assert len(messages(server)) == 1
     assert re.search(f"packets from {sender} are dropped for a bad ICRC.* RoCE cannot cross NAT", server.stderr)
 
@@ -110,7 +110,7 @@ def test_damage_is_not_nat(veth, program):
     veth.client.options += ["--fault", "corrupt=100%"]
     server, client = veth.start(program)
     client.finish(1)
-    assert messages(server) == []
+    assert messages(server) == [] and "NAT" not in client.stderr
 
 
 def doctor(host, address, status):
@@ -132,14 +132,14 @@ def test_doctor_finds_nat_at_both_ends(veth, hook, rule, address, arrival):
     veth.client.admin("ip address add 10.77.0.9/24 dev net0")
     translate(veth.client, hook, rule)
     listener = listen(veth.server)
-    verdict, text = doctor(veth.client, address, status=1)["NAT"]
-    assert verdict == "FAIL" and arrival in text.split("arrives")[1]
+    verdict, text = doctor(veth.client, address, status=1)["endpoints"]
+    assert verdict == "FAIL" and "NAT" in text and arrival in text.split("arrives")[1]
     assert listener.stdout.count(text) == 1
 
 
 def test_doctor_finds_no_nat_on_a_cable(veth):
     listener = listen(veth.server)
-    assert doctor(veth.client, veth.address, status=0)["NAT"][0] == "ok"
+    assert doctor(veth.client, veth.address, status=0)["endpoints"][0] == "ok"
     assert "NAT" not in listener.stdout
 
 
@@ -165,4 +165,4 @@ while True:
 def test_doctor_probes_an_older_listener(veth):
     veth.server.start(["/usr/bin/python3", "-c", OLDER_LISTENER], device=False).wait_for("Listening")
     found = doctor(veth.client, veth.address, status=0)
-    assert found["NAT"][0] == "note" and found["MTU"][0] == "ok"
+    assert found["endpoints"][0] == "note" and found["MTU"][0] == "ok"

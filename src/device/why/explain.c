@@ -6,8 +6,8 @@
 #include "device/timers.h"
 #include "device/why/first_message.h"
 #include "device/why/inquiry.h"
-#include "device/why/loopback.h"
 #include "device/why/reason.h"
+#include "device/why/silence.h"
 #include "link/known_cause.h"
 #include "os/clock.h"
 #include "os/log.h"
@@ -17,8 +17,6 @@
 #define DROP_PATIENCE MILLISECONDS(400)
 /* A correct program may be late with its receives, or slow to answer, for this long. */
 #define STALL_PATIENCE MILLISECONDS(2000)
-/* A peer that could never be reached may have stopped sending this long before our own first request. */
-#define CAUSE_LIFETIME MILLISECONDS(10000)
 
 _Static_assert(CAUSE_FORCED < 64, "trouble.told has a bit for each cause");
 
@@ -133,70 +131,6 @@ static bool is_teardown(const struct queue_pair *pair, const struct qp_facts *pe
     return true;
 }
 
-static uint64_t accepted_packets(const struct queue_pair *pair)
-{
-    return pair->counters[COUNTER_RECEIVED_PACKETS] - pair->counters[COUNTER_DROPPED_PACKETS];
-}
-
-static void remember_silence_cause(struct queue_pair *pair, const struct text *cause)
-{
-    free(pair->trouble.silence_cause);
-    pair->trouble.silence_cause = strdup(cause->bytes);
-    pair->trouble.silence_accepted = accepted_packets(pair);
-}
-
-/* Adds what an earlier message has said about this QP, unless a packet has come through since. */
-static bool add_cause_of_qp(struct text *text, const struct queue_pair *pair)
-{
-    if (!pair->trouble.silence_cause || pair->trouble.silence_accepted != accepted_packets(pair))
-        return false;
-    text_add(text, "%s", pair->trouble.silence_cause);
-    return true;
-}
-
-/* Adds what an earlier message has said about the peer's address. */
-static bool add_cause_of_address(struct text *text, const struct queue_pair *pair)
-{
-    const struct qp *qp = &pair->qp;
-    uint64_t since = qp->requester.heard_at;
-    struct known_cause known;
-
-    if (!accepted_packets(pair))
-        since -= MIN(since, CAUSE_LIFETIME);
-    if (!known_cause_find(&qp->path.destination, qp->number, since, &known))
-        return false;
-    text_add(text, "%s", known.text);
-    return true;
-}
-
-/* Adds why no answer comes, and returns whether that is more than the usual list of things to check. */
-static bool add_silence(struct text *text, const struct queue_pair *pair, const struct qp_facts *peer, uint64_t waited)
-{
-    const struct qp *qp = &pair->qp;
-    bool is_found = peer->status == PEER_FOUND || peer->status == PEER_SILENT;
-
-    if (pair->device->down) {
-        text_add(text, "the port of %s is down. Bring it up", pair->device->ibv.name);
-        return true;
-    }
-    /* What the peer says now is best. But its absence may only follow from an earlier cause. */
-    if (is_found && reason_add_silence(text, qp, peer))
-        return true;
-    if (!is_found && (loopback_add_remote_destination(text, &qp->path) || add_cause_of_qp(text, pair)))
-        return true;
-    if (add_cause_of_address(text, pair))
-        return true;
-
-    bool has_reason = reason_add_silence(text, qp, peer);
-    struct diagnosis why = {.cause = CAUSE_NO_ANSWER, .actual = waited};
-    if (!has_reason)
-        reason_add(text, &(struct incident){.qp = qp, .why = &why});
-    if (is_found || accepted_packets(pair) || !loopback_may_be_remote(&qp->path))
-        return has_reason;
-    loopback_add_hint(text, &qp->path);
-    return has_reason || loopback_leads_here(&qp->path);
-}
-
 /* Adds what only the peer can tell, or else what is known here. Returns the level that it deserves. */
 static enum log_level add_failure(struct text *text, struct queue_pair *pair, const struct incident *incident)
 {
@@ -205,7 +139,7 @@ static enum log_level add_failure(struct text *text, struct queue_pair *pair, co
 
     if (cause == CAUSE_NO_ANSWER) {
         inquiry_ask(pair, &peer);
-        add_silence(text, pair, &peer, incident->why->actual);
+        silence_add_cause(text, pair, &peer, incident->why->actual);
         return is_teardown(pair, &peer) ? LOG_INFO : LOG_WARN;
     }
     if (cause == CAUSE_REMOTE_NAK && reason_rkey_is_local(incident->qp, incident->request)) {
@@ -289,8 +223,8 @@ void explain_silence(struct queue_pair *pair)
     if (is_teardown(pair, &peer) || peer.status == PEER_SILENT)
         return;
     struct text cause = {0};
-    if (add_silence(&cause, pair, &peer, waited))
-        remember_silence_cause(pair, &cause);
+    if (silence_add_cause(&cause, pair, &peer, waited))
+        silence_remember(pair, &cause);
     else if (qp->attr.timeout)
         return;
     struct text text = about_request(qp, send_queue_at(&qp->sq, qp->sq.oldest));
@@ -315,7 +249,7 @@ static void report_drop(struct queue_pair *pair, const struct diagnosis *why, co
     if (stops_answers && is_reliable(qp) && !accepted_packets(pair)) {
         text_add(&cause, "a packet from %s was dropped earlier, because %s", gid_text(&path->source).text,
                  reason.bytes);
-        remember_silence_cause(pair, &cause);
+        silence_remember(pair, &cause);
     }
 }
 

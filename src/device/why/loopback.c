@@ -25,7 +25,10 @@ static struct {
 
 static void read_interfaces(void)
 {
-    int saved_errno = errno;
+    int saved_errno = errno, cancel_state;
+
+    /* if_nameindex may be a cancellation point, and a QP is locked. */
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
     struct if_nameindex *all = if_nameindex();
 
     for (const struct if_nameindex *each = all; each && each->if_index; each++) {
@@ -37,6 +40,7 @@ static void read_interfaces(void)
     }
     if (all)
         if_freenameindex(all);
+    pthread_setcancelstate(cancel_state, NULL);
     errno = saved_errno;
 }
 

@@ -192,11 +192,10 @@ static void add_finding(struct text *text, const struct incident *incident)
         add_nak(text, incident);
         break;
     case CAUSE_NO_ANSWER:
-        text_add(
-            text,
-            "no answer came in %.1f s. Check that the peer is running with its QP in RTR or RTS, that each "
-            "side has the other's GID, QP number and PSN, and that UDP port %u is open both ways and crosses no NAT",
-            (double)actual / 1e9, settings()->port);
+        text_add(text,
+                 "no answer came in %.1f s. Check that the peer is running with its QP in RTR or RTS, that each "
+                 "side has the other's GID, QP number and PSN, and that UDP port %u is open both ways",
+                 (double)actual / 1e9, settings()->port);
         if (settings()->fault)
             text_add(text, "; or else --fault is the cause");
         break;
