@@ -138,16 +138,29 @@ static void route_message(const struct arrival *arrival)
     }
 }
 
-static bool open_mad(struct arrival *arrival)
+/* Only a program can tell its user that NAT is in the way. It checks the ICRC again, and takes no such request. */
+static void route_bad_request(const struct arrival *arrival)
+{
+    enum reject_reason reason;
+
+    if (arrival->message.type == CM_REQ || arrival->message.type == CM_SIDR_REQ)
+        deliver(arrival, find_listener(arrival, &reason));
+}
+
+static void route_mad(struct arrival *arrival)
 {
     struct broker_datagram *datagram = arrival->datagram;
     struct packet packet;
     struct frame_layout layout;
 
     arrival->path = broker_datagram_path(datagram);
-    return frame_parse(&packet, &layout, &arrival->path, datagram->frame, arrival->frame_size) == PARSE_OK &&
-           packet_is_mad(&packet) && icrc_check(&arrival->path, &datagram->udp, datagram->frame, &layout) &&
-           mad_parse(&arrival->message, packet.payload);
+    if (frame_parse(&packet, &layout, &arrival->path, datagram->frame, arrival->frame_size) != PARSE_OK ||
+        !packet_is_mad(&packet) || !mad_parse(&arrival->message, packet.payload))
+        return;
+    if (icrc_check(&arrival->path, &datagram->udp, datagram->frame, &layout))
+        route_message(arrival);
+    else
+        route_bad_request(arrival);
 }
 
 void router_route(struct broker_datagram *datagram, size_t frame_size)
@@ -159,6 +172,6 @@ void router_route(struct broker_datagram *datagram, size_t frame_size)
     datagram->listener = 0;
     if (datagram->frame[FRAME_SLOT_OFFSET] != 0)
         deliver(&arrival, slot_owner(datagram->frame[FRAME_SLOT_OFFSET]));
-    else if (open_mad(&arrival))
-        route_message(&arrival);
+    else
+        route_mad(&arrival);
 }

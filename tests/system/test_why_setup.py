@@ -6,6 +6,7 @@ import struct
 import pytest
 
 from harness import Pair
+from harness.cm import serve_cm
 
 SOON = 10  # seconds; far below the minute that a connect takes to fail
 RETRIES_EXCEEDED = "failed with IBV_WC_RETRY_EXC_ERR: "
@@ -88,6 +89,15 @@ def test_nat_is_found_from_bad_icrcs(behind_nat, ipv6, sender):
     client.finish(1)
     assert len(messages(server)) == 1
     assert re.search(f"packets from {sender} are dropped for a bad ICRC.* RoCE cannot cross NAT", server.stderr)
+
+
+@pytest.mark.parametrize("server_command, client_command", [("rping -s", "rping -c -a"), ("udaddy", "udaddy -s")])
+def test_a_listener_hears_of_nat(behind_nat, server_command, client_command):
+    server = serve_cm(behind_nat.server, server_command)
+    client = behind_nat.client.start(f"{client_command} {behind_nat.address}")
+    client.wait_for("has had no answer .* NAT", SOON)
+    server.wait_for(r"packets from 10\.77\.0\.9 are dropped for a bad ICRC", SOON)
+    assert server.stderr.count("NAT") == 1 and server.status is None
 
 
 @pytest.mark.parametrize("rewrite, sender", [("udp sport set 5000", "10.77.0.2"),
