@@ -12,6 +12,7 @@
 #include "cli/trace/text.h"
 #include "os/clock.h"
 #include "os/descriptor.h"
+#include "os/listeners.h"
 #include "os/local.h"
 #include "wire/packet.h"
 
@@ -110,36 +111,22 @@ static int compare_processes(const void *a, const void *b)
     return ((const struct surveyed_process *)a)->pid - ((const struct surveyed_process *)b)->pid;
 }
 
-static bool is_listed(const struct survey *survey, const char *socket_name)
-{
-    for (size_t i = 0; i < survey->count; i++)
-        if (strcmp(survey->processes[i].socket_name, socket_name) == 0)
-            return true;
-    return false;
-}
-
 bool survey_find(struct survey *survey, struct survey_scope scope)
 {
     struct rlimit limit;
-    FILE *table = fopen("/proc/net/unix", "re");
+    struct listeners listeners;
 
     *survey = (struct survey){0};
-    if (!table)
-        return complain("cannot read /proc/net/unix: %m; mount /proc");
+    int error = listeners_find(INSPECTION_NAME, &listeners);
+    if (error)
+        return complain("cannot read /proc/net/unix: %s; mount /proc", strerror(error));
     /* Each process takes a descriptor. */
     if (getrlimit(RLIMIT_NOFILE, &limit) == 0)
         setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max});
-    for (char line[256]; fgets(line, sizeof line, table);) {
-        char port[8], name[48];
-        /* Those flags mark a listener. The table moves while it is read, so one may come twice. */
-        if (sscanf(line, "%*s %*s %*s 00010000 %*s %*s %*s @uroce/%5[0-9]/%47s", port, name) != 2 ||
-            strncmp(name, INSPECTION_NAME, strlen(INSPECTION_NAME)) != 0 || is_listed(survey, name))
-            continue;
-        uint16_t number = (uint16_t)strtoul(port, NULL, 10);
-        if (!scope.port || number == scope.port)
-            add_process(survey, scope, number, name);
-    }
-    fclose(table);
+    for (size_t i = 0; i < listeners.count; i++)
+        if (!scope.port || listeners.items[i].port == scope.port)
+            add_process(survey, scope, listeners.items[i].port, listeners.items[i].name);
+    free(listeners.items);
     if (survey->count)
         qsort(survey->processes, survey->count, sizeof *survey->processes, compare_processes);
     return true;
