@@ -11,6 +11,7 @@
 #include "broker/router.h"
 #include "broker/steering.h"
 #include "os/clock.h"
+#include "os/datagram.h"
 #include "os/descriptor.h"
 #include "os/netdev.h"
 #include "os/settings.h"
@@ -195,11 +196,34 @@ int group_socket(struct group *group, uint8_t slot)
     return error ? -1 : copy_member(group, slot);
 }
 
+/* As a device does, the broker sends through its address's own interface if that has a route. 0 if it has none. */
+static unsigned own_interface_to(const struct group *group, const struct gid *destination)
+{
+    unsigned interface = group->address.scope;
+    struct route route;
+
+    if (group_find(destination) || netdev_find_address(&group->address.gid, &interface) ||
+        netdev_route_from(&group->address.gid, interface, destination, &route))
+        return 0;
+    return !route.local && route.index == interface ? interface : 0;
+}
+
 void group_send(const struct group *group, const struct gid *destination, uint8_t *frame, size_t size)
 {
     struct sockaddr_storage name;
-    socklen_t name_size = gid_to_sockaddr(&name, destination, settings()->port, group->address.scope);
-    sendto(group->own_socket.fd, frame, size, MSG_DONTWAIT, (struct sockaddr *)&name, name_size);
+    _Alignas(struct cmsghdr) char control[DATAGRAM_INTERFACE_SPACE];
+    struct msghdr message = {.msg_name = &name,
+                             .msg_namelen = gid_to_sockaddr(&name, destination, settings()->port, group->address.scope),
+                             .msg_iov = &(struct iovec){frame, size},
+                             .msg_iovlen = 1,
+                             .msg_control = control};
+    unsigned interface = own_interface_to(group, destination);
+    int sender = interface && !gid_is_ipv4(destination) ? datagram_open_ipv6_sender(interface, settings()->port) : -1;
+
+    if (interface)
+        datagram_choose_interface(&message, &group->address.gid, interface);
+    sendmsg(sender >= 0 ? sender : group->own_socket.fd, &message, MSG_DONTWAIT);
+    descriptor_close(sender);
 }
 
 void groups_forget(uint8_t slot)

@@ -68,6 +68,9 @@ def test_a_device_keeps_to_its_own_rail(network, ipv6, metric):
     pair = second_rail(network, ipv6, metric)
     with Tap(pair.server, "net0") as there, Tap(pair.client, "net0") as back, Tap(pair.server) as own:
         pair.run("transfer -g {gid} -n 2 -m mixed,ud")
+        rping(pair)
+        refused = pair.client.run(f"rping -c -a {pair.address} -I {pair.address_of(pair.client)}", status=None)
+        assert "REJECTED" in refused.output, "the server's broker answers for a port that nobody listens on"
         assert own.frames() and not there.frames() and not back.frames()
 
 
