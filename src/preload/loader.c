@@ -7,6 +7,7 @@
 #include "os/control.h"
 #include "os/settings.h"
 #include "preload/hook.h"
+#include "preload/libfabric_port.h"
 
 typedef void *dlopen_function(const char *file, int flags);
 typedef void *context_allocator(struct ibv_device *device, int fd, size_t size, void *offset, uint32_t driver);
@@ -88,9 +89,11 @@ static bool has_device(const char *interface)
 HOOK(int, getifaddrs, struct ifaddrs **list)
 {
     int result = NEXT(getifaddrs)(list);
-    if (result == 0 && is_in_libfabric(__builtin_return_address(0)))
-        for (struct ifaddrs *entry = *list; entry; entry = entry->ifa_next)
-            if (has_device(entry->ifa_name))
-                entry->ifa_flags &= ~(unsigned)IFF_LOOPBACK;
-    return result;
+    if (result != 0 || !is_in_libfabric(__builtin_return_address(0)))
+        return result;
+    libfabric_port_enable();
+    for (struct ifaddrs *entry = *list; entry; entry = entry->ifa_next)
+        if (has_device(entry->ifa_name))
+            entry->ifa_flags &= ~(unsigned)IFF_LOOPBACK;
+    return 0;
 }

@@ -8,3 +8,6 @@ target_link_libraries(mpi_check mpi)
 
 add_executable(gloo_check gloo_check.cc)
 target_link_libraries(gloo_check gloo)
+
+add_executable(fabric_port fabric_port.c)
+target_link_libraries(fabric_port fabric)
