@@ -120,6 +120,14 @@ static bool find_in_arguments(bool any_argument, char name[NAME_SIZE])
     return false;
 }
 
+/* Libraries also look in sysfs for their own vendor's devices, which nobody has asked for. */
+static bool is_in_arguments(const char *name)
+{
+    char words[COMMAND_LINE_SIZE];
+    size_t size = read_command_line(words);
+    return memmem(words, size, name, strlen(name));
+}
+
 /* True if the variable's list names RDMA devices and none is ours. A list that begins with ^ excludes. */
 static bool find_in_variable(const struct selector *selector, char name[NAME_SIZE])
 {
@@ -227,8 +235,8 @@ void device_name_explain_failure(void)
         return;
     if (find_in_arguments(true, name))
         tell(name, "on the command line");
-    else if (search.missing[0])
-        tell(search.missing, "under /sys/class/infiniband");
+    else if (search.missing[0] && is_in_arguments(search.missing))
+        tell(search.missing, "on the command line");
     else if (search.listed_by_verbs && !atomic_exchange(&search.told, true))
         log_print(LOG_WARN,
                   "the program listed the devices and failed without opening one. If it wants a device by name, "

@@ -1,4 +1,4 @@
-/* Listing the virtual tree's directories. */
+/* Listing the virtual tree's directories, and the real ones that it adds to. */
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -10,6 +10,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "preload/device_name.h"
 #include "preload/hook.h"
 #include "preload/sysfs.h"
 
@@ -19,7 +20,10 @@ enum { DOT_ENTRIES = 2 };
 struct listing {
     struct node node;
     int fd;
-    unsigned position;
+    DIR *real; /* of a real directory, whose entries come first; otherwise NULL */
+    bool real_ended;
+    unsigned position; /* how many entries have been read */
+    unsigned children; /* how many of those were the node's */
     struct dirent current;
 };
 
@@ -28,42 +32,35 @@ static struct listing *listing_of(DIR *stream)
     return (uintptr_t)stream & 1 ? (void *)((char *)stream - 1) : NULL;
 }
 
-static DIR *start_listing(const struct node *node, int fd)
+static DIR *start_listing(const struct node *node, int fd, DIR *real)
 {
     struct listing *listing = malloc(sizeof *listing);
     if (!listing)
         return NULL;
-    *listing = (struct listing){.node = *node, .fd = fd};
+    *listing = (struct listing){.node = *node, .fd = fd, .real = real};
+    if (strcmp(node->path, SYSFS_CLASS_PATH) == 0)
+        device_name_note_sysfs_list();
     return (void *)((char *)listing + 1);
 }
 
-static struct dirent *next_entry(struct listing *listing)
+/* Takes a stream of libc's, and returns it or a listing that holds it. */
+static DIR *add_to_real(DIR *real)
 {
-    struct node child = listing->node;
-    const char *name = listing->position ? ".." : ".";
-    if (listing->position >= DOT_ENTRIES) {
-        int saved_errno = errno;
-        bool found = sysfs_child(&listing->node, listing->position - DOT_ENTRIES, &child);
-        errno = saved_errno;
-        if (!found)
-            return NULL;
-        name = strrchr(child.path, '/') + 1;
-    }
-    struct stat status;
-    sysfs_stat(&child, &status);
-    struct dirent *entry = &listing->current;
-    *entry = (struct dirent){status.st_ino, ++listing->position, sizeof *entry, IFTODT(child.type), ""};
-    snprintf(entry->d_name, sizeof entry->d_name, "%.255s", name);
-    return entry;
+    struct node node;
+    if (!real || !sysfs_identify_real_directory(dirfd(real), &node))
+        return real;
+    return start_listing(&node, dirfd(real), real) ?: real;
 }
 
 HOOK(DIR *, opendir, const char *path)
 {
     struct node node;
-    if (!sysfs_lookup(AT_FDCWD, &path, 0, &node))
-        return NEXT(opendir)(path);
+    if (!sysfs_lookup(AT_FDCWD, &path, 0, &node)) {
+        DIR *real = NEXT(opendir)(path);
+        return real && sysfs_may_be_near(path) ? add_to_real(real) : real;
+    }
     int fd = sysfs_open(&node, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    DIR *stream = fd < 0 ? NULL : start_listing(&node, fd);
+    DIR *stream = fd < 0 ? NULL : start_listing(&node, fd, NULL);
     if (!stream && fd >= 0)
         close(fd);
     return stream;
@@ -72,7 +69,9 @@ HOOK(DIR *, opendir, const char *path)
 HOOK(DIR *, fdopendir, int fd)
 {
     struct node node;
-    return sysfs_identify_directory(fd, &node) && node.type == S_IFDIR ? start_listing(&node, fd) : NEXT(fdopendir)(fd);
+    if (sysfs_identify_directory(fd, &node) && node.type == S_IFDIR)
+        return start_listing(&node, fd, NULL);
+    return add_to_real(NEXT(fdopendir)(fd));
 }
 
 HOOK(int, closedir, DIR *stream)
@@ -81,13 +80,54 @@ HOOK(int, closedir, DIR *stream)
     if (!listing)
         return NEXT(closedir)(stream);
     int fd = listing->fd;
+    DIR *real = listing->real;
     free(listing);
-    return close(fd);
+    return real ? NEXT(closedir)(real) : close(fd);
+}
+
+static struct dirent *describe(struct listing *listing, const struct node *node, const char *name)
+{
+    struct stat status;
+    sysfs_stat(node, &status);
+    struct dirent *entry = &listing->current;
+    *entry = (struct dirent){status.st_ino, listing->position + 1, sizeof *entry, IFTODT(node->type), ""};
+    snprintf(entry->d_name, sizeof entry->d_name, "%.255s", name);
+    return entry;
+}
+
+static struct dirent *next_virtual_entry(struct listing *listing)
+{
+    if (!listing->real && listing->position < DOT_ENTRIES)
+        return describe(listing, &listing->node, listing->position ? ".." : ".");
+
+    struct node child;
+    int saved_errno = errno;
+    bool found = sysfs_child(&listing->node, listing->children, &child);
+    errno = saved_errno;
+    if (!found)
+        return NULL;
+    listing->children++;
+    return describe(listing, &child, strrchr(child.path, '/') + 1);
 }
 
 HOOK(struct dirent *, readdir, DIR *stream)
 {
-    return listing_of(stream) ? next_entry(listing_of(stream)) : NEXT(readdir)(stream);
+    struct listing *listing = listing_of(stream);
+    if (!listing)
+        return NEXT(readdir)(stream);
+
+    struct dirent *entry = NULL;
+    while (listing->real && !listing->real_ended && !entry) {
+        entry = NEXT(readdir)(listing->real);
+        listing->real_ended = !entry;
+        if (entry && sysfs_hides(listing->node.path, entry->d_name))
+            entry = NULL;
+    }
+    if (!entry)
+        entry = next_virtual_entry(listing);
+    if (entry)
+        listing->position++;
+    return entry;
 }
 EXPORT_ALIAS(readdir64, readdir);
 
@@ -95,7 +135,7 @@ HOOK(int, readdir_r, DIR *stream, struct dirent *entry, struct dirent **result)
 {
     if (!listing_of(stream))
         return NEXT(readdir_r)(stream, entry, result);
-    const struct dirent *next = next_entry(listing_of(stream));
+    const struct dirent *next = hook_readdir(stream);
     *result = next ? memcpy(entry, next, offsetof(struct dirent, d_name) + strlen(next->d_name) + 1) : NULL;
     return 0;
 }
@@ -111,20 +151,28 @@ HOOK(long, telldir, DIR *stream)
     return listing_of(stream) ? listing_of(stream)->position : NEXT(telldir)(stream);
 }
 
-HOOK(void, seekdir, DIR *stream, long position)
-{
-    if (listing_of(stream))
-        listing_of(stream)->position = (unsigned)position;
-    else
-        NEXT(seekdir)(stream, position);
-}
-
 HOOK(void, rewinddir, DIR *stream)
 {
-    if (listing_of(stream))
-        listing_of(stream)->position = 0;
-    else
+    struct listing *listing = listing_of(stream);
+    if (!listing) {
         NEXT(rewinddir)(stream);
+        return;
+    }
+    listing->position = listing->children = 0;
+    listing->real_ended = false;
+    if (listing->real)
+        NEXT(rewinddir)(listing->real);
+}
+
+HOOK(void, seekdir, DIR *stream, long position)
+{
+    if (!listing_of(stream)) {
+        NEXT(seekdir)(stream, position);
+        return;
+    }
+    hook_rewinddir(stream);
+    while (position > 0 && hook_readdir(stream))
+        position--;
 }
 
 /* libc's scandir and glob call its own opendir, out of our reach. */
@@ -132,18 +180,24 @@ HOOK(void, rewinddir, DIR *stream)
 typedef int entry_filter(const struct dirent *);
 typedef int entry_order(const void *, const void *);
 
-static int scan(struct listing *listing, struct dirent ***result, entry_filter *filter, entry_order *order)
+static struct dirent *copy_entry(const struct dirent *entry)
+{
+    struct dirent *copy = calloc(1, sizeof *copy);
+    return copy ? memcpy(copy, entry, offsetof(struct dirent, d_name) + strlen(entry->d_name)) : NULL;
+}
+
+static int scan(DIR *stream, struct dirent ***result, entry_filter *filter, entry_order *order)
 {
     struct dirent **list = NULL;
     size_t count = 0;
-    for (const struct dirent *entry; (entry = next_entry(listing));) {
+    for (const struct dirent *entry; (entry = hook_readdir(stream));) {
         if (filter && !filter(entry))
             continue;
         struct dirent **longer = reallocarray(list, count + 1, sizeof *list);
         list = longer ?: list;
-        if (!longer || !(list[count] = malloc(sizeof *entry)))
+        if (!longer || !(list[count] = copy_entry(entry)))
             goto free_list;
-        *list[count++] = *entry;
+        count++;
     }
     if (order && list)
         qsort(list, count, sizeof *list, order);
@@ -157,14 +211,31 @@ free_list:
     return hook_fail(ENOMEM);
 }
 
-HOOK(int, scandir, const char *path, struct dirent ***result, entry_filter *filter, entry_order *order)
+HOOK(int, scandirat, int directory, const char *path, struct dirent ***result, entry_filter *filter, entry_order *order)
 {
     struct node node;
-    if (!sysfs_lookup(AT_FDCWD, &path, 0, &node))
+    if (!sysfs_may_be_near(path) && (*path == '/' || !sysfs_identify_directory(directory, &node)))
+        return NEXT(scandirat)(directory, path, result, filter, order);
+
+    int fd = openat(directory, path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (fd < 0)
+        return -1;
+    DIR *stream = hook_fdopendir(fd);
+    if (!stream) {
+        close(fd);
+        return -1;
+    }
+    int count = scan(stream, result, filter, order);
+    hook_closedir(stream);
+    return count;
+}
+EXPORT_ALIAS(scandirat64, scandirat);
+
+HOOK(int, scandir, const char *path, struct dirent ***result, entry_filter *filter, entry_order *order)
+{
+    if (!sysfs_may_be_near(path))
         return NEXT(scandir)(path, result, filter, order);
-    if (node.type != S_IFDIR)
-        return node.type ? hook_fail(ENOTDIR) : -1;
-    return scan(&(struct listing){.node = node}, result, filter, order);
+    return hook_scandirat(AT_FDCWD, path, result, filter, order);
 }
 EXPORT_ALIAS(scandir64, scandir);
 
@@ -185,13 +256,15 @@ static void close_for_glob(void *stream)
 
 HOOK(int, glob, const char *pattern, int flags, int (*on_error)(const char *, int), glob_t *found)
 {
-    if (!pattern || !found || (flags & GLOB_ALTDIRFUNC) || !strstr(pattern, "/infiniband"))
+    if (!pattern || !found || (flags & GLOB_ALTDIRFUNC) || !sysfs_may_be_near(pattern))
         return NEXT(glob)(pattern, flags, on_error, found);
     found->gl_opendir = open_for_glob;
     found->gl_readdir = read_for_glob;
     found->gl_closedir = close_for_glob;
     found->gl_stat = stat;
     found->gl_lstat = lstat;
-    return NEXT(glob)(pattern, flags | GLOB_ALTDIRFUNC, on_error, found);
+    int result = NEXT(glob)(pattern, flags | GLOB_ALTDIRFUNC, on_error, found);
+    found->gl_flags &= ~GLOB_ALTDIRFUNC;
+    return result;
 }
 EXPORT_ALIAS(glob64, glob);

@@ -61,18 +61,43 @@ HOOK(int, __openat_2, int directory, const char *path, int flags)
 }
 EXPORT_ALIAS(__openat64_2, __openat_2);
 
+static int open_for_stream(const struct node *node, const char *mode)
+{
+    return sysfs_open(node, (strpbrk(mode, "wa+") ? O_RDWR : O_RDONLY) | (strchr(mode, 'e') ? O_CLOEXEC : 0));
+}
+
 HOOK(FILE *, fopen, const char *path, const char *mode)
 {
     struct node node;
     if (!sysfs_lookup(AT_FDCWD, &path, 0, &node))
         return NEXT(fopen)(path, mode);
-    int fd = sysfs_open(&node, (strpbrk(mode, "wa+") ? O_RDWR : O_RDONLY) | (strchr(mode, 'e') ? O_CLOEXEC : 0));
+    int fd = open_for_stream(&node, mode);
     FILE *stream = fd < 0 ? NULL : fdopen(fd, mode);
     if (!stream && fd >= 0)
         close(fd);
     return stream;
 }
 EXPORT_ALIAS(fopen64, fopen);
+
+/* libc must do the opening, so it is given the path of a descriptor. An empty path makes it fail in its own way. */
+HOOK(FILE *, freopen, const char *path, const char *mode, FILE *stream)
+{
+    struct node node;
+    if (!sysfs_lookup(AT_FDCWD, &path, 0, &node))
+        return NEXT(freopen)(path, mode, stream);
+    char link[40] = "";
+    int fd = open_for_stream(&node, mode);
+    int error = errno;
+    if (fd >= 0)
+        snprintf(link, sizeof link, "/proc/thread-self/fd/%d", fd);
+    stream = NEXT(freopen)(link, mode, stream);
+    if (fd >= 0)
+        close(fd);
+    else
+        errno = error;
+    return stream;
+}
+EXPORT_ALIAS(freopen64, freopen);
 
 /* Monitors keep a counter open and read it again from the start. */
 HOOK(ssize_t, read, int fd, void *out, size_t size)
@@ -113,9 +138,8 @@ static ssize_t read_link(const struct node *node, char *out, size_t size)
 {
     if (node->type != S_IFLNK)
         return node->type ? hook_fail(EINVAL) : -1;
-    char target[SYSFS_TEXT_SIZE];
-    sysfs_text(node, target);
-    size = MIN(size, strlen(target));
+    char target[SYSFS_PATH_SIZE];
+    size = MIN(size, sysfs_text(node, target, sizeof target));
     memcpy(out, target, size);
     return (ssize_t)size;
 }

@@ -5,135 +5,42 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/sysmacros.h>
 
 #include "device/cm/rdma_cm.h"
 #include "os/muffle.h"
 #include "os/sys.h"
+#include "preload/cwd.h"
 #include "preload/hook.h"
+#include "preload/real_file.h"
+#include "preload/sysfs_path.h"
 #include "wire/util.h"
 
 #define MEMFD_PREFIX "uroce:"
 
 /* The real mode of an open node. No ordinary file is sticky and unlinked as well. */
 enum { MARKED_MODE = S_IFREG | S_ISVTX | 0444 };
-enum { UVERBS_MAJOR = 231, UVERBS_FIRST_MINOR = 192, MISC_MAJOR = 10, RDMA_CM_MINOR = 58 };
 
 /* Until then no descriptor needs a second look. */
 static atomic_bool directory_was_opened;
 
+/* Until then no real descriptor, and no relative path, is of a directory that the tree adds to. */
+static atomic_bool was_near_tree;
+
 /* Descriptors that were opened on a counter. They may have been closed since. */
 static atomic_bool may_be_counter[4096];
-
-static bool not_found(struct node *node, int error)
-{
-    node->type = 0;
-    errno = error;
-    return true;
-}
-
-static bool step_down(struct node *node, const char *name, size_t length)
-{
-    size_t skip = strlen(node->path) + 1;
-    struct node child;
-    for (unsigned position = 0; sysfs_child(node, position, &child); position++)
-        if (strncmp(child.path + skip, name, length) == 0 && !child.path[skip + length]) {
-            *node = child;
-            return true;
-        }
-    return false;
-}
-
-/* Outside the tree, where `type` is 0, the walk only keeps the path's text. */
-static bool step_outside(struct node *node, const char *name, size_t length)
-{
-    size_t used = strlen(node->path);
-    if (used + 1 + length >= sizeof node->path)
-        return false;
-    node->path[used] = '/';
-    *(char *)mempcpy(node->path + used + 1, name, length) = '\0';
-    sysfs_root(node);
-    return true;
-}
-
-static bool walk(const char **path, int flags, struct node *node);
-
-/* Nodes do not know their parents, so this walks down again from the top. */
-static void step_up(struct node *node)
-{
-    char parent[SYSFS_PATH_SIZE];
-    *(strrchr(strcpy(parent, node->path), '/') ?: parent) = '\0';
-    if (!walk(&(const char *){parent}, 0, node)) {
-        node->type = 0;
-        strcpy(node->path, parent);
-    }
-}
-
-/* The rest of the path is the kernel's to resolve, from where the node's path says. */
-static bool leave_tree(const char **path, const char *rest, struct node *node)
-{
-    if (strlen(node->path) + strlen(rest) >= sizeof node->path)
-        return not_found(node, ENAMETOOLONG);
-    *path = strcat(node->path, rest);
-    return false;
-}
-
-/* As sysfs_lookup, for an absolute path. */
-static bool walk(const char **path, int flags, struct node *node)
-{
-    node->type = 0;
-    node->path[0] = '\0';
-    bool entered = false;
-    const char *rest = *path;
-    while (*rest && (!node->type || node->type == S_IFDIR)) {
-        const char *name = rest + strspn(rest, "/");
-        size_t length = strcspn(name, "/");
-        rest = name + length;
-        if (length == 0 || (length == 1 && name[0] == '.'))
-            continue;
-        if (length == 2 && name[0] == '.' && name[1] == '.')
-            step_up(node);
-        else if (node->type && !step_down(node, name, length))
-            return not_found(node, ENOENT);
-        else if (!node->type && !step_outside(node, name, length))
-            return false;
-        entered |= node->type != 0;
-    }
-    if (!node->type)
-        return entered && leave_tree(path, rest[-1] == '/' || !node->path[0] ? "/" : "", node);
-    if (node->type == S_IFLNK && (*rest || !(flags & AT_SYMLINK_NOFOLLOW))) {
-        sysfs_text(node, node->path);
-        return leave_tree(path, rest, node);
-    }
-    return *rest ? not_found(node, ENOTDIR) : true;
-}
-
-static bool read_descriptor_link(int fd, char target[SYSFS_PATH_SIZE])
-{
-    char link[40] = "/proc/thread-self/cwd";
-    if (fd != AT_FDCWD)
-        snprintf(link, sizeof link, "/proc/thread-self/fd/%d", fd);
-    int saved_errno = errno;
-    long length = syscall(SYS_readlinkat, AT_FDCWD, link, target, SYSFS_PATH_SIZE);
-    errno = saved_errno;
-    if (length < 0 || length == SYSFS_PATH_SIZE)
-        return false;
-    target[length] = '\0';
-    return true;
-}
 
 bool sysfs_identify(int fd, mode_t mode, nlink_t links, struct node *node)
 {
     static const char prefix[] = "/memfd:" MEMFD_PREFIX;
     char target[SYSFS_PATH_SIZE] = "";
-    if (mode != MARKED_MODE || links || !read_descriptor_link(fd, target) ||
+    if (mode != MARKED_MODE || links || !real_path_of_descriptor(fd, target) ||
         strncmp(target, prefix, strlen(prefix)) != 0)
         return false;
     *(strstr(target, " (deleted)") ?: target + strlen(target)) = '\0';
-    return walk(&(const char *){target + strlen(prefix)}, AT_SYMLINK_NOFOLLOW, node) && node->type;
+    return sysfs_resolve("", &(const char *){target + strlen(prefix)}, AT_SYMLINK_NOFOLLOW, node) && node->type;
 }
 
-static bool identify(int fd, struct node *node)
+bool sysfs_identify_descriptor(int fd, struct node *node)
 {
     struct stat real;
     return syscall(SYS_fstat, fd, &real) == 0 && sysfs_identify(fd, real.st_mode, real.st_nlink, node);
@@ -141,44 +48,95 @@ static bool identify(int fd, struct node *node)
 
 bool sysfs_identify_directory(int fd, struct node *node)
 {
-    return fd >= 0 && directory_was_opened && identify(fd, node);
+    return fd >= 0 && directory_was_opened && sysfs_identify_descriptor(fd, node);
+}
+
+static bool leads_near_tree(const char *path)
+{
+    path += strspn(path, "./");
+    if (path_is_within(path, "dev"))
+        return !path[3 + strspn(path + 3, "./")];
+    return path_is_within(path, "sys");
+}
+
+void sysfs_note_path(const char *path)
+{
+    if (!was_near_tree && leads_near_tree(path))
+        was_near_tree = true;
+}
+
+bool sysfs_may_be_near(const char *path)
+{
+    if (leads_near_tree(path) || sysfs_is_named_in(path))
+        return true;
+    return *path != '/' && (was_near_tree || cwd_may_be_virtual());
+}
+
+bool sysfs_identify_real_directory(int fd, struct node *node)
+{
+    node->type = 0;
+    if (!was_near_tree || !real_path_of_descriptor(fd, node->path))
+        return false;
+    return path_is_within(node->path, "/sys") || strcmp(node->path, "/dev") == 0;
 }
 
 /* Apart from the caller, so that other paths do not need its stack. */
-__attribute__((noinline)) static bool walk_from(const char **path, int flags, struct node *node)
+__attribute__((noinline)) static bool lookup_relative(int directory, const char **path, int flags, struct node *node)
 {
-    char joined[2 * SYSFS_PATH_SIZE];
-    const char *absolute = joined;
-    if (snprintf(joined, sizeof joined, "%s/%s", node->path, *path) >= (int)sizeof joined)
+    char start[SYSFS_PATH_SIZE];
+    bool is_virtual = sysfs_identify_directory(directory, node);
+
+    if (is_virtual) {
+        strcpy(start, node->path);
+    } else if (directory == AT_FDCWD) {
+        if (!(cwd_may_be_virtual() || sysfs_is_named_in(*path)) || !cwd_path(start, &is_virtual))
+            return false;
+    } else if (!sysfs_is_named_in(*path) || !real_path_of_descriptor(directory, start)) {
         return false;
-    bool ours = walk(&absolute, flags, node);
-    if (absolute != joined)
-        *path = absolute;
-    return ours;
+    }
+    return (is_virtual || sysfs_is_named_in(*path)) && sysfs_resolve(start, path, flags, node);
 }
 
 bool sysfs_lookup(int directory, const char **path, int flags, struct node *node)
 {
     if (!*path || !**path)
         return false;
-    bool may_enter = strstr(*path, "infiniband");
+    bool ours;
     if (**path == '/')
-        return may_enter && walk(path, flags, node);
-    if (sysfs_identify_directory(directory, node) || (may_enter && read_descriptor_link(directory, node->path)))
-        return walk_from(path, flags, node);
-    return false;
+        ours = sysfs_is_named_in(*path) && sysfs_resolve("", path, flags, node);
+    else
+        ours = lookup_relative(directory, path, flags, node);
+    if (!ours)
+        sysfs_note_path(*path);
+    return ours;
+}
+
+bool sysfs_is_near(const char *path)
+{
+    struct node node;
+    if (!sysfs_may_be_near(path))
+        return false;
+    const char *real = path;
+    if (sysfs_lookup(AT_FDCWD, &real, 0, &node) || real != path)
+        return true;
+    int fd = (int)syscall(SYS_openat, AT_FDCWD, path, O_PATH | O_DIRECTORY | O_CLOEXEC);
+    if (fd < 0)
+        return false;
+    bool is_near = sysfs_identify_real_directory(fd, &node);
+    sys_close(fd);
+    return is_near;
 }
 
 static int open_memfd(const struct node *node, int flags)
 {
     char name[sizeof MEMFD_PREFIX + SYSFS_PATH_SIZE], text[SYSFS_TEXT_SIZE];
     snprintf(name, sizeof name, MEMFD_PREFIX "%s", node->path);
-    sysfs_text(node, text);
+    size_t length = sysfs_text(node, text, sizeof text);
     int fd = memfd_create(name, MFD_ALLOW_SEALING | (flags & O_CLOEXEC ? MFD_CLOEXEC : 0));
     if (fd < 0)
         return -1;
     MUFFLE_SCOPE();
-    if (pwrite(fd, text, strlen(text), 0) < 0 || fchmod(fd, MARKED_MODE & ~S_IFMT) < 0 ||
+    if (pwrite(fd, text, length, 0) < 0 || fchmod(fd, MARKED_MODE & ~S_IFMT) < 0 ||
         fcntl(fd, F_ADD_SEALS, F_SEAL_WRITE | F_SEAL_GROW | F_SEAL_SHRINK) < 0) {
         int error = errno;
         sys_close(fd);
@@ -195,7 +153,7 @@ static int open_memfd(const struct node *node, int flags)
 __attribute__((noinline)) static void reopen(int fd, off_t offset)
 {
     struct node node;
-    if (!identify(fd, &node)) {
+    if (!sysfs_identify_descriptor(fd, &node)) {
         may_be_counter[fd] = false;
         return;
     }
@@ -260,8 +218,7 @@ int sysfs_stat(const struct node *node, struct stat *status)
                             .st_blocks = 8, /* or cp takes the file to be sparse, and pads its copy */
                             .st_blksize = 4096};
     if (node->type == S_IFCHR)
-        status->st_rdev =
-            node->device ? makedev(UVERBS_MAJOR, UVERBS_FIRST_MINOR + node->index) : makedev(MISC_MAJOR, RDMA_CM_MINOR);
+        status->st_rdev = sysfs_device_number(node);
     return 0;
 }
 

@@ -1,10 +1,10 @@
-/* What the virtual /sys/class/infiniband, /sys/class/infiniband_verbs and /dev/infiniband contain. */
+/* What the virtual tree contains: the devices' folders in /sys, laid out as Linux does it, and /dev/infiniband. */
 #pragma once
 
 #include <stdbool.h>
 #include <sys/types.h>
 
-enum { SYSFS_TEXT_SIZE = 128, SYSFS_PATH_SIZE = 512 };
+enum { SYSFS_TEXT_SIZE = 4096, SYSFS_PATH_SIZE = 512 };
 
 /* One file or directory. It holds no resource. */
 struct node {
@@ -15,13 +15,26 @@ struct node {
     char path[SYSFS_PATH_SIZE];
 };
 
-/* Completes a node whose path is one of the three roots. False for any other path. */
-bool sysfs_root(struct node *node);
+/* False if no component of the path is a name by which the tree is entered, or one that it hides. No system call. */
+bool sysfs_is_named_in(const char *path);
 
-/* Finds the directory's child at this position. False past the last. */
+/*
+ * Finds the directory's child at this position. False past the last. A parent whose type is 0 stands for the real
+ * directory at its path, and its children are those that the tree adds to it.
+ */
 bool sysfs_child(const struct node *parent, unsigned position, struct node *child);
 
-/* A file's present contents, or a link's target. */
-void sysfs_text(const struct node *node, char text[SYSFS_TEXT_SIZE]);
+/* Whether a name in this real directory would lead to the kernel's own RDMA devices. */
+bool sysfs_hides(const char *directory, const char *name);
 
+/* A file's present contents, or a link's target, cut to fit and followed by a zero byte. Returns their length. */
+size_t sysfs_text(const struct node *node, char *text, size_t size);
+
+/* Whether `path` is `directory` or is inside it. */
+bool path_is_within(const char *path, const char *directory);
+
+/* A character device's number. */
+dev_t sysfs_device_number(const struct node *node);
+
+#define SYSFS_CLASS_PATH "/sys/class/infiniband"
 #define RDMA_CM_PATH "/dev/infiniband/rdma_cm"

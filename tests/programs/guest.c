@@ -233,7 +233,8 @@ static void browse(const char *unused)
     CHECK(found.gl_pathc == 1 && strcmp(found.gl_pathv[0], PORT_PATH "/state") == 0);
 
     char text[PATH_MAX];
-    CHECK_OK(strcmp(MUST(realpath("//sys/./class/infiniband/uroce0/device/../ports/1/", text)), PORT_PATH));
+    CHECK_OK(strcmp(MUST(realpath("//sys/./class/infiniband/uroce0/ports/../ports/1/", text)),
+                    "/sys/devices/pci7572:00/7572:00:01.0/infiniband/uroce0/ports/1"));
     CHECK_OK(strcmp(MUST(realpath("/dev/infiniband/../null", NULL)), "/dev/null"));
     CHECK_EQUAL(ibv_read_sysfs_file(PORT_PATH, "link_layer", text, sizeof text), strlen("Ethernet"));
 

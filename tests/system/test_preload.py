@@ -125,8 +125,8 @@ def test_sysfs_from_the_shell(veth):
         "RoCE v2", "net0", "0xffff", "1500"]
     assert shell("find /dev/infiniband -type c -printf '%f\\n'") == ["rdma_cm", "uverbs0", "uverbs1"]
     assert shell("realpath $P/../../device; readlink $D/device/net/net0") == [
-        "/sys/class/infiniband/uroce0/device", "/sys/class/net/net0"]
-    assert shell("ls -lR $D >/dev/null; cp -r $P copy; diff -r $P copy; cat copy/lid") == ["0x0"]
+        "/sys/devices/pci7572:00/7572:00:01.0", "/sys/class/net/net0"]
+    assert shell("ls -lR $D/ >/dev/null; cp -r $P copy; diff -r $P copy; cat copy/lid") == ["0x0"]
     (guid,) = shell("cat $D/node_guid")
     assert re.search(rf"node_guid:\s+{guid}", veth.server.run("ibv_devinfo").stdout)
 
@@ -137,6 +137,7 @@ def test_sysfs_from_python(host):
         top = "/sys/class/infiniband"
         assert os.listdir(top) == ["uroce0"] and all(entry.is_dir() for entry in os.scandir(top))
         assert glob.glob(f"{top}/*/device/net/*") == [f"{top}/uroce0/device/net/lo"]
+        top = os.path.realpath(f"{top}/uroce0")
         assert [row[:3] for row in os.fwalk(top)] == list(os.walk(top))
         files = [path for path in pathlib.Path(top).rglob("*") if path.is_file()]
         assert len(files) > 30 and all(path.read_text().endswith("\\n") for path in files)""")
