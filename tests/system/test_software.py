@@ -2,6 +2,7 @@
 import re
 import shutil
 import subprocess
+import uuid
 
 import pytest
 
@@ -164,6 +165,43 @@ def test_newer_libfabric(anywhere, newer, endpoint):
     env = {"LD_LIBRARY_PATH": newer / "lib"}
     assert f"{newer}/lib/libfabric.so" in anywhere.client.run("ldd /usr/bin/fi_pingpong", env=env).stdout
     check_fabric(anywhere, endpoint, env)
+
+
+def sent_bytes(host, interface):
+    return int(host.admin(f"cat /sys/class/net/{interface}/statistics/tx_bytes"))
+
+
+@pytest.mark.parametrize("subnet", ["10.78.0", "10.77.0"], ids=["two_subnets", "one_subnet"])
+def test_newer_ucx_uses_both_rails(veth, newer, subnet):
+    size, count = 4 << 20, 5
+    veth.server.admin(f"ip link add net1 type veth peer name net1 netns {veth.client.pid}")
+    for host, number in (veth.server, 11), (veth.client, 12):
+        host.admin("ip -batch -", f"address add {subnet}.{number}/24 dev net1\nlink set net1 up\n")
+        host.options += ["--netdev", "net1"]
+    # UCX uses shared memory between hosts that have one boot ID.
+    (veth.client.folder / "boot_id").write_text(f"{uuid.uuid4()}\n")
+    veth.client.admin("mount --bind boot_id /proc/sys/kernel/random/boot_id")
+    for host in veth.server, veth.client:
+        assert "LOWER_UP" in host.admin("ip link show net1")
+    program = newer / "bin/ucx_perftest"
+    ends = veth.run([program], f"{program} -t tag_bw -s {size} -n {count} -w 1", port=UCX_PORT, options="--log info")
+    check_moved(size * count, *ends)
+    assert min(sent_bytes(veth.client, rail) for rail in ("net0", "net1")) > size * count // 3
+
+
+@pytest.mark.parametrize("version", ["debian", "newer"])
+@pytest.mark.parametrize("endpoint, address", [("msg", "127.0.0.1"), ("msg", "::1"), ("rdm", "127.0.0.1")])
+def test_a_libfabric_server_on_loopback_keeps_its_port(host, request, version, endpoint, address):
+    env = {"LD_LIBRARY_PATH": request.getfixturevalue("newer") / "lib"} if version == "newer" else {}
+    result = host.run(f"fabric_port {endpoint} {address} 7001 0 7002", env=env)
+    first, unnamed, second, *greeting = result.stdout.splitlines()
+    assert [first, second] == [f"{address} 7001", f"{address} 7002"] and unnamed not in (first, second)
+    assert greeting == (["hello"] if endpoint == "rdm" else []) and result.stderr == ""
+
+
+def test_libfabric_is_told_of_a_port_that_cannot_be_kept(host):
+    result = host.run("fabric_port msg 127.0.0.1 ?7001 7002")
+    assert result.stdout == "127.0.0.1 7002\n" and re.search("7002, not 7001.*use 127.0.0.2", result.stderr)
 
 
 def test_newer_rdma_core(anywhere, newer):
