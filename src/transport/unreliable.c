@@ -1,14 +1,21 @@
 /* The receiving side of UC and UD, which drop what RC would refuse. */
 #include "transport/internal.h"
 
-/* A receive that cannot be written is the receiver's own mistake, and the only one that it hears of. */
+/*
+ * A receive that cannot be written is the receiver's own mistake, and fails the QP. One that is too small waits for the
+ * next message, unless it came from an SRQ. It cannot go back there, so it completes in error and the QP carries on.
+ */
 static void drop_or_fail(struct qp *qp, const struct path *path, const struct packet *packet)
 {
     enum cause cause = qp->why.cause;
-    if (cause >= CAUSE_KEY_UNKNOWN && cause <= CAUSE_MEMORY_FAULT && !qp->why.access.remote)
+
+    if (cause >= CAUSE_KEY_UNKNOWN && cause <= CAUSE_MEMORY_FAULT && !qp->why.access.remote) {
         fail_receive(qp, IBV_WC_LOC_PROT_ERR, IBV_EVENT_QP_FATAL, packet);
-    else
-        qp->ops->dropped(qp, &qp->why, path, packet);
+        return;
+    }
+    qp->ops->dropped(qp, &qp->why, path, packet);
+    if (cause == CAUSE_RECEIVE_TOO_SMALL && qp->shares_receives)
+        complete_receive(qp, &(struct completion){.wc = {.status = IBV_WC_LOC_LEN_ERR, .opcode = IBV_WC_RECV}});
 }
 
 void uc_receive(struct qp *qp, const struct path *path, const struct packet *packet)

@@ -73,6 +73,60 @@ CASE(a_datagram_above_the_mtu_is_a_length_error)
     CHECK_EQUAL(qp_state(a.qp), IBV_QPS_SQE);
 }
 
+static struct end end_sharing_receives(enum ibv_qp_type type, struct ibv_srq *srq)
+{
+    struct end end = end_new(type);
+    struct ibv_qp_init_attr init = {
+        .send_cq = end.cq, .recv_cq = end.cq, .srq = srq, .cap = {DEPTH, 0, 1, 0, 0}, .qp_type = type};
+
+    CHECK_OK(ibv_destroy_qp(end.qp));
+    end.qp = MUST(ibv_create_qp(adapter.pd, &init));
+    return end;
+}
+
+CASE(a_datagram_too_long_for_an_srq_receive_completes_it_in_error)
+{
+    struct end a = datagram_end(), b = end_sharing_receives(IBV_QPT_UD, srq_new(DEPTH));
+    struct ibv_ah *ah = handle_for(adapter.gid);
+
+    qp_raise(b.qp, end_aim(&b, &b), IBV_QPS_RTS);
+    CHECK_OK(end_receive(&b, 2, GRH_BYTES + SMALL_SIZE));
+    CHECK_OK(end_receive(&b, 3, GRH_BYTES - 1));
+    CHECK_OK(end_receive(&b, 1, GRH_BYTES + SMALL_SIZE));
+    CHECK_OK(send_datagram(&a, ah, b.qp->qp_num, TEST_QKEY, SMALL_SIZE + 1));
+    CHECK_EQUAL(EXPECT_COMPLETION(b.cq, 2, IBV_WC_LOC_LEN_ERR).qp_num, b.qp->qp_num);
+    CHECK_OK(send_datagram(&a, ah, b.qp->qp_num, TEST_QKEY, 1));
+    EXPECT_COMPLETION(b.cq, 3, IBV_WC_LOC_LEN_ERR);
+    CHECK(all_bytes_are(b.mr->addr, REGION_SIZE, 0));
+    CHECK_OK(send_datagram(&a, ah, b.qp->qp_num, TEST_QKEY, SMALL_SIZE));
+    expect_datagram(&b, SMALL_SIZE);
+    CHECK_EQUAL(qp_state(b.qp), IBV_QPS_RTS);
+}
+
+CASE(a_datagram_too_long_for_the_qps_own_receive_is_dropped)
+{
+    struct end a = datagram_end(), b = datagram_end();
+    struct ibv_ah *ah = handle_for(adapter.gid);
+
+    CHECK_OK(end_receive(&b, 1, GRH_BYTES + SMALL_SIZE));
+    CHECK_OK(send_datagram(&a, ah, b.qp->qp_num, TEST_QKEY, SMALL_SIZE + 1));
+    CHECK_OK(send_datagram(&a, ah, b.qp->qp_num, TEST_QKEY, SMALL_SIZE));
+    expect_datagram(&b, SMALL_SIZE);
+}
+
+CASE(a_uc_send_too_long_for_an_srq_receive_uses_up_only_that_one)
+{
+    struct end a = end_new(IBV_QPT_UC), b = end_sharing_receives(IBV_QPT_UC, srq_new(DEPTH));
+
+    ends_connect(&a, &b);
+    CHECK_OK(end_receive(&b, 1, SMALL_SIZE));
+    CHECK_OK(end_receive(&b, 2, SMALL_SIZE));
+    PERFORM(&a, IBV_WR_SEND, MESSAGE_SIZE, IBV_WC_SUCCESS);
+    PERFORM(&a, IBV_WR_SEND, SMALL_SIZE, IBV_WC_SUCCESS);
+    EXPECT_COMPLETION(b.cq, 1, IBV_WC_LOC_LEN_ERR);
+    CHECK_EQUAL(EXPECT_COMPLETION(b.cq, 2, IBV_WC_SUCCESS).byte_len, SMALL_SIZE);
+}
+
 CASE(a_reply_can_be_addressed_from_the_completion)
 {
     struct end a = datagram_end(), b = datagram_end();
