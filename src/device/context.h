@@ -81,9 +81,6 @@ static inline struct context *context_of(struct ibv_context *context)
 void *object_new(size_t size, size_t offset, const struct object_class *class, struct ibv_context *context);
 void object_delete(struct object *object, void *memory);
 
-/* A number for an object's `handle` field. It is never 0, and repeats only after 2^32 objects. */
-uint32_t object_handle(void);
-
 /* The object that begins at `ibv`, or NULL. It does not read that memory. Takes the control lock itself. */
 struct object *object_find(const void *ibv);
 

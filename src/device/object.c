@@ -25,6 +25,12 @@ static const struct public_structure {
 static uint32_t object_counts[OBJECT_KINDS];
 static struct table objects_by_address;
 
+static uint32_t next_handle(void)
+{
+    static uint32_t last;
+    return ++last ? last : ++last;
+}
+
 void *object_new(size_t size, size_t offset, const struct object_class *class, struct ibv_context *context)
 {
     if (object_counts[class->kind] >= class->limit)
@@ -35,7 +41,7 @@ void *object_new(size_t size, size_t offset, const struct object_class *class, s
     struct object *object = (void *)(memory + offset);
     object->class = class;
     object->context = context_of(context);
-    object->handle = object_handle();
+    object->handle = next_handle();
     list_append(&object->context->objects, &object->node);
     table_insert(&objects_by_address, &object->by_address, (uintptr_t)memory);
     object_counts[class->kind]++;
@@ -53,12 +59,6 @@ void object_delete(struct object *object, void *memory)
     free(object->origin);
     free(memory);
     errno = saved_errno;
-}
-
-uint32_t object_handle(void)
-{
-    static uint32_t last;
-    return ++last ? last : ++last;
 }
 
 struct object *object_find(const void *ibv)

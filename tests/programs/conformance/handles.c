@@ -137,6 +137,16 @@ CASE(an_overwritten_qp_is_refused)
     CHECK_OK(ibv_detach_mcast(ud, &group, 0));
 }
 
+CASE(an_overwritten_address_handle_is_refused)
+{
+    struct ibv_ah_attr vector = address_vector(&adapter, &(struct qp_address){.gid = adapter.gid});
+    struct ibv_ah *ah = MUST(ibv_create_ah(adapter.pd, &vector));
+
+    CHECK_BOTH(adapter.pd, ERROR_OF(ibv_create_ah(adapter.pd, &vector)));
+    CHECK_BOTH(ah, ibv_destroy_ah(ah));
+    CHECK_OK(ibv_destroy_ah(ah));
+}
+
 CASE(overwritten_xrc_objects_are_refused)
 {
     struct ibv_xrcd *xrcd = xrcd_open(adapter.context, -1, O_CREAT);
