@@ -4,6 +4,10 @@
 
 enum { QUEUE_ALIGNMENT = 64 };
 
+/* Newer than our oldest headers. It permits memory that a confidential guest shares with a device, which we never need.
+ */
+enum { PARENT_DOMAIN_ALLOW_CC_UNPROTECTED_ALLOC = 1 << 2 };
+
 /* Every verb is thread-safe, so a thread domain promises something that we have no use for. */
 struct thread_domain {
     struct ibv_td ibv;
@@ -44,7 +48,8 @@ struct ibv_pd *parent_domain_alloc(struct ibv_context *context, struct ibv_paren
 {
     CONTROL_SCOPE();
     const char *verb = "ibv_alloc_parent_domain";
-    const uint32_t known = IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT;
+    const uint32_t known = IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT |
+                           PARENT_DOMAIN_ALLOW_CC_UNPROTECTED_ALLOC;
     bool allocates = attr->comp_mask & IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS;
 
     if (object_check(attr->pd, OBJECT_PD, verb) || (attr->td && object_check(attr->td, OBJECT_TD, verb)))

@@ -16,6 +16,7 @@ enum { WIDTH_4X = 2, SPEED_25_GBPS = 32, PHYSICAL_DISABLED = 3, PHYSICAL_LINK_UP
 #define DEVICE_FLUSH_GLOBAL (1ULL << 38)
 #define DEVICE_FLUSH_PERSISTENT (1ULL << 39)
 #define DEVICE_ATOMIC_WRITE (1ULL << 40)
+enum { ODP_SUPPORT_FLUSH = 1 << 6, ODP_SUPPORT_ATOMIC_WRITE = 1 << 7 };
 
 void device_attributes(const struct device *device, struct ibv_device_attr *attr)
 {
@@ -100,12 +101,13 @@ int device_query_ex(struct ibv_context *context, const struct ibv_query_device_e
 {
     enum {
         DATAGRAMS = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_SRQ_RECV,
-        EVERYTHING = DATAGRAMS | IBV_ODP_SUPPORT_WRITE | IBV_ODP_SUPPORT_READ | IBV_ODP_SUPPORT_ATOMIC,
+        RELIABLE = DATAGRAMS | IBV_ODP_SUPPORT_WRITE | IBV_ODP_SUPPORT_READ | IBV_ODP_SUPPORT_ATOMIC,
     };
     struct ibv_device_attr_ex ours = {
         .odp_caps = {IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT,
-                     {EVERYTHING, DATAGRAMS | IBV_ODP_SUPPORT_WRITE, DATAGRAMS}},
-        .xrc_odp_caps = EVERYTHING,
+                     {RELIABLE | ODP_SUPPORT_FLUSH | ODP_SUPPORT_ATOMIC_WRITE, DATAGRAMS | IBV_ODP_SUPPORT_WRITE,
+                      DATAGRAMS}},
+        .xrc_odp_caps = RELIABLE,
         .completion_timestamp_mask = UINT64_MAX,
         .hca_core_clock = 1000000, /* kHz: timestamps are nanoseconds */
         .max_dm_size = LIMIT_DEVICE_MEMORY,

@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 #include <gnu/lib-names.h>
+#include <limits.h>
 #include <sys/mman.h>
 
 #include "device/check/check.h"
@@ -64,6 +65,11 @@ static int advise_pages(uintptr_t address, size_t length, int advice)
 bool region_persist(void *memory, uint64_t length)
 {
     uintptr_t start = (uintptr_t)memory & ~(uintptr_t)(getpagesize() - 1);
+
+    /* All of an implicit region. msync would round its length to 0, and reports the holes after it has done the rest.
+     */
+    if (length > SSIZE_MAX)
+        return syscall(SYS_msync, start, SSIZE_MAX, MS_SYNC) == 0 || errno == ENOMEM;
     return syscall(SYS_msync, start, (uintptr_t)memory - start + length, MS_SYNC) == 0;
 }
 

@@ -60,6 +60,29 @@ CASE(an_on_demand_region_follows_the_mapping)
     check_round_trip(&a, mr->addr);
 }
 
+CASE(an_on_demand_region_takes_atomic_writes_and_says_so)
+{
+    enum { ODP_SUPPORT_ATOMIC_WRITE = 1 << 7 };
+    struct end a = end_new(IBV_QPT_RC), b = end_new(IBV_QPT_RC);
+    struct ibv_device_attr_ex device;
+    uint64_t value = 0x1122334455667788;
+
+    CHECK_OK(ibv_query_device_ex(adapter.context, NULL, &device));
+    CHECK(device.odp_caps.per_transport_caps.rc_odp_caps & ODP_SUPPORT_ATOMIC_WRITE);
+    a.qp = builder_qp_new(adapter.pd, a.cq, DEPTH, IBV_QP_EX_WITH_ATOMIC_WRITE);
+    b.mr = region_new(adapter.pd, REGION_SIZE, FULL_ACCESS | IBV_ACCESS_ON_DEMAND);
+    ends_connect(&a, &b);
+
+    struct ibv_qp_ex *qp = MUST(ibv_qp_to_qp_ex(a.qp));
+    ibv_wr_start(qp);
+    qp->wr_id = 1;
+    qp->wr_flags = IBV_SEND_SIGNALED;
+    ibv_wr_atomic_write(qp, a.remote.rkey, a.remote.address, &value);
+    CHECK_OK(ibv_wr_complete(qp));
+    EXPECT_COMPLETION(a.cq, 1, IBV_WC_SUCCESS);
+    CHECK_OK(memcmp(b.mr->addr, &value, sizeof value));
+}
+
 CASE(an_implicit_region_covers_the_address_space)
 {
     struct end a, b;

@@ -136,6 +136,21 @@ CASE(a_parent_domain_stands_in_for_its_pd)
     CHECK_OK(ibv_dealloc_td(td));
 }
 
+CASE(a_parent_domain_may_allow_unprotected_memory)
+{
+    enum { ALLOW_CC_UNPROTECTED_ALLOC = 1 << 2, UNKNOWN = 1 << 30 };
+    struct ibv_parent_domain_init_attr init = {.pd = adapter.pd, .comp_mask = ALLOW_CC_UNPROTECTED_ALLOC};
+    struct ibv_pd *parent = MUST(ibv_alloc_parent_domain(adapter.context, &init));
+    struct end a = end_new(IBV_QPT_RC), b = end_new(IBV_QPT_RC);
+
+    a.qp = qp_new(parent, IBV_QPT_RC, a.cq, DEPTH);
+    a.mr = region_new(parent, REGION_SIZE, FULL_ACCESS);
+    ends_connect(&a, &b);
+    ends_check_send(&a, &b);
+    init.comp_mask |= UNKNOWN;
+    CHECK_REFUSED(ibv_alloc_parent_domain(adapter.context, &init), EINVAL);
+}
+
 static struct ibv_xrcd *try_xrcd(int fd, int flags)
 {
     struct ibv_xrcd_init_attr init = {IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS, fd, flags};

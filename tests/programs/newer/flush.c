@@ -2,7 +2,8 @@
  * flush GID_INDEX global|persistent [SERVER]
  *
  * The client WRITEs to the server's region and FLUSHes it, then tries a FLUSH that the server must refuse. For
- * persistence the region maps a file, and the server prints how much of it each FLUSH left dirty.
+ * persistence the region maps a file, and the server prints how much of it each FLUSH left dirty. ON_DEMAND=explicit or
+ * ON_DEMAND=implicit in the environment asks for such regions.
  */
 #include <fcntl.h>
 #include <stdio.h>
@@ -75,6 +76,23 @@ static void request(int peer, struct ibv_qp_ex *qp, struct ibv_mr *mr, struct re
     EXPECT_COMPLETION(cq, FLUSH_ID, IBV_WC_REM_ACCESS_ERR);
 }
 
+static struct ibv_mr *register_memory(struct ibv_pd *pd, void *memory, unsigned access)
+{
+    const char *on_demand = getenv("ON_DEMAND");
+    struct ibv_device_attr_ex device;
+
+    if (!on_demand)
+        return MUST(ibv_reg_mr(pd, memory, REGION_SIZE, access));
+    CHECK_OK(ibv_query_device_ex(pd->context, NULL, &device));
+    CHECK(device.odp_caps.per_transport_caps.rc_odp_caps & IBV_ODP_SUPPORT_FLUSH);
+    CHECK(device.odp_caps.per_transport_caps.rc_odp_caps & IBV_ODP_SUPPORT_ATOMIC_WRITE);
+    if (!strcmp(on_demand, "explicit"))
+        return MUST(ibv_reg_mr(pd, memory, REGION_SIZE, access | IBV_ACCESS_ON_DEMAND));
+    struct ibv_mr *mr = MUST(ibv_reg_mr(pd, NULL, SIZE_MAX, access | IBV_ACCESS_ON_DEMAND));
+    mr->addr = memory; /* for the rest of this program */
+    return mr;
+}
+
 int main(int argc, char **argv)
 {
     CHECK(argc >= 3);
@@ -84,7 +102,7 @@ int main(int argc, char **argv)
 
     unsigned right = persistent ? IBV_ACCESS_FLUSH_PERSISTENT : IBV_ACCESS_FLUSH_GLOBAL;
     void *memory = persistent && is_server ? map_file() : map_memory(REGION_SIZE);
-    struct ibv_mr *mr = MUST(ibv_reg_mr(adapter.pd, memory, REGION_SIZE, FULL_ACCESS | (is_server ? right : 0)));
+    struct ibv_mr *mr = register_memory(adapter.pd, memory, FULL_ACCESS | (is_server ? right : 0));
     CHECK_OK(msync(memory, REGION_SIZE, MS_SYNC)); /* registering may dirty pages */
     struct ibv_cq *cq = MUST(ibv_create_cq(adapter.context, 8, NULL, NULL, 0));
     struct ibv_qp *qp = builder_qp_new(adapter.pd, cq, 4, IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_FLUSH);
