@@ -70,8 +70,9 @@ def every_way_of_sending():
     assert link.send(request) == len(request)
     assert link.sendto(request, (0, 0)) == len(request)
     assert link.sendmsg([request[:5], request[5:]]) == len(request)
+    assert os.write(link.fileno(), request) == len(request)
     link.dup().send(request + request)
-    for _ in range(5):
+    for _ in range(6):
         assert receive_attributes(link, GET)[DEV_NAME] == b"uroce0\0"
         assert receive_error(link) == 0
     link.setblocking(False)
