@@ -2,6 +2,7 @@
 #pragma once
 
 #include "link/link.h"
+#include "link/socket_buffer.h"
 
 struct udp_socket {
     /* These three change when the interface is made anew. A sender that sees only some changes loses a packet. */
@@ -10,6 +11,7 @@ struct udp_socket {
     _Atomic unsigned scope;
     struct gid address;
     unsigned device;
+    struct send_buffer send_buffer;
     uint32_t buffer_size;  /* as the kernel accounts it */
     _Atomic bool segments; /* UDP_SEGMENT works */
     bool merges;           /* so does UDP_GRO */
@@ -38,7 +40,8 @@ void udp_forget_batches(void);
 struct path udp_path(const struct path *path, const struct packet *packet);
 struct udp_fields udp_lone_fields(void);
 
-/* Sends a frame that the caller has built from those. Ask first, since UC and UD are paced. */
+/* Sends a frame that the caller has built from those. Ask first, since the socket may be full and UC and UD are paced.
+ */
 bool udp_may_send(struct udp_socket *socket, const struct packet *packet);
 void udp_send_frame(struct udp_socket *socket, unsigned lane, const struct datagram *datagram);
 

@@ -20,6 +20,8 @@ enum {
     MAX_DATAGRAMS = 16,
     /* A batch goes out as soon as it is worth a system call, so that the receiver works in parallel. */
     FLUSH_BYTES = 32 << 10,
+    /* Lanes take the send buffer in parts, so that they seldom touch its counts. */
+    SEND_BUFFER_PARTS = 16,
 };
 
 /* Nothing acknowledges UC and UD, so they send a socket buffer no faster than a receiver's usual pause. */
@@ -38,6 +40,7 @@ struct lane {
     int fd;                     /* of the socket's two */
     _Atomic unsigned row_count; /* written under the lock; read without it to skip an empty lane */
     uint32_t used;
+    uint32_t reserved, spent; /* of the socket's send buffer, until the rows are sent */
     struct row rows[MAX_DATAGRAMS];
     uint8_t bytes[FLUSH_BYTES + MAX_DATAGRAM];
 };
@@ -146,7 +149,8 @@ static void flush(struct lane *lane)
         done += sent > 0 ? (unsigned)sent : 1;
     }
     atomic_store_explicit(&lane->row_count, 0, memory_order_relaxed);
-    lane->used = 0;
+    send_buffer_release(&lane->socket->send_buffer, lane->reserved);
+    lane->used = lane->reserved = lane->spent = 0;
     errno = saved_errno;
 }
 
@@ -186,32 +190,75 @@ static struct row *choose_row(struct lane *lane, struct udp_socket *socket, cons
     return start_row(lane, socket, path, slot, size);
 }
 
+static uint32_t reservation_for(const struct udp_socket *socket, uint32_t frame_size)
+{
+    uint32_t part = MIN(socket->send_buffer.size / SEND_BUFFER_PARTS, FLUSH_BYTES);
+    return MAX(part, frame_truesize(frame_size));
+}
+
+static bool socket_has_room(struct udp_socket *socket, const struct packet *packet, uint32_t frame_size)
+{
+    bool is_ack = packet->length == 0 && opcode_has(packet->opcode, IS_RESPONSE);
+    return send_buffer_has_room(&socket->send_buffer, reservation_for(socket, frame_size),
+                                !is_ack && packet->dest_qp != QPN_GSI, socket->fd, socket->interface_fd);
+}
+
+static bool has_reserved_for(const struct lane *lane, uint32_t frame_size)
+{
+    return lane->spent + frame_truesize(frame_size) <= lane->reserved;
+}
+
+/* NULL if the send buffer is full. */
+static struct row *find_room(struct lane *lane, struct udp_socket *socket, const struct path *path,
+                             const struct packet *packet, uint32_t size)
+{
+    uint8_t slot = qpn_slot(packet->dest_qp);
+    struct row *row = choose_row(lane, socket, path, slot, size);
+
+    if (has_reserved_for(lane, size) || socket_has_room(socket, packet, size))
+        return row;
+    if (!lane->row_count)
+        return NULL;
+    /* A batch is mostly charged far less than was reserved for it, and may leave at once. */
+    flush(lane);
+    return socket_has_room(socket, packet, size) ? start_row(lane, socket, path, slot, size) : NULL;
+}
+
 static void count_frame(struct lane *lane, struct row *row, uint32_t size)
 {
+    if (!has_reserved_for(lane, size)) {
+        uint32_t bytes = reservation_for(lane->socket, size);
+        send_buffer_reserve(&lane->socket->send_buffer, bytes);
+        lane->reserved += bytes;
+    }
+    lane->spent += frame_truesize(size);
     if (row->frames++ == 0)
         atomic_store_explicit(&lane->row_count, lane->row_count + 1, memory_order_relaxed);
     row->size += size;
     lane->used += size;
 }
 
-static bool append(struct lane *lane, struct udp_socket *socket, const struct path *path, const struct packet *packet,
-                   const struct span *payload, uint32_t offset)
+/* Returns 1, 0 if the send buffer is full, or EMIT_FAULT. */
+static int append(struct lane *lane, struct udp_socket *socket, const struct path *path, const struct packet *packet,
+                  const struct span *payload, uint32_t offset)
 {
     struct frame_layout layout = frame_measure(path, packet);
-    struct row *row = choose_row(lane, socket, path, qpn_slot(packet->dest_qp), layout.size);
+    struct row *row = find_room(lane, socket, path, packet, layout.size);
+    if (!row)
+        return 0;
     struct udp_fields udp = fields_of_segment(row->frames);
     uint8_t *frame = lane->bytes + lane->used;
 
     frame_build(frame, &layout, path, packet);
     uint32_t crc = icrc_begin(path, &udp, frame, &layout);
     if (packet->length && !span_read(payload, offset, frame + layout.payload, packet->length, &crc))
-        return false;
+        return EMIT_FAULT;
     put_le32(frame + layout.icrc, crc32_update(crc, frame + layout.pad, layout.icrc - layout.pad));
     if (packet->opcode == OPCODE_FLUSH && packet->rxe_icrc)
         icrc_seal_like_rxe(path, &udp, frame, &layout);
 
     count_frame(lane, row, layout.size);
-    return true;
+    return 1;
 }
 
 /* How many of an unreliable run's packets may go now. Threads that race here only bend the rate a little. */
@@ -253,7 +300,7 @@ static uint32_t admit(struct udp_socket *socket, const struct packet *run)
 
 bool udp_may_send(struct udp_socket *socket, const struct packet *packet)
 {
-    return admit(socket, packet);
+    return socket_has_room(socket, packet, MAX_FRAME_SIZE) && admit(socket, packet);
 }
 
 void udp_send_frame(struct udp_socket *socket, unsigned lane_index, const struct datagram *datagram)
@@ -292,7 +339,9 @@ int udp_send(struct udp_socket *socket, unsigned lane_index, const struct path *
     struct lane *lane = &lanes[lane_index];
     uint32_t count = admit(socket, run);
     struct path marked = udp_path(path, run);
-    bool readable = true, trails = ack && may_trail(socket, path, run, ack);
+    uint32_t taken = 0;
+    int result = 0;
+    bool trails = ack && may_trail(socket, path, run, ack);
 
     unflushed_lanes |= 1U << lane_index;
     lock_take(&lane->lock);
@@ -300,17 +349,19 @@ int udp_send(struct udp_socket *socket, unsigned lane_index, const struct path *
         close_row(lane);
     else if (ack)
         append(lane, socket, &marked, ack, NULL, 0);
-    for (uint32_t i = 0; i < count && readable; i++) {
+    for (; taken < count; taken++) {
         struct packet packet = *run;
-        packet_narrow(&packet, i, 1);
-        readable = append(lane, socket, &marked, &packet, payload, i * run->mtu);
+        packet_narrow(&packet, taken, 1);
+        result = append(lane, socket, &marked, &packet, payload, taken * run->mtu);
+        if (result != 1)
+            break;
     }
     if (trails) {
         append(lane, socket, &marked, ack, NULL, 0);
         close_row(lane);
     }
     lock_give(&lane->lock);
-    return readable ? (int)count : EMIT_FAULT;
+    return result == EMIT_FAULT ? EMIT_FAULT : (int)taken;
 }
 
 static bool flush_lanes(unsigned mask, const struct timespec *limit)
@@ -349,6 +400,6 @@ void udp_forget_batches(void)
 {
     for (struct lane *lane = lanes; lane < lanes + LINK_LANES; lane++) {
         lock_reset(&lane->lock);
-        lane->row_count = lane->used = 0;
+        lane->row_count = lane->used = lane->reserved = lane->spent = 0;
     }
 }

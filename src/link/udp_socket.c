@@ -33,10 +33,10 @@ struct udp_socket *udp_find(const struct gid *address)
     return NULL;
 }
 
-/* The peer is taken to have a buffer like ours. The kernel charges a lone packet about twice its size. */
+/* The peer is taken to have a buffer like ours. */
 uint32_t udp_capacity(const struct udp_socket *socket)
 {
-    return MIN(socket->buffer_size / 8 * 5, MAX_CAPACITY);
+    return MIN(receive_buffer_window(socket->buffer_size), MAX_CAPACITY);
 }
 
 static bool set_option(int fd, int level, int name, int value)
@@ -44,15 +44,23 @@ static bool set_option(int fd, int level, int name, int value)
     return syscall(SYS_setsockopt, fd, level, name, &value, sizeof value) == 0;
 }
 
+/* Returns the size as the kernel accounts it, which is twice what it grants. */
+static uint32_t size_buffer(int fd, int name)
+{
+    int size = 0;
+
+    set_option(fd, SOL_SOCKET, name, settings()->receive_buffer ? (int)settings()->receive_buffer : WANTED_BUFFER);
+    syscall(SYS_getsockopt, fd, SOL_SOCKET, name, &size, &(socklen_t){sizeof size});
+    return (uint32_t)MAX(size, MAX_MTU);
+}
+
 /* Only don't-fragment is vital: it fixes the IP ID, which the ICRC covers. */
 static bool configure(struct udp_socket *socket)
 {
-    int fd = socket->fd, size = 0;
+    int fd = socket->fd;
 
-    set_option(fd, SOL_SOCKET, SO_RCVBUF, settings()->receive_buffer ? (int)settings()->receive_buffer : WANTED_BUFFER);
-    set_option(fd, SOL_SOCKET, SO_SNDBUF, WANTED_BUFFER);
-    syscall(SYS_getsockopt, fd, SOL_SOCKET, SO_RCVBUF, &size, &(socklen_t){sizeof size});
-    socket->buffer_size = (uint32_t)MAX(size, MAX_MTU);
+    socket->buffer_size = size_buffer(fd, SO_RCVBUF);
+    socket->send_buffer.size = size_buffer(fd, SO_SNDBUF);
     socket->segments = set_option(fd, SOL_UDP, UDP_SEGMENT, 0);
     socket->merges = set_option(fd, SOL_UDP, UDP_GRO, 1);
 
@@ -82,7 +90,7 @@ static void open_interface_sender(struct udp_socket *socket)
     int fd = datagram_open_ipv6_sender(socket->scope, settings()->port);
     if (fd < 0)
         return;
-    set_option(fd, SOL_SOCKET, SO_SNDBUF, WANTED_BUFFER);
+    size_buffer(fd, SO_SNDBUF);
     if (socket->interface_fd < 0) {
         socket->interface_fd = fd;
         return;

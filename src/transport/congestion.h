@@ -8,6 +8,9 @@
 
 #include "wire/util.h"
 
+/* The window counts a packet as its QP's path MTU, but no less than this. */
+enum { MIN_CHARGE_UNIT = 1024 };
+
 struct congestion {
     _Atomic int64_t in_flight;
     _Atomic uint32_t window;

@@ -23,7 +23,7 @@ static inline uint32_t qp_packets(const struct qp *qp, uint32_t length)
 /* What a packet costs in the peer's socket, where a small one still takes a buffer. */
 static inline uint32_t qp_charge_unit(const struct qp *qp)
 {
-    return MAX(qp->mtu, 1024);
+    return MAX(qp->mtu, MIN_CHARGE_UNIT);
 }
 
 static inline bool wqe_has(const struct send_wqe *wqe, unsigned traits)

@@ -17,6 +17,7 @@ CLONE_NEWNET = 0x40000000
 LIBC = ctypes.CDLL(None, use_errno=True)
 OWN_NAMESPACE = "/proc/thread-self/ns/net"
 TCP_LISTEN = "0A"
+STOCK_BUFFER = 212992  # net.core.rmem_max and wmem_max on most machines
 SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 
 
@@ -54,6 +55,7 @@ class Host:
         self.folder = folder
         self.options = words(options)  # given to every `uroce run`
         self.env = {"PATH": f"{stage}/bin:{stage}/programs:{SYSTEM_PATH}", "HOME": str(folder), "LANG": "C.UTF-8"}
+        self.env["UROCE_RCVBUF"] = os.environ.get("UROCE_RCVBUF", str(STOCK_BUFFER))
         self.netdev, self.ipv4, self.ipv6 = "lo", "127.0.0.1", "::1"
         self.processes = []
         # The holder keeps the namespaces alive, and ends by itself if the test runner dies.
@@ -131,10 +133,14 @@ class Host:
         names, values = (line.split()[1:] for line in lines if line.startswith("Udp:"))
         return dict(zip(names, map(int, values)))
 
+    def udp_count(self, name):
+        """One of the kernel's UDP counters, over both IP versions."""
+        ipv6 = dict(line.split() for line in Path(f"/proc/{self.pid}/net/snmp6").open())
+        return self.udp_statistics()[name] + int(ipv6[f"Udp6{name}"])
+
     def udp_datagrams(self):
         """How many datagrams, or batches of them, this host's sockets have sent: proof of the path taken."""
-        ipv6 = dict(line.split() for line in Path(f"/proc/{self.pid}/net/snmp6").open())
-        return self.udp_statistics()["OutDatagrams"] + int(ipv6["Udp6OutDatagrams"])
+        return self.udp_count("OutDatagrams")
 
     def send_single_packets(self):
         """Splits GSO batches before the cable. Otherwise nftables and captures see each batch as one packet."""
