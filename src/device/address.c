@@ -2,6 +2,7 @@
 
 #include "device/domain.h"
 #include "device/engine.h"
+#include "device/why/loopback.h"
 #include "os/log.h"
 #include "wire/bytes.h"
 
@@ -96,9 +97,11 @@ int device_resolve_path(const struct device *device, const struct ibv_ah_attr *a
         path->service_level = attr->sl & MAX_SERVICE_LEVEL;
     }
     int error = find_destination(device, attr, path, verb);
-    if (!error)
-        device_follow_route(device, path);
-    return error;
+    if (error)
+        return error;
+    device_follow_route(device, path);
+    loopback_check_path(path);
+    return 0;
 }
 
 static int destroy(struct object *object)

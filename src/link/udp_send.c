@@ -4,6 +4,7 @@
 #include <netinet/udp.h>
 
 #include "link/counters.h"
+#include "link/known_cause.h"
 #include "link/udp.h"
 #include "os/clock.h"
 #include "os/datagram.h"
@@ -86,15 +87,17 @@ static struct udp_fields fields_of_segment(unsigned index)
 /* A failed send is a lost packet. Only what will fail again is worth a word. */
 static void note_failure(const struct lane *lane, const struct row *row, int error)
 {
-    static struct log_limit limit;
+    const struct gid *source = &row->path.source, *destination = &row->path.destination;
 
     counter_add(lane->socket->device, COUNTER_SEND_ERRORS, row->frames);
-    if (error == EMSGSIZE && log_limit_allows(&limit))
-        log_print(LOG_WARN, "a packet of %u bytes does not fit the path to %s: lower the QP's path_mtu",
-                  row->frame_size, gid_text(&row->path.destination).text);
-    else if ((error == ENETUNREACH || error == EINVAL) && log_limit_allows(&limit))
-        log_print(LOG_WARN, "no route from %s to %s: name an interface that reaches it with --netdev",
-                  gid_text(&row->path.source).text, gid_text(&row->path.destination).text);
+    /* A loopback source that cannot reach its destination has been reported when the path was set up. */
+    bool is_reported = gid_is_loopback(source) && !gid_is_multicast(destination);
+    if (error == EMSGSIZE)
+        known_cause_report(destination, "a packet of %u bytes does not fit the path to %s: lower the QP's path_mtu",
+                           row->frame_size, gid_text(destination).text);
+    else if ((error == ENETUNREACH || error == EINVAL) && !is_reported)
+        known_cause_report(destination, "no route from %s to %s: name an interface that reaches it with --netdev",
+                           gid_text(source).text, gid_text(destination).text);
 }
 
 /* Some interfaces and sandboxes refuse segmentation. Alone, each frame has IP ID 0 and so needs a new ICRC. */

@@ -53,6 +53,12 @@ static inline bool gid_is_multicast(const struct gid *gid)
     return gid_is_ipv4(gid) ? gid->raw[12] >> 4 == 0xe : gid->raw[0] == 0xff;
 }
 
+static inline bool gid_is_loopback(const struct gid *gid)
+{
+    static const struct gid ipv6 = {{[15] = 1}};
+    return gid_is_ipv4(gid) ? gid->raw[12] == 127 : gid_equal(gid, &ipv6);
+}
+
 static inline bool gid_is_link_local(const struct gid *gid)
 {
     return gid->raw[0] == 0xfe && (gid->raw[1] & 0xc0) == 0x80;

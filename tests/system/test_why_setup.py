@@ -57,6 +57,21 @@ def test_the_sender_names_netdev_if_one_host_lacks_it(veth, lacking, options):
     assert re.search(RETRIES_EXCEEDED + ".*--netdev net0", client.stderr)
 
 
+@pytest.mark.parametrize("program", ["ibv_rc_pingpong -m 1024", "ibv_uc_pingpong -m 1024", "ibv_ud_pingpong -s 512"])
+def test_the_host_that_lacks_netdev_says_so_before_it_sends(veth, program):
+    without_netdev(veth.server)
+    server, client = veth.start(f"{program} -g 0")
+    client.wait_for("If the peer is on another host.*--netdev", SOON)
+    server.wait_for(r"10\.77\.0\.2 is not on this host.* loopback GID 127\.0\.0\.1.*--netdev net0", SOON)
+    assert len(messages(server)) == 1
+
+
+def test_retries_exceeded_repeats_a_packet_that_does_not_fit(veth):
+    _, client = veth.start("ibv_rc_pingpong -g 0 -m 4096", options="--extensions off")
+    first, last = messages(client.finish(1))
+    assert "does not fit the path" in first and last.endswith(RETRIES_EXCEEDED + first.removeprefix("uroce: "))
+
+
 def test_a_missing_qp_does_not_blame_netdev_on_a_host_without_a_network(host):
     assert "--netdev" not in host.run("mistakes no-such-qp").stderr
 

@@ -44,11 +44,6 @@ static struct gid gid_of(const union address *address)
     return gid;
 }
 
-static bool is_loopback(const struct gid *gid)
-{
-    return gid_is_ipv4(gid) ? gid->raw[12] == IN_LOOPBACKNET : memcmp(gid, &in6addr_loopback, sizeof *gid) == 0;
-}
-
 static void explain_missing_device(enum log_level level, const char *action, const struct gid *address, unsigned index)
 {
     static struct log_limit limit;
@@ -110,7 +105,7 @@ int address_bind(struct cm_id *id, const union address *address)
         .handle = id->handle, .space = id->space, .port = ntohs(address->ipv4.sin_port), .address = gid_of(address)};
     struct device *device = device_with_gid(&binding.address, NULL);
     /* Linux binds a loopback address without choosing a device, and libfabric starts every search that way. */
-    if (!device && !gid_is_wildcard(&binding.address) && !is_loopback(&binding.address))
+    if (!device && !gid_is_wildcard(&binding.address) && !gid_is_loopback(&binding.address))
         return refuse_address(address, &binding.address);
 
     binding.flags = sharing_flags(id, address);
@@ -159,7 +154,7 @@ int address_listen(struct cm_id *id, uint32_t backlog)
     int error = id->state == ID_IDLE ? address_bind(id, &(union address){.ipv6.sin6_family = AF_INET}) : 0;
     if (!error && id->state != ID_BOUND)
         error = EINVAL;
-    if (!error && !id->device && is_loopback(&id->source_gid)) {
+    if (!error && !id->device && gid_is_loopback(&id->source_gid)) {
         explain_missing_device(LOG_WARN, "listen on", &id->source_gid, interface_with(&id->source_gid));
         error = ENODEV;
     }

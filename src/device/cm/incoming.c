@@ -7,6 +7,7 @@
 #include "device/cm/channel.h"
 #include "device/cm/manager.h"
 #include "device/cm/route.h"
+#include "device/cm/unanswered.h"
 #include "device/why/explain.h"
 #include "device/why/text.h"
 #include "os/log.h"
@@ -182,16 +183,6 @@ static void report_refusal(struct cm_id *id, const struct cm_message *refusal)
             copy_private_data(event->response.param.conn.private_data, refusal, 0);
 }
 
-static void report_silence(struct cm_id *id)
-{
-    static struct log_limit limit;
-
-    if (log_limit_allows(&limit))
-        log_print(LOG_WARN, "the connection manager of %s does not answer; it needs --netdev, and UDP port %u open",
-                  gid_text(&id->destination_gid).text, settings()->port);
-    event_post(id, EVENT_UNREACHABLE, -ETIMEDOUT);
-}
-
 void incoming_report(struct cm_connection *connection, enum cm_event event, const struct cm_message *message)
 {
     struct cm_id *id = connection->owner;
@@ -207,7 +198,8 @@ void incoming_report(struct cm_connection *connection, enum cm_event event, cons
         report_refusal(id, message);
         break;
     case CM_EVENT_UNREACHABLE:
-        report_silence(id);
+        unanswered_explain_timeout(connection);
+        event_post(id, EVENT_UNREACHABLE, -ETIMEDOUT);
         break;
     case CM_EVENT_ESTABLISHED:
         event_post(id, EVENT_ESTABLISHED, 0);

@@ -11,11 +11,6 @@
 /* That of 127.0.0.1. */
 enum { LOOPBACK_LID = 1 };
 
-static bool gid_is_loopback(const struct gid *gid)
-{
-    return gid_is_ipv4(gid) ? gid->raw[12] == IN_LOOPBACKNET : memcmp(gid, &in6addr_loopback, sizeof *gid) == 0;
-}
-
 /* The interfaces that could lead to another host. They are read once, because thousands of QPs may fail together. */
 static struct {
     pthread_once_t once;
