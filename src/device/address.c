@@ -114,7 +114,7 @@ static const struct object_class handle_class = {"address handle", OBJECT_AH, LI
 struct ibv_ah *device_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attr)
 {
     CONTROL_SCOPE();
-    if (object_check_use(pd, OBJECT_PD, "ibv_create_ah"))
+    if (object_check(pd, OBJECT_PD, "ibv_create_ah"))
         return NULL;
     struct device *device = context_of(pd->context)->device;
     struct path path;
@@ -136,7 +136,7 @@ struct ibv_ah *device_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attr)
 int device_destroy_ah(struct ibv_ah *ah)
 {
     CONTROL_SCOPE();
-    if (object_check_destroy(ah, OBJECT_AH, "ibv_destroy_ah"))
+    if (object_check(ah, OBJECT_AH, "ibv_destroy_ah"))
         return errno;
     domain_of(ah->pd)->object.users--;
     OBJECT_DELETE(CONTAINER_OF(ah, struct address_handle, ibv));

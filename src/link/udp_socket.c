@@ -84,8 +84,7 @@ static void open_interface_sender(struct udp_socket *socket)
 {
     const struct gid *address = &socket->address;
 
-    if (gid_is_ipv4(address) || gid_is_multicast(address) || gid_is_link_local(address) ||
-        memcmp(address, &in6addr_loopback, sizeof *address) == 0)
+    if (gid_is_ipv4(address) || gid_is_multicast(address) || gid_is_link_local(address) || gid_is_loopback(address))
         return;
     int fd = datagram_open_ipv6_sender(socket->scope, settings()->port);
     if (fd < 0)

@@ -36,7 +36,8 @@ def test_a_window_of_single_packets_fits_the_receive_buffer(network, operation, 
     pair = with_buffers(network.veth(9000, ipv6), STOCK_BUFFER, STOCK_BUFFER)
     pair.server.send_single_packets()
     pair.client.send_single_packets()
-    perftest(pair, operation, f"-m {mtu} -s {size} -n {(8 << 20) // size} -t {(2 << 20) // size}", f"--extensions {extensions}")
+    arguments = f"-m {mtu} -s {size} -n {(8 << 20) // size} -t {(2 << 20) // size}"
+    perftest(pair, operation, arguments, f"--extensions {extensions}")
     assert overflows(pair, "RcvbufErrors") == 0
 
 
