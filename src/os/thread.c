@@ -60,7 +60,7 @@ static void widen_one_core_mask(pthread_t thread)
 /* Whether mlockall(MCL_FUTURE) is in force. msync refuses to invalidate a page that is locked. */
 static bool new_memory_is_locked(void)
 {
-    void *page = mmap(NULL, 1, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    void *page = mmap(NULL, 1, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (page == MAP_FAILED)
         return errno == EAGAIN;
     bool locked = syscall(SYS_msync, page, 1, MS_INVALIDATE) && errno == EBUSY;
