@@ -90,8 +90,6 @@ struct object *object_find(const void *ibv);
  * itself.
  */
 int object_check(const void *ibv, enum object_kind kind, const char *verb);
-#define object_check_use object_check
-#define object_check_destroy object_check
 
 /* Refuses to destroy an object that others depend on. */
 int object_check_unused(const struct object *object, const char *verb);
