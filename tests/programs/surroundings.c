@@ -53,7 +53,7 @@ static void spin_on_writes(void)
     volatile uint8_t *target = region_at(mr, 1);
     double limit = now() + PATIENCE_SECONDS;
 
-    for (uint8_t round = 1; round <= ROUNDS; round++) {
+    for (int round = 1; round <= ROUNDS; round++) {
         *region_at(mr, 0) = round;
         CHECK_OK(post_request(qp, make_request(IBV_WR_RDMA_WRITE, round, &source, (uintptr_t)target, mr->rkey)));
         while (*target != round)
