@@ -61,29 +61,29 @@ static void describe_qp(struct queue_pair *pair, struct resource *resource)
     resource->qp.peer_number = attr.dest_qp_num;
     resource->qp.sq_psn = attr.sq_psn;
     resource->qp.rq_psn = attr.rq_psn;
-    resource->qp.srq = pair->srq ? number_on_device(pair->srq->ibv.handle) : NO_RESOURCE;
+    resource->qp.srq = pair->srq ? number_on_device(pair->srq->object.handle) : NO_RESOURCE;
 }
 
 static void describe_srq(const struct srq *srq, struct resource *resource)
 {
     resource->kind = RESOURCE_SRQ;
-    resource->number = number_on_device(srq->ibv.handle);
+    resource->number = number_on_device(srq->object.handle);
     resource->pd = number_on_device(srq->pd);
     resource->srq.type = srq->xrc_domain ? IBV_SRQT_XRC : IBV_SRQT_BASIC;
-    resource->srq.cq = srq->cq ? number_on_device(srq->cq->ibv.handle) : NO_RESOURCE;
+    resource->srq.cq = srq->cq ? number_on_device(srq->cq->object.handle) : NO_RESOURCE;
 }
 
 static void describe_cq(const struct cq *cq, struct resource *resource)
 {
     resource->kind = RESOURCE_CQ;
-    resource->number = number_on_device(cq->ibv.handle);
+    resource->number = number_on_device(cq->object.handle);
     resource->cq.entries = (uint32_t)cq->ibv.cqe;
 }
 
 static void describe_mr(const struct region *region, struct resource *resource)
 {
     resource->kind = RESOURCE_MR;
-    resource->number = number_on_device(region->ibv.handle);
+    resource->number = number_on_device(region->object.handle);
     resource->pd = number_on_device(region->key->grant.pd);
     resource->mr.lkey = region->ibv.lkey;
     resource->mr.rkey = region->ibv.rkey;

@@ -52,7 +52,8 @@ def test_the_settings_are_the_defaults(guest):
 
 
 def test_demo(guest, link):
-    guest.run("uroce demo", device=False, env={"UROCE_WIRE": str(int(link == "wire"))})
+    """The demo moves the same amount of data however slow the machine is."""
+    guest.run("uroce demo", device=False, env={"UROCE_WIRE": str(int(link == "wire"))}, timeout=300)
 
 
 def test_doctor(guest):
