@@ -5,6 +5,7 @@
 enum {
     INITIAL_WINDOW = 256 << 10,
     MIN_WINDOW = MAX_MTU,
+    GSO_BATCH_PAYLOAD = 60 << 10,
 };
 
 /* Silence mostly means that the peer is not running, so probes are eager only on a path that has been losing. */
@@ -23,6 +24,15 @@ void congestion_init(struct congestion *congestion, uint32_t max_window, bool ad
                                       .slow_start_limit = max_window,
                                       .min_rtt = UINT32_MAX,
                                       .adapts = adapts};
+}
+
+/* Where a small socket buffer is the limit, two full GSO batches move more than four half-empty ones. */
+uint32_t congestion_share(const struct congestion *congestion, unsigned parts)
+{
+    uint32_t window = congestion_window(congestion);
+    if (window < congestion->max_window || window < 2 * GSO_BATCH_PAYLOAD)
+        return window / parts;
+    return MAX(window / parts, GSO_BATCH_PAYLOAD);
 }
 
 static void set_window(struct congestion *congestion, uint64_t window)

@@ -11,6 +11,9 @@
 /* The window counts a packet as its QP's path MTU, but no less than this. */
 enum { MIN_CHARGE_UNIT = 1024 };
 
+/* And a message as this much more: its ACK comes to our own socket, which the peer may be filling too. */
+enum { ACK_CHARGE = 384 };
+
 struct congestion {
     _Atomic int64_t in_flight;
     _Atomic uint32_t window;
@@ -28,6 +31,9 @@ static inline uint32_t congestion_window(const struct congestion *congestion)
 {
     return atomic_load_explicit(&congestion->window, memory_order_relaxed);
 }
+
+/* How many bytes to send or ask for at a time, so that about `parts` such runs are under way. */
+uint32_t congestion_share(const struct congestion *congestion, unsigned parts);
 
 static inline uint32_t congestion_room(const struct congestion *congestion)
 {

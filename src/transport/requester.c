@@ -177,7 +177,7 @@ static uint32_t window_allows(const struct qp *qp, uint64_t wanted, unsigned run
     uint32_t count = (uint32_t)wanted;
 
     if (wanted > 1)
-        count = (uint32_t)MIN(wanted, MAX(congestion_window(qp->congestion) / runs_per_window >> unit_shift, 1));
+        count = (uint32_t)MIN(wanted, MAX(congestion_share(qp->congestion, runs_per_window) >> unit_shift, 1));
     return congestion_room(qp->congestion) >> unit_shift >= count ? count : 0;
 }
 

@@ -62,7 +62,11 @@ static void recharge(struct qp *qp)
 {
     struct requester *requester = &qp->requester;
     requester->charged_from = MIN(MAX(requester->charged_from, requester->unacknowledged), requester->next);
-    set_charge(qp, (int64_t)((requester->next - requester->charged_from) * qp_charge_unit(qp)));
+
+    uint64_t packets = requester->next - requester->charged_from;
+    /* Only a socket has ACKs and the peer's data in one buffer, and only its window adapts. */
+    uint64_t messages = qp->congestion && qp->congestion->adapts ? MIN(qp->sq.cursor - qp->sq.oldest, packets) : 0;
+    set_charge(qp, (int64_t)(packets * qp_charge_unit(qp) + messages * ACK_CHARGE));
 }
 
 void qp_set_congestion(struct qp *qp, struct congestion *congestion)

@@ -41,6 +41,14 @@ def test_a_window_of_single_packets_fits_the_receive_buffer(network, operation, 
     assert overflows(pair, "RcvbufErrors") == 0
 
 
+def test_small_messages_both_ways_leave_room_for_their_acks(veth):
+    with_buffers(veth, STOCK_BUFFER, STOCK_BUFFER)
+    veth.server.send_single_packets()
+    veth.client.send_single_packets()
+    perftest(veth, "write", "--bidirectional -s 1024 -n 20000 -t 1000 -Q 1")
+    assert overflows(veth, "RcvbufErrors") == 0
+
+
 @pytest.mark.parametrize("ipv6", [False, True], ids=["ipv4", "ipv6"])
 @pytest.mark.parametrize("extensions", ["off", "on"])
 def test_read_responses_wait_for_a_full_send_buffer(network, extensions, ipv6):

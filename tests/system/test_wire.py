@@ -1,12 +1,17 @@
 """What we send, as judged by tshark and Scapy."""
+import signal
+import socket
+import struct
 import subprocess
 
 import pytest
 from scapy.contrib.roce import BTH
 from scapy.layers.inet import IP
 from scapy.layers.l2 import Ether
+from scapy.packet import Raw
 from scapy.utils import PcapWriter
 
+from harness.process import wait_until
 from harness.tap import Tap
 
 MODES = "mixed,atomics,rnr,access-error,invalidate,uc,ud"
@@ -14,6 +19,7 @@ RC_OPCODES = {*range(0x15), 0x16}
 UC_OPCODES = {*range(0x20, 0x2c)}
 UD_OPCODES = {0x64, 0x65}
 UPPER_PROTOCOLS = ["rpcordma", "smc", "smb_direct", "nvme-rdma", "lnet", "iser", "infiniband_sdp", "fcoib"]
+READ_REQUEST, READ_RESPONSE_FIRST, READ_RESPONSE_LAST, READ_RESPONSE_ONLY = 0x0c, 0x0d, 0x0f, 0x10
 RNR_NAK, REMOTE_ACCESS_NAK = 0x20 + 12, 0x62
 
 
@@ -60,3 +66,35 @@ def test_scapy_agrees_with_every_icrc(veth):
     for frame, packet in zip(frames, packets):
         assert packet[IP].flags == "DF"
         assert packet[BTH].compute_icrc(None) == frame[-4:]
+
+
+def duplicate_read(request, first_packet, length):
+    address, key, _ = struct.unpack("!QII", bytes(request[BTH].payload)[:16])
+    packet = request.copy()
+    packet[BTH].psn = (request[BTH].psn + first_packet) % (1 << 24)
+    packet[BTH].payload = Raw(struct.pack("!QII", address + first_packet * 1024, key, length))
+    packet[BTH].icrc, packet["UDP"].chksum = None, 0
+    return bytes(packet)
+
+
+def test_a_duplicate_read_from_scapy_gets_only_what_it_asks_for(veth):
+    veth.server.send_single_packets()
+    veth.client.options += ["--fault", "delay=500ms"]  # so that few READs follow the first
+    with Tap(veth.server) as at_server, Tap(veth.client) as at_client, veth.client.entered():
+        _, client = veth.start("ib_read_bw -F -s 8192 -t 1 -n 1000 --qp-timeout 22")
+        request = Ether(client.wait_until(at_server.frames, "a request")[0])
+        client.kill(signal.SIGSTOP)
+        assert request[BTH].opcode == READ_REQUEST
+        responses = []
+
+        def has_come(opcode):
+            for header in (Ether(frame)[BTH] for frame in at_client.frames()):
+                responses.append((header.opcode, (header.psn - request[BTH].psn) % (1 << 24), len(header.payload) - 4))
+            return any(response[0] == opcode for response in responses)
+
+        wait_until(lambda: has_come(READ_RESPONSE_LAST), "the first response")
+        with socket.socket(socket.AF_PACKET, socket.SOCK_RAW, 0) as sender:
+            sender.sendto(duplicate_read(request, 1, 1024 + 8), (veth.client.netdev, 0))
+            sender.sendto(duplicate_read(request, 5, 100), (veth.client.netdev, 0))
+        wait_until(lambda: has_come(READ_RESPONSE_ONLY), "the last duplicate's response")
+    assert responses[-3:] == [(READ_RESPONSE_FIRST, 1, 1024), (READ_RESPONSE_LAST, 2, 8), (READ_RESPONSE_ONLY, 5, 100)]

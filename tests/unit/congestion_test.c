@@ -72,6 +72,23 @@ static void the_charge_limits_sending_and_moves_with_the_qp(void **state)
     qp_set_congestion(QP, WINDOW);
 }
 
+static void a_small_buffer_is_filled_with_whole_batches_until_something_is_lost(void **state)
+{
+    congestion_init(WINDOW, 138 * MTU, true);
+    post(IBV_WR_RDMA_WRITE, MEMORY_SIZE);
+    EXPECT_SOME(2 * 60);
+    congestion_lost(WINDOW, 12 * MTU, script.now);
+    assert_int_equal(congestion_share(WINDOW, 4), congestion_window(WINDOW) / 4);
+}
+
+static void each_message_leaves_room_for_its_ack(void **state)
+{
+    congestion_init(WINDOW, 11 * MTU, true);
+    for (int i = 0; i < 11; i++)
+        post(IBV_WR_RDMA_WRITE, MTU);
+    EXPECT_SOME(8);
+}
+
 static void marks_on_roce_draw_cnps_at_a_limited_rate(void **state)
 {
     script.arrival.traffic_class = ECN_CONGESTED;
@@ -114,6 +131,8 @@ int main(void)
         SCRIPTED(probes_are_eager_only_after_a_recent_loss),
         SCRIPTED(a_standing_queue_shrinks_the_window_and_one_late_sample_does_not),
         SCRIPTED(the_charge_limits_sending_and_moves_with_the_qp),
+        SCRIPTED(a_small_buffer_is_filled_with_whole_batches_until_something_is_lost),
+        SCRIPTED(each_message_leaves_room_for_its_ack),
         SCRIPTED(marks_on_roce_draw_cnps_at_a_limited_rate),
         SCRIPTED(a_fecn_comes_back_as_a_becn_at_once),
         SCRIPTED(a_cnp_or_becn_halves_the_window),

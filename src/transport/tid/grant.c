@@ -145,7 +145,7 @@ static enum transmit_result grant_segment(struct qp *qp, struct sink *sink, bool
         return TRANSMIT_IDLE;
 
     struct transfer *transfer = sink_transfer(sink, sink->granting);
-    uint32_t share = MAX(congestion_window(budget) / SEGMENTS_PER_BUDGET / qp_charge_unit(qp), 1);
+    uint32_t share = MAX(congestion_share(budget, SEGMENTS_PER_BUDGET) / qp_charge_unit(qp), 1);
     uint32_t length = MIN(MIN(share, SEGMENT_PACKETS) * qp->mtu, transfer->length - transfer->granted);
     if (!may_spend || congestion_room(budget) < qp_packets(qp, length) * qp_charge_unit(qp))
         return TRANSMIT_WINDOW_FULL;
