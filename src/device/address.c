@@ -65,13 +65,18 @@ static int find_destination(const struct device *device, const struct ibv_ah_att
 void device_follow_route(const struct device *device, struct path *path)
 {
     struct route route;
+    uint8_t hop_limit = 0;
 
-    if (gid_is_multicast(&path->destination) ||
-        netdev_route_from(&path->source, device->netdev.index, &path->destination, &route))
+    if (gid_is_multicast(&path->destination))
         return;
-    path->own_interface = !route.local && route.index == device->netdev.index;
+    /* Asking the kernel is slow, and no router lies on the way to a device's own address. */
+    if (!device_with_gid(&path->destination, NULL) &&
+        netdev_route_from(&path->source, device->netdev.index, &path->destination, &route) == 0) {
+        path->own_interface = !route.local && route.index == device->netdev.index;
+        hop_limit = netdev_hop_limit(&route, &path->destination);
+    }
     if (path->format == LINK_ROCE)
-        path->hop_limit = netdev_hop_limit(&route, &path->destination) ?: DEFAULT_HOP_LIMIT;
+        path->hop_limit = hop_limit ?: DEFAULT_HOP_LIMIT;
 }
 
 int device_resolve_path(const struct device *device, const struct ibv_ah_attr *attr, struct path *path,

@@ -186,8 +186,7 @@ void device_send_mad(const struct path *path, const uint8_t mad[256])
         return;
     /* An answer's path is its request's turned round, which says nothing of the way back. */
     struct path routed = *path;
-    if (!device_with_gid(&path->destination, NULL))
-        device_follow_route(device, &routed);
+    device_follow_route(device, &routed);
     span_of_own(&payload, mad, MAD_SIZE);
     /* A disconnect must not overtake the ACK of the last message. */
     device_flush();
