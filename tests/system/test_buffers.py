@@ -4,7 +4,7 @@ import pytest
 from harness.counters import counters
 from harness.host import STOCK_BUFFER
 
-SLOW_AND_LOSSLESS = "tc qdisc add dev net0 root tbf rate 80mbit burst 16k limit 20m"
+SLOW_AND_LOSSLESS = "tc qdisc add dev net0 root tbf rate {}mbit burst 16k limit 20m"
 
 
 def perftest(pair, operation, arguments, options=""):
@@ -54,14 +54,14 @@ def test_small_messages_both_ways_leave_room_for_their_acks(veth):
 def test_read_responses_wait_for_a_full_send_buffer(network, extensions, ipv6):
     """The client has room for more than the server can hand to its slow interface at once."""
     pair = with_buffers(network.veth(ipv6=ipv6), STOCK_BUFFER // 4, STOCK_BUFFER)
-    pair.server.admin(SLOW_AND_LOSSLESS)
+    pair.server.admin(SLOW_AND_LOSSLESS.format(80))
     server, _ = perftest(pair, "read", f"-s {1 << 20} -n 5", f"--extensions {extensions}")
     assert overflows(pair, "SndbufErrors") == counters(server)["send_err"] == 0
 
 
 @pytest.mark.parametrize("options", ["", "--pcap both.pcapng"], ids=["batched", "captured"])
 def test_unreliable_packets_wait_for_a_full_send_buffer(veth, options):
-    with_buffers(veth, STOCK_BUFFER, STOCK_BUFFER).client.admin(SLOW_AND_LOSSLESS)
-    _, client = perftest(veth, "write", "-c UC -s 65536 -n 40", options)
+    with_buffers(veth, STOCK_BUFFER, STOCK_BUFFER).client.admin(SLOW_AND_LOSSLESS.format(10))
+    _, client = perftest(veth, "write", "-c UC -s 65536 -n 12", options)
     assert overflows(veth, "SndbufErrors") == counters(client)["send_err"] == 0
-    assert counters(client)["sent_bytes"] == 40 * 65536
+    assert counters(client)["sent_bytes"] == 12 * 65536
