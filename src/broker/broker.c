@@ -78,9 +78,17 @@ static void serve(void)
 
         bool stranger_waits = clients_take_stranger();
         bool idle = !clients_any() && !slots_any_absent();
-        leave_at = idle && !reservations_any() ? MIN(leave_at, now + LINGER) : NEVER;
-        if (idle && (stranger_waits || now >= leave_at))
+        if (idle && stranger_waits)
             return;
+        /* A program that never used the device leaves nothing behind. */
+        uint64_t linger = reservations_are_over() && !slots_ever_used() ? 0 : LINGER;
+        leave_at = idle && !reservations_any() ? MIN(leave_at, now + linger) : NEVER;
+        if (now >= leave_at) {
+            if (!reservation_renew())
+                return;
+            leave_at = NEVER;
+            continue;
+        }
         wait_for(watch_descriptor(), POLLIN, MIN(deadline, leave_at));
         watch_dispatch();
     }

@@ -21,6 +21,7 @@ static struct slot {
     bool absent, given_out;
 } slots[256];
 
+static bool ever_used;
 static unsigned absent_count;
 static uint64_t recovery_ends, next_probe; /* the first is 0 outside recovery */
 
@@ -83,8 +84,14 @@ bool slots_any_absent(void)
     return absent_count > 0;
 }
 
+bool slots_ever_used(void)
+{
+    return ever_used;
+}
+
 static void assign(struct client *client, unsigned slot)
 {
+    ever_used = true;
     slots[slot].owner = client;
     client->slot = (uint8_t)slot;
 }

@@ -14,6 +14,9 @@ bool slots_recovering(void);
 
 bool slots_any_absent(void);
 
+/* Whether any client has had a slot from this broker. */
+bool slots_ever_used(void);
+
 /* Whether a process that has not rejoined listens on this port of the CM. */
 bool slots_absent_listener(uint16_t space, uint16_t port);
 

@@ -1,9 +1,10 @@
 #include "cli/reserve.h"
 
 #include <errno.h>
-#include <fcntl.h>
+#include <stdlib.h>
 
 #include "broker/broker.h"
+#include "cli/command.h"
 #include "os/broker_connection.h"
 #include "os/control.h"
 #include "os/descriptor.h"
@@ -23,26 +24,20 @@ static int start_hidden_child(int listener, uint16_t port, enum log_level level)
     _exit(broker_main());
 }
 
-static void send_reservation(int connection, int fd)
-{
-    if (fd >= 0)
-        broker_send(connection, &(struct broker_message){.request = BROKER_RESERVE}, fd);
-    descriptor_close(fd);
-}
-
 bool reserve_broker(void)
 {
     CONTROL_SCOPE();
-    int connection = broker_connect_ahead(getpid() == 1 ? start_hidden_child : broker_start), ends[2];
+    int connection = broker_connect_ahead(getpid() == 1 ? start_hidden_child : broker_start);
     if (connection < 0)
         return connection != -EACCES;
 
-    /* The pidfd covers a program that closes its descriptors, and the pipe one that becomes a daemon. */
-    send_reservation(connection, (int)syscall(SYS_pidfd_open, getpid(), 0));
-    if (pipe2(ends, O_CLOEXEC) == 0) {
-        send_reservation(connection, ends[0]);
-        fcntl(descriptor_adopt(ends[1]), F_SETFD, 0);
-    }
+    int pidfd = (int)syscall(SYS_pidfd_open, getpid(), 0);
+    broker_send(connection, &(struct broker_message){.request = BROKER_RESERVE}, pidfd);
+    descriptor_close(pidfd);
     descriptor_close(connection);
+
+    char *port = format_text("%u", settings()->port);
+    setenv(RESERVATION_VARIABLE, port, true);
+    free(port);
     return true;
 }

@@ -18,6 +18,9 @@ enum { FIRST_SLOT = 1, LAST_SLOT = 254 };
 
 #define BROKER_NAME "broker"
 
+/* Holds the port in the processes that `uroce run` has reserved the broker for. */
+#define RESERVATION_VARIABLE "UROCE_RESERVED_PORT"
+
 /*
  * Socket names that a client holds, for a new broker to see even if the client is stopped: one for its slot, and one
  * for each slot, port space and port that it listens on.
@@ -42,7 +45,7 @@ enum broker_request {
     BROKER_UNBIND,       /* drops the binding with the handle of `binding` */
     BROKER_SET_WILL,     /* makes or replaces `will`, or drops it if it has no duties */
     BROKER_KEEP_CAPTURE, /* carries the capture file, to be mended when the client has gone */
-    BROKER_RESERVE,      /* carries a reservation (broker/reservation.h) */
+    BROKER_RESERVE,      /* carries the pidfd of a process to stay for (broker/reservation.h) */
 };
 
 /* The answer to a client whose first request names another `group` than the broker's. */
