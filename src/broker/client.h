@@ -16,7 +16,8 @@ struct client {
     } closed;
     unsigned record_count; /* of both */
     bool uses_cm;          /* it has had one */
-    bool is_stranger;      /* it does not share our group or version, as far as we know */
+    bool checks_icrc;
+    bool is_stranger; /* it does not share our group or version, as far as we know */
 };
 
 /* Returns 0 or an errno. */

@@ -19,6 +19,7 @@ static int greet(struct client *client, struct broker_message *message, int *giv
     client->is_stranger = message->group != trust_group() + 1;
     if (client->is_stranger)
         return BROKER_OTHER_GROUP;
+    client->checks_icrc = message->checks_icrc;
     if (message->request == BROKER_SYNC)
         return 0;
     if (message->request == BROKER_REJOIN)

@@ -143,8 +143,11 @@ static void route_bad_request(const struct arrival *arrival)
 {
     enum reject_reason reason;
 
-    if (arrival->message.type == CM_REQ || arrival->message.type == CM_SIDR_REQ)
-        deliver(arrival, find_listener(arrival, &reason));
+    if (arrival->message.type != CM_REQ && arrival->message.type != CM_SIDR_REQ)
+        return;
+    const struct client *listener = find_listener(arrival, &reason);
+    if (listener && listener->checks_icrc)
+        deliver(arrival, listener);
 }
 
 static void route_mad(struct arrival *arrival)

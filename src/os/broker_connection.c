@@ -23,8 +23,10 @@ int broker_send(int connection, struct broker_message *message, int passed)
 
     message->version = BROKER_VERSION;
     message->sequence = ++sequence;
-    if (message->request == BROKER_JOIN || message->request == BROKER_REJOIN || message->request == BROKER_SYNC)
+    if (message->request == BROKER_JOIN || message->request == BROKER_REJOIN || message->request == BROKER_SYNC) {
         message->group = trust_group() + 1;
+        message->checks_icrc = true;
+    }
     while ((error = local_send(connection, message, sizeof *message, passed)) == EAGAIN)
         if (!wait_for(connection, POLLOUT, deadline))
             return ETIMEDOUT;

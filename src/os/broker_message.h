@@ -64,7 +64,8 @@ struct broker_message {
     union {
         struct {
             uint32_t slot;
-            uint32_t group; /* one more than the id of --group, so 0 without it */
+            uint32_t group;       /* one more than the id of --group, so 0 without it */
+            uint32_t checks_icrc; /* the client checks CM messages itself, which the first release did not */
         };
         struct scoped_address address;
         struct cm_binding binding;
