@@ -15,6 +15,7 @@ struct udp_socket {
     uint32_t buffer_size;  /* as the kernel accounts it */
     _Atomic bool segments; /* UDP_SEGMENT works */
     bool merges;           /* so does UDP_GRO */
+    bool receives;         /* otherwise the broker reads it, and passes packets on */
     _Atomic bool has_sent; /* so an answer is to be expected */
     _Atomic uint64_t paced_until;
     uint64_t polled_until; /* the receiver's */

@@ -202,7 +202,7 @@ unsigned udp_receive(uint64_t now)
         bool has_sent = atomic_load_explicit(&socket->has_sent, memory_order_relaxed);
         if (has_sent)
             atomic_store_explicit(&socket->has_sent, false, memory_order_relaxed);
-        if (socket->fd < 0 || !(has_sent || now < socket->polled_until))
+        if (socket->fd < 0 || !socket->receives || !(has_sent || now < socket->polled_until))
             continue;
         if (fill_inbox(socket) || has_sent)
             socket->polled_until = now + POLLED_TIME;
@@ -227,9 +227,10 @@ int udp_list_descriptors(struct pollfd *fds, uint64_t until)
     bool holding = inbox.next < inbox.count;
 
     /* Entries keep their places, and poll skips those that are negative. */
-    for (unsigned i = 0; i < count; i++)
-        fds[i] =
-            (struct pollfd){.fd = !holding && sockets[i].polled_until <= until ? sockets[i].fd : -1, .events = POLLIN};
+    for (unsigned i = 0; i < count; i++) {
+        bool is_watched = sockets[i].receives && !holding && sockets[i].polled_until <= until;
+        fds[i] = (struct pollfd){.fd = is_watched ? sockets[i].fd : -1, .events = POLLIN};
+    }
     return (int)count;
 }
 

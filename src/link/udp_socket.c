@@ -54,6 +54,13 @@ static uint32_t size_buffer(int fd, int name)
     return (uint32_t)MAX(size, MAX_MTU);
 }
 
+/* gVisor lets any option be set, but not read. */
+static bool can_segment(int fd)
+{
+    return set_option(fd, SOL_UDP, UDP_SEGMENT, 0) &&
+           syscall(SYS_getsockopt, fd, SOL_UDP, UDP_SEGMENT, &(int){0}, &(socklen_t){sizeof(int)}) == 0;
+}
+
 /* Only don't-fragment is vital: it fixes the IP ID, which the ICRC covers. */
 static bool configure(struct udp_socket *socket)
 {
@@ -61,8 +68,9 @@ static bool configure(struct udp_socket *socket)
 
     socket->buffer_size = size_buffer(fd, SO_RCVBUF);
     socket->send_buffer.size = size_buffer(fd, SO_SNDBUF);
-    socket->segments = set_option(fd, SOL_UDP, UDP_SEGMENT, 0);
-    socket->merges = set_option(fd, SOL_UDP, UDP_GRO, 1);
+    socket->receives = gid_is_multicast(&socket->address) || fabric_socket_is_steered(fd);
+    socket->segments = can_segment(fd);
+    socket->merges = socket->receives && set_option(fd, SOL_UDP, UDP_GRO, 1);
 
     if (gid_is_ipv4(&socket->address)) {
         struct ip_mreqn interface = {.imr_ifindex = (int)socket->scope};

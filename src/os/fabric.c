@@ -208,6 +208,13 @@ static void explain_socket(const struct gid *address, int error)
     log_print(LOG_ERROR, "cannot use UDP port %u on %s: %s%s", settings()->port, gid_text(address).text, cause, cure);
 }
 
+bool fabric_socket_is_steered(int fd)
+{
+    int shares_port = 0;
+    syscall(SYS_getsockopt, fd, SOL_SOCKET, SO_REUSEPORT, &shares_port, &(socklen_t){sizeof shares_port});
+    return shares_port;
+}
+
 static int fetch_socket(struct held_socket *held)
 {
     struct broker_message park = {.request = BROKER_GET_PARK, .address = held->address};
@@ -224,6 +231,8 @@ static int fetch_socket(struct held_socket *held)
         descriptor_close(held->park);
         return error;
     }
+    if (!fabric_socket_is_steered(held->socket))
+        return 0;
     /* What waits there was sent to the slot's last owner. */
     for (int i = 0; i < MAX_STALE_PACKETS; i++)
         if (sys_recvmsg(held->socket, &(struct msghdr){0}, MSG_DONTWAIT) < 0 && errno == EAGAIN)

@@ -27,6 +27,9 @@ int fabric_join(void (*deliver)(const struct datagram *datagram));
  */
 int fabric_socket(const struct gid *address, unsigned scope);
 
+/* False for the broker's own socket, which is given out where the kernel cannot steer. It is only for sending. */
+bool fabric_socket_is_steered(int fd);
+
 /* Who holds the UDP port when it cannot be bound, and the cure. Needs no lock. */
 const char *fabric_port_conflict(void);
 

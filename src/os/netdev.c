@@ -118,7 +118,6 @@ static void read_link(struct nlmsghdr *reply, void *result)
     get_attribute(reply, sizeof *link, IFLA_ADDRESS, netdev->mac, sizeof netdev->mac);
 }
 
-/* Relies on the kernel's order: all IPv4 addresses come before any IPv6 one. */
 static void add_gid(struct netdev *netdev, const struct gid *gid, uint8_t prefix_length)
 {
     if (netdev->gid_count && gid_is_link_local(gid) != gid_is_link_local(&netdev->gids[0])) {
@@ -128,8 +127,14 @@ static void add_gid(struct netdev *netdev, const struct gid *gid, uint8_t prefix
     }
     if (netdev->gid_count == MAX_GIDS)
         return;
-    netdev->gids[netdev->gid_count] = *gid;
-    netdev->prefix_lengths[netdev->gid_count++] = prefix_length;
+    /* Linux lists IPv4 addresses first, but gVisor has no fixed order. */
+    unsigned at = netdev->gid_count++;
+    for (; at > 0 && gid_is_ipv4(gid) && !gid_is_ipv4(&netdev->gids[at - 1]); at--) {
+        netdev->gids[at] = netdev->gids[at - 1];
+        netdev->prefix_lengths[at] = netdev->prefix_lengths[at - 1];
+    }
+    netdev->gids[at] = *gid;
+    netdev->prefix_lengths[at] = prefix_length;
 }
 
 /* False unless the reply describes an IP address that can be bound. */
@@ -289,7 +294,14 @@ static int look_up(const struct gid *source, const struct gid *destination, unsi
 
 int netdev_route(const struct gid *destination, unsigned scope, struct route *route)
 {
-    return look_up(NULL, destination, needs_scope(destination) ? scope : 0, 0, route);
+    unsigned interface = needs_scope(destination) ? scope : 0;
+    int error = look_up(NULL, destination, interface, 0, route);
+
+    /* Linux names a source for every route. gVisor does not, and has no routes of the local kind. */
+    if ((!error && !gid_equal(&route->source, &(struct gid){0})) || netdev_find_address(destination, &interface))
+        return error;
+    *route = (struct route){.source = *destination, .index = interface, .local = true};
+    return 0;
 }
 
 static bool has_route_through(unsigned interface, const struct gid *source, const struct gid *destination,

@@ -14,8 +14,8 @@
 #include "os/sys.h"
 
 /*
- * The program's end has this as its SO_RCVLOWAT, which means nothing to a SOCK_SEQPACKET socket. The mark follows it
- * through dup and fork, and can be read without a lock.
+ * The program's end has this many seconds as its SO_SNDTIMEO, which means nothing since it never sends. The mark
+ * follows it through dup and fork, and can be read without a lock. gVisor keeps few other options.
  */
 enum { CHANNEL_MARK = 0x75726f63 };
 
@@ -33,10 +33,11 @@ bool rdma_cm_is_channel(int fd)
 {
     if (!channels_ever_opened())
         return false;
-    int mark = 0, saved_errno = errno;
-    syscall(SYS_getsockopt, fd, SOL_SOCKET, SO_RCVLOWAT, &mark, &(socklen_t){sizeof mark});
+    struct timeval mark = {0};
+    int saved_errno = errno;
+    syscall(SYS_getsockopt, fd, SOL_SOCKET, SO_SNDTIMEO, &mark, &(socklen_t){sizeof mark});
     errno = saved_errno;
-    return mark == CHANNEL_MARK;
+    return mark.tv_sec == CHANNEL_MARK;
 }
 
 int channel_behind(int fd, struct cm_channel **channel)
@@ -80,11 +81,12 @@ static void forget_everything(void)
 
 static int set_up_channel(struct cm_channel *channel, const struct event_socket *events, int flags)
 {
+    const struct timeval mark = {.tv_sec = CHANNEL_MARK};
     int fd = events->program_fd;
 
     channel->far_end = (struct watch){events->own_fd, far_end_ready};
     channel->inode = events->inode;
-    if (syscall(SYS_setsockopt, fd, SOL_SOCKET, SO_RCVLOWAT, &(int){CHANNEL_MARK}, sizeof(int)) != 0)
+    if (syscall(SYS_setsockopt, fd, SOL_SOCKET, SO_SNDTIMEO, &mark, sizeof mark) != 0)
         return errno;
     syscall(SYS_fcntl, fd, F_SETFL, flags & O_NONBLOCK);
     syscall(SYS_fcntl, fd, F_SETFD, flags & O_CLOEXEC ? FD_CLOEXEC : 0);
