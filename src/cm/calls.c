@@ -9,7 +9,8 @@ struct cm_connection *cm_connect(struct cm *cm, const struct path *path, const s
     if (!connection)
         return NULL;
     connection->request.local_id = connection->local_id;
-    connection->request.transaction_id = random_next(&cm->random);
+    connection->request.transaction_id =
+        request->tcp_port ? mad_id_with_port(connection->local_id, request->tcp_port) : random_next(&cm->random);
     connection->request.local_response_timeout = CM_RESPONSE_TIMEOUT;
     connection->request.remote_response_timeout = CM_RESPONSE_TIMEOUT;
     connection->request.max_retries = CM_MAX_RETRIES;

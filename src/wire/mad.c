@@ -5,6 +5,9 @@
 
 enum { MAD_HEADER_SIZE = 24, REQ_GIDS = 56, REJ_INFORMATION_LENGTH = 9, REJ_INFORMATION = 12 };
 
+/* A REP's Q_Key serves only reliable datagrams. Behind this mark it holds the TCP port. */
+enum { REP_QKEY = 8, TCP_PORT_MARK = 0x7572 };
+
 /* Base version 1, the CM's class, class version 2, and the method Send. */
 #define CM_MAD_PREFIX 0x01070203U
 
@@ -154,6 +157,13 @@ static uint64_t parse_field(const uint8_t *body, const struct field *field)
     return get_be64(body + field->at / 8) << field->at % 8 >> (64 - field->width) << field->shift;
 }
 
+/* The port, and 48 bits that no other sender's ID will have by chance. */
+uint64_t mad_id_with_port(uint32_t local_id, uint16_t tcp_port)
+{
+    uint64_t state = (uint64_t)TCP_PORT_MARK << 48 | (uint64_t)tcp_port << 32 | local_id;
+    return random_next(&state) << 16 | tcp_port;
+}
+
 void mad_build(uint8_t mad[MAD_SIZE], const struct cm_message *message)
 {
     const struct layout *layout = &layouts[message->type - CM_REQ];
@@ -174,6 +184,8 @@ void mad_build(uint8_t mad[MAD_SIZE], const struct cm_message *message)
     } else if (message->type == CM_REJ && message->status == REJECT_TIMEOUT) {
         body[REJ_INFORMATION_LENGTH] = sizeof message->guid << 1;
         put_be64(body + REJ_INFORMATION, message->guid);
+    } else if (message->type == CM_REP && message->tcp_port) {
+        put_be32(body + REP_QKEY, TCP_PORT_MARK << 16 | message->tcp_port);
     }
 }
 
@@ -194,6 +206,10 @@ bool mad_parse(struct cm_message *message, const uint8_t mad[MAD_SIZE])
     if (type == CM_REQ) {
         memcpy(&message->local_gid, body + REQ_GIDS, sizeof(struct gid));
         memcpy(&message->remote_gid, body + REQ_GIDS + sizeof(struct gid), sizeof(struct gid));
+        if (message->transaction_id == mad_id_with_port(message->local_id, (uint16_t)message->transaction_id))
+            message->tcp_port = (uint16_t)message->transaction_id;
+    } else if (type == CM_REP && message->qkey >> 16 == TCP_PORT_MARK) {
+        message->tcp_port = (uint16_t)message->qkey;
     } else if (type == CM_REJ && message->status == REJECT_TIMEOUT) {
         message->guid = get_be64(body + REJ_INFORMATION);
     }

@@ -42,6 +42,8 @@ struct cm_message {
     uint32_t eec, qkey, starting_psn; /* an XRC target's REP has its QPN in `eec` */
     uint32_t ece_vendor, ece_options;
     uint16_t pkey;
+    /* uroce's own, in a REQ or REP (cm/peer_exit.h). A REQ that has one must have the ID of mad_id_with_port. */
+    uint16_t tcp_port;
     uint16_t status; /* a REJ's reason or a SIDR_REP's status */
     uint8_t subject;
     uint8_t responder_resources, initiator_depth, flow_control, srq, retry_count, rnr_retry_count;
@@ -63,6 +65,9 @@ struct cm_message {
 const char *cm_type_name(enum cm_type type);
 
 size_t cm_private_data_size(enum cm_type type);
+
+/* A transaction ID that names a TCP port to uroce, and is as good as any other to the rest. */
+uint64_t mad_id_with_port(uint32_t local_id, uint16_t tcp_port);
 
 void mad_build(uint8_t mad[MAD_SIZE], const struct cm_message *message);
 

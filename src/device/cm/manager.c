@@ -5,6 +5,7 @@
 #include "device/cm/address.h"
 #include "device/cm/channel.h"
 #include "device/cm/incoming.h"
+#include "device/cm/liveness.h"
 #include "device/cm/unacknowledged.h"
 #include "device/cm/unanswered.h"
 #include "device/engine.h"
@@ -22,6 +23,7 @@
 enum { CATCH_UP_ROUNDS = 16 };
 
 static struct cm machine;
+static struct liveness liveness;
 static bool running;
 static struct alarm timer;
 static uint64_t armed_for;
@@ -74,6 +76,12 @@ static void run_timers(void)
     manager_schedule();
 }
 
+static void check_liveness(void)
+{
+    liveness_expire(&liveness, clock_now());
+    manager_schedule();
+}
+
 /* Messages come by way of the broker, so a DREQ could overtake the data and ACKs that were sent before it. */
 static void catch_up(void)
 {
@@ -123,6 +131,7 @@ static void receive(const struct datagram *datagram, uint32_t listener)
         explain_link_format(&path);
     if (message.type == CM_DREQ)
         catch_up();
+    liveness_receive(&liveness, &path, &message);
     if (cm_receive(&machine, &path, &message, clock_now()))
         incoming_request(id_find(listener), &path, &message);
     manager_schedule();
@@ -147,6 +156,7 @@ int manager_start(struct device *device)
     if (error)
         return error;
     cm_init(&machine, &operations, fabric_slot(), sys_random());
+    liveness_init(&liveness, &machine, check_liveness);
     fabric_set_manager(&manager);
     armed_for = NEVER;
     running = true;
@@ -156,6 +166,27 @@ int manager_start(struct device *device)
 struct cm *manager_machine(void)
 {
     return &machine;
+}
+
+/* On this host, a new broker finds out who died with the old one. */
+static bool needs_liveness(const struct cm_id *id)
+{
+    return settings()->extensions && !id_is_datagram(id) && !id->device->netdev.loopback &&
+           !device_with_gid(&id->destination_gid, NULL);
+}
+
+uint16_t manager_request_tcp_port(const struct cm_id *id, const struct path *path)
+{
+    return needs_liveness(id) ? liveness_listen(&liveness, path, id->device->netdev.index) : 0;
+}
+
+uint16_t manager_reply_tcp_port(const struct cm_id *id)
+{
+    const struct cm_connection *connection = id->connection;
+
+    if (connection->state != CM_REQ_RECEIVED || !connection->request.tcp_port || !needs_liveness(id))
+        return 0;
+    return liveness_connect(&liveness, &connection->path, id->device->netdev.index, connection->request.tcp_port);
 }
 
 void manager_release(struct cm_connection *connection)

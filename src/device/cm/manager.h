@@ -12,6 +12,10 @@ struct cm *manager_machine(void);
 /* Call after anything that may have started a timer. */
 void manager_schedule(void);
 
+/* The `tcp_port` of an ID's REQ and of its REP (device/cm/liveness.h). */
+uint16_t manager_request_tcp_port(const struct cm_id *id, const struct path *path);
+uint16_t manager_reply_tcp_port(const struct cm_id *id);
+
 void manager_release(struct cm_connection *connection);
 
 /* For a forked child. */

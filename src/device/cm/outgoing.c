@@ -89,6 +89,7 @@ int outgoing_connect(struct cm_id *id, const struct rdma_ucm_connect *command)
     cm_ip_header_build(request.private_data, &header);
     request.service_id = cm_service_id(id->space, ntohs(id->destination.ipv4.sin_port));
     describe_route(&request, id, &path);
+    request.tcp_port = manager_request_tcp_port(id, &path);
     id->connection = cm_connect(manager_machine(), &path, &request, id, clock_now());
     if (!id->connection)
         return ENOMEM;
@@ -111,6 +112,7 @@ int outgoing_accept(struct cm_id *id, const struct rdma_ucm_accept *command)
         reply.eec = reply.qpn;
         reply.qpn = reply.initiator_depth = 0;
     }
+    reply.tcp_port = manager_reply_tcp_port(id);
     int error = add_private_data(&reply, 0, &command->conn_param);
     if (error || !cm_accept(id->connection, &reply, clock_now()))
         return EINVAL;
