@@ -3,9 +3,9 @@
 #include <errno.h>
 #include <stdlib.h>
 
+#include "base/table.h"
 #include "broker/slots.h"
 #include "os/sys.h"
-#include "wire/table.h"
 
 struct record {
     struct cm_binding binding;

@@ -7,12 +7,12 @@
 #include <sys/resource.h>
 
 #include "broker/client.h"
-#include "broker/estate.h"
 #include "broker/group.h"
+#include "broker/orphans.h"
 #include "broker/reservation.h"
 #include "broker/slots.h"
+#include "fabric/local.h"
 #include "os/descriptor.h"
-#include "os/local.h"
 #include "os/log.h"
 #include "os/wait.h"
 

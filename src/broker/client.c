@@ -4,15 +4,15 @@
 #include <stdlib.h>
 
 #include "broker/bindings.h"
-#include "broker/estate.h"
 #include "broker/group.h"
+#include "broker/orphans.h"
 #include "broker/requests.h"
 #include "broker/router.h"
 #include "broker/slots.h"
-#include "link/pcapng.h"
+#include "fabric/local.h"
+#include "link/capture/pcapng.h"
 #include "os/clock.h"
 #include "os/descriptor.h"
-#include "os/local.h"
 #include "os/sys.h"
 
 enum { MAX_RECORDS = 1 << 18, READ_BUDGET = 64, CHANNEL_BUFFER = 2 << 20 };

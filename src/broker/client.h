@@ -1,7 +1,7 @@
 /* The processes that are connected to the broker. */
 #pragma once
 
-#include "os/broker_message.h"
+#include "fabric/broker_message.h"
 #include "os/control.h"
 
 struct client {

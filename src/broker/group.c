@@ -7,16 +7,16 @@
 #include <stdlib.h>
 #include <sys/ioctl.h>
 
-#include "broker/park.h"
+#include "broker/fd_store.h"
 #include "broker/router.h"
 #include "broker/steering.h"
+#include "fabric/trust.h"
 #include "os/clock.h"
 #include "os/datagram.h"
 #include "os/descriptor.h"
 #include "os/netdev.h"
 #include "os/settings.h"
 #include "os/sys.h"
-#include "os/trust.h"
 
 enum { READ_BUDGET = 64, OWN_BUFFER = 2 << 20, ASSUMED_HOP_LIMIT = 64 };
 

@@ -7,7 +7,7 @@
  */
 #pragma once
 
-#include "os/broker_message.h"
+#include "fabric/broker_message.h"
 #include "os/control.h"
 
 struct group {

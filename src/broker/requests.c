@@ -4,14 +4,14 @@
 #include <unistd.h>
 
 #include "broker/bindings.h"
-#include "broker/estate.h"
 #include "broker/group.h"
+#include "broker/orphans.h"
 #include "broker/reservation.h"
 #include "broker/slots.h"
+#include "fabric/local.h"
+#include "fabric/trust.h"
 #include "os/clock.h"
 #include "os/descriptor.h"
-#include "os/local.h"
-#include "os/trust.h"
 
 static int greet(struct client *client, struct broker_message *message, int *given)
 {

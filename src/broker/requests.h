@@ -1,4 +1,4 @@
-/* What the broker does for each of os/broker_message.h's requests. */
+/* What the broker does for each of fabric/broker_message.h's requests. */
 #pragma once
 
 #include "broker/client.h"

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 
-#include "os/broker_message.h"
+#include "fabric/broker_message.h"
 #include "os/control.h"
 #include "os/descriptor.h"
 #include "os/settings.h"

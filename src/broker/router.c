@@ -1,8 +1,8 @@
 #include "broker/router.h"
 
 #include "broker/bindings.h"
-#include "broker/estate.h"
 #include "broker/group.h"
+#include "broker/orphans.h"
 #include "broker/slots.h"
 #include "cm/answers.h"
 #include "os/clock.h"

@@ -1,7 +1,7 @@
 /* Where the datagrams go that reach the broker: misdirected ones to their slot, CM messages to their owner. */
 #pragma once
 
-#include "os/broker_message.h"
+#include "fabric/broker_message.h"
 
 /* Delivers, answers or drops a datagram. Nothing in it is trusted. */
 void router_route(struct broker_datagram *datagram, size_t frame_size);

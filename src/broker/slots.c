@@ -3,9 +3,9 @@
 #include <errno.h>
 #include <stdio.h>
 
-#include "broker/estate.h"
+#include "broker/orphans.h"
+#include "fabric/local.h"
 #include "os/descriptor.h"
-#include "os/local.h"
 #include "os/settings.h"
 
 /* Recovery ends this long after the last survivor has reported. */

@@ -4,12 +4,12 @@
 #include <linux/filter.h>
 #include <netinet/in.h>
 
-#include "broker/park.h"
+#include "base/util.h"
+#include "broker/fd_store.h"
 #include "os/descriptor.h"
 #include "os/retry.h"
 #include "os/sys.h"
 #include "wire/frame.h"
-#include "wire/util.h"
 
 /* The kernel picks a member at random for a number past the end, so those go to the broker. */
 int steering_attach(int member, unsigned count)

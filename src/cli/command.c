@@ -4,9 +4,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/util.h"
+#include "fabric/trust.h"
 #include "os/settings.h"
-#include "os/trust.h"
-#include "wire/util.h"
 
 enum { FIRST_SHARED_OPTION = 0x100, MAX_OPTIONS = 48 };
 

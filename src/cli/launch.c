@@ -13,7 +13,7 @@
 #include "cli/command.h"
 #include "cli/machine.h"
 #include "cli/spec.h"
-#include "link/pcapng.h"
+#include "link/capture/pcapng.h"
 #include "os/log.h"
 
 #define LIBRARY "liburoce.so"

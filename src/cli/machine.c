@@ -7,10 +7,10 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "os/broker_connection.h"
+#include "fabric/broker_connection.h"
+#include "fabric/fabric.h"
+#include "fabric/local.h"
 #include "os/descriptor.h"
-#include "os/fabric.h"
-#include "os/local.h"
 #include "os/log.h"
 
 enum { HANDOVER_CHECKS = 25, HANDOVER_MICROSECONDS = 20000 };

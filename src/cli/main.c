@@ -2,8 +2,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/util.h"
 #include "cli/command.h"
-#include "wire/util.h"
 
 extern const struct command run_command;
 extern const struct command env_command;

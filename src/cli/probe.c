@@ -6,15 +6,15 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/bytes.h"
+#include "base/util.h"
 #include "cli/command.h"
 #include "cli/finding.h"
 #include "os/clock.h"
 #include "os/log.h"
 #include "os/netdev.h"
 #include "os/sys.h"
-#include "wire/bytes.h"
 #include "wire/frame.h"
-#include "wire/util.h"
 
 enum { MAX_PACKET = 2 * MAX_MTU };
 enum { FIRST_TRIES = 8, FIRST_WAIT_MS = 250, SIZE_TRIES = 4, SIZE_WAIT_MS = 50, SMALL_PACKET = 100, MAX_SOCKETS = 256 };

@@ -5,7 +5,7 @@
 
 #include "broker/broker.h"
 #include "cli/command.h"
-#include "os/broker_connection.h"
+#include "fabric/broker_connection.h"
 #include "os/control.h"
 #include "os/descriptor.h"
 #include "os/sys.h"

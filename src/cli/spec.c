@@ -4,10 +4,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/util.h"
 #include "cli/command.h"
 #include "os/log.h"
 #include "os/sys.h"
-#include "wire/util.h"
 
 bool spec_check(const char *name, const char *text, struct fault_spec *spec)
 {

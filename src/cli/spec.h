@@ -1,7 +1,7 @@
 /* Fault specs on the command line. */
 #pragma once
 
-#include "link/fault_spec.h"
+#include "link/fault/spec.h"
 
 /* Parses a spec, or shows where it is wrong. `name` is what the message calls it. */
 bool spec_check(const char *name, const char *text, struct fault_spec *spec);

@@ -10,10 +10,10 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "base/util.h"
 #include "cli/command.h"
 #include "os/clock.h"
 #include "os/log.h"
-#include "wire/util.h"
 
 enum { MESSAGE_SIZE = 1 << 20, MESSAGES = 8, BUFFER_SIZE = MESSAGES * MESSAGE_SIZE, ROUNDS = 8 };
 enum { ACCESS = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ };

@@ -4,9 +4,9 @@
  */
 #pragma once
 
-#include "cm/timers.h"
-#include "cm/will.h"
-#include "wire/table.h"
+#include "base/heap.h"
+#include "base/table.h"
+#include "cm/record.h"
 
 enum cm_state {
     CM_REQ_SENT,

@@ -3,11 +3,11 @@
 #include <errno.h>
 #include <stdio.h>
 
-#include "link/shm.h"
-#include "link/udp.h"
+#include "fabric/local.h"
+#include "link/shm/shm.h"
+#include "link/udp/udp.h"
 #include "os/clock.h"
 #include "os/descriptor.h"
-#include "os/local.h"
 #include "os/settings.h"
 
 /* How long a running process may take to answer, and the least time between two knocks. */

@@ -1,10 +1,10 @@
 #include "link/link.h"
 
 #include "link/counters.h"
+#include "link/fault/stage.h"
 #include "link/knock.h"
-#include "link/shm.h"
-#include "link/stage.h"
-#include "link/udp.h"
+#include "link/shm/shm.h"
+#include "link/udp/udp.h"
 #include "os/clock.h"
 #include "os/settings.h"
 

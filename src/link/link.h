@@ -6,8 +6,8 @@
 
 #include <poll.h>
 
-#include "link/fault.h"
-#include "os/fabric.h"
+#include "fabric/fabric.h"
+#include "link/fault/fault.h"
 #include "transport/qp.h"
 
 struct udp_socket;

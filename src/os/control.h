@@ -6,7 +6,7 @@
 
 #include <stdint.h>
 
-#include "wire/list.h"
+#include "base/list.h"
 
 /* Recursive, and first in the lock order. The thread cannot be cancelled while it holds the lock. */
 void control_lock(void);

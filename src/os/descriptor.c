@@ -5,8 +5,8 @@
 #include <stdatomic.h>
 #include <sys/resource.h>
 
+#include "base/util.h"
 #include "os/sys.h"
-#include "wire/util.h"
 
 enum { LOWEST = STDERR_FILENO + 1, PREFERRED_FLOOR = 512, DESCRIPTOR_LIMIT = 1 << 20 };
 

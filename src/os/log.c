@@ -5,11 +5,11 @@
 #include <stdatomic.h>
 #include <stdio.h>
 
+#include "base/util.h"
+#include "os/block_signals.h"
 #include "os/clock.h"
-#include "os/muffle.h"
 #include "os/sys.h"
 #include "wire/describe.h"
-#include "wire/util.h"
 
 enum { LOG_BURST = 5 };
 #define LOG_INTERVAL MILLISECONDS(3000)

@@ -6,10 +6,10 @@
 #include <linux/rtnetlink.h>
 #include <netinet/in.h>
 
+#include "base/bytes.h"
+#include "base/util.h"
 #include "os/descriptor.h"
 #include "os/sys.h"
-#include "wire/bytes.h"
-#include "wire/util.h"
 
 struct request {
     struct nlmsghdr header;

@@ -2,9 +2,9 @@
 
 #include <errno.h>
 
-#include "os/alarm.h"
+#include "base/util.h"
 #include "os/clock.h"
-#include "wire/util.h"
+#include "os/timer_fd.h"
 
 /* Well within the second that a new broker waits for the clients of its predecessor. */
 #define PAUSE MILLISECONDS(250)

@@ -1,7 +1,7 @@
 /* Background work that failed for a reason that may pass, and that no later call of the program would repeat. */
 #pragma once
 
-#include "wire/list.h"
+#include "base/list.h"
 
 struct retry {
     void (*again)(void); /* called with the control lock held */

@@ -7,7 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "wire/util.h"
+#include "base/util.h"
 
 /* Returns where the text starts without its blanks, and shortens `length` to match. */
 static const char *trim(const char *text, size_t *length)

@@ -21,7 +21,7 @@ struct settings {
     enum check_mode check;   /* UROCE_CHECK */
     const char *fault;       /* UROCE_FAULT, or NULL */
     const char *pcap;        /* UROCE_PCAP, or NULL */
-    const char *group;       /* UROCE_GROUP, or NULL; os/trust.h looks it up */
+    const char *group;       /* UROCE_GROUP, or NULL; fabric/trust.h looks it up */
     unsigned receive_buffer; /* UROCE_RCVBUF: stands in for a lower net.core.rmem_max and wmem_max; 0 if unset */
     char error[256];         /* why a variable was refused, or empty; no device is offered then */
 };

@@ -1,9 +1,9 @@
 /* Waiting, without being a cancellation point. */
 #pragma once
 
+#include "base/util.h"
 #include "os/clock.h"
 #include "os/sys.h"
-#include "wire/util.h"
 
 /*
  * Polls until a descriptor is ready, whatever signals come. False if none is ready after the deadline, which may be

@@ -1,6 +1,6 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.c *.S)
 add_library(preload SHARED ${sources})
-target_link_libraries(preload PRIVATE device)
+target_link_libraries(preload PRIVATE ucma)
 # Fortified headers define some of the functions that we interpose.
 target_compile_options(preload PRIVATE -U_FORTIFY_SOURCE)
 

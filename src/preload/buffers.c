@@ -3,9 +3,9 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
-#include "device/verbs.h"
-#include "device/why/refuse.h"
+#include "diag/refuse.h"
 #include "preload/hook.h"
+#include "verbs/verbs.h"
 
 /* What programs hold as a struct ibv_buf. */
 struct buffer {

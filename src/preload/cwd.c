@@ -6,12 +6,12 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/util.h"
 #include "os/log.h"
 #include "os/sys.h"
 #include "preload/hook.h"
 #include "preload/real_file.h"
 #include "preload/sysfs.h"
-#include "wire/util.h"
 
 #define MARKER "/uroce-cwd."
 #define REMOVED " (deleted)"

@@ -5,11 +5,11 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "device/cm/rdma_cm.h"
+#include "base/util.h"
 #include "os/descriptor.h"
 #include "os/log.h"
 #include "preload/hook.h"
-#include "wire/util.h"
+#include "ucma/rdma_cm.h"
 
 /* A vfork child has copies, which it may do with as it likes. */
 static bool is_spared(int fd)

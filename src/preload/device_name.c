@@ -8,12 +8,12 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "device/device.h"
+#include "base/util.h"
 #include "os/control.h"
 #include "os/log.h"
 #include "os/sys.h"
 #include "preload/loader.h"
-#include "wire/util.h"
+#include "verbs/device.h"
 
 enum { NAME_SIZE = IBV_SYSFS_NAME_MAX, COMMAND_LINE_SIZE = 4096 };
 

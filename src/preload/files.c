@@ -7,9 +7,9 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/util.h"
 #include "preload/hook.h"
 #include "preload/sysfs.h"
-#include "wire/util.h"
 
 /* The argument after `flags`, which is there only when they create a file. */
 #define MODE_AFTER(flags)                                                                                              \

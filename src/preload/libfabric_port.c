@@ -5,9 +5,9 @@
 #include <stdatomic.h>
 #include <string.h>
 
-#include "device/cm/rdma_cm.h"
 #include "os/control.h"
 #include "os/log.h"
+#include "ucma/rdma_cm.h"
 
 struct command {
     struct rdma_ucm_cmd_hdr header;

@@ -1,6 +1,6 @@
 /* The names of enumerators, in their order. People search for these texts, so they are the ones libibverbs returns. */
+#include "base/util.h"
 #include "preload/hook.h"
-#include "wire/util.h"
 
 #define NAME_FUNCTION(function, ...)                                                                                   \
     EXPORT(const char *, function, unsigned value)                                                                     \

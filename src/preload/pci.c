@@ -8,11 +8,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "device/device.h"
+#include "base/util.h"
 #include "os/settings.h"
 #include "os/sys.h"
 #include "preload/real_file.h"
-#include "wire/util.h"
+#include "verbs/device.h"
 
 /* Several programs keep a domain in 16 bits. All of these begin with DOMAIN_PREFIX. */
 enum { FIRST_DOMAIN = 0x7572, LAST_DOMAIN = 0x757f };

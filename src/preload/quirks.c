@@ -1,9 +1,9 @@
 /* What certain libraries take for granted, though verbs do not promise it. Other programs get none of it. */
 #include "preload/quirks.h"
 
-#include "device/cq.h"
-#include "device/queue_pair.h"
 #include "preload/loader.h"
+#include "verbs/cq.h"
+#include "verbs/qp.h"
 
 enum { UCX_NO_KEY = 0xff };
 

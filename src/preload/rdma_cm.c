@@ -1,5 +1,5 @@
 /* librdmacm gives all its commands by writing to the device. A netlink request may be written too. */
-#include "device/cm/rdma_cm.h"
+#include "ucma/rdma_cm.h"
 #include "preload/hook.h"
 #include "preload/libfabric_port.h"
 #include "preload/netlink/socket.h"

@@ -1,8 +1,8 @@
 /* InfiniBand's codes for speeds and static rates. */
 #include "preload/speed.h"
 
+#include "base/util.h"
 #include "preload/hook.h"
-#include "wire/util.h"
 
 struct port_speed port_speed(const struct ibv_port_attr *attr)
 {

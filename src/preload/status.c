@@ -3,10 +3,10 @@
 #include <stdint.h>
 #include <sys/sysmacros.h>
 
-#include "device/cm/rdma_cm.h"
 #include "preload/hook.h"
 #include "preload/static_verbs.h"
 #include "preload/sysfs.h"
+#include "ucma/rdma_cm.h"
 
 static bool node_of_descriptor(int fd, mode_t mode, nlink_t links, struct node *node)
 {

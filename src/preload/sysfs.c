@@ -6,14 +6,14 @@
 #include <string.h>
 #include <sys/mman.h>
 
-#include "device/cm/rdma_cm.h"
-#include "os/muffle.h"
+#include "base/util.h"
+#include "os/block_signals.h"
 #include "os/sys.h"
 #include "preload/cwd.h"
 #include "preload/hook.h"
 #include "preload/real_file.h"
 #include "preload/sysfs_path.h"
-#include "wire/util.h"
+#include "ucma/rdma_cm.h"
 
 #define MEMFD_PREFIX "uroce:"
 

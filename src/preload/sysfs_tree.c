@@ -6,14 +6,14 @@
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
 
-#include "device/device.h"
+#include "base/bytes.h"
 #include "os/control.h"
 #include "os/settings.h"
 #include "preload/pci.h"
 #include "preload/real_file.h"
 #include "preload/speed.h"
 #include "transport/counters.h"
-#include "wire/bytes.h"
+#include "verbs/device.h"
 
 enum { UVERBS_MAJOR = 231, UVERBS_FIRST_MINOR = 192, MISC_MAJOR = 10, RDMA_CM_MINOR = 58 };
 

@@ -1,17 +1,17 @@
 /* The public functions of libibverbs that reach the device. */
-#include "device/verbs.h"
+#include "verbs/verbs.h"
 
 #include <endian.h>
 #include <errno.h>
 #include <stdlib.h>
 
-#include "device/device.h"
-#include "device/why/refuse.h"
+#include "diag/refuse.h"
 #include "preload/device_name.h"
 #include "preload/hook.h"
 #include "preload/loader.h"
 #include "preload/quirks.h"
 #include "preload/speed.h"
+#include "verbs/device.h"
 
 /* clang-format off */
 #define FORWARD(type, name, target, parameters, arguments) \

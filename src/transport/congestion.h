@@ -6,7 +6,7 @@
 
 #include <stdatomic.h>
 
-#include "wire/util.h"
+#include "base/util.h"
 
 /* The window counts a packet as its QP's path MTU, but no less than this. */
 enum { MIN_CHARGE_UNIT = 1024 };

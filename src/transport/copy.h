@@ -4,7 +4,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "wire/memory_copy.h"
+#include "base/memory_copy.h"
 
 enum copy_style {
     COPY_ASCENDING, /* a large copy's cache lines are written in order */

@@ -1,6 +1,6 @@
 #include "transport/key.h"
 
-#include "wire/util.h"
+#include "base/util.h"
 
 /* An entry's other fields change only while it is CHANGING and has no pins. */
 enum key_state { KEY_FREE, KEY_UNBOUND, KEY_VALID, KEY_CHANGING };

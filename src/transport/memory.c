@@ -3,8 +3,8 @@
 #include <setjmp.h>
 #include <string.h>
 
+#include "base/util.h"
 #include "wire/crc32.h"
-#include "wire/util.h"
 
 /* The smallest page. A fault's address may lie outside the bytes asked for, but never outside their pages. */
 enum { PAGE_BITS = 12 };

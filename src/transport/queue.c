@@ -2,8 +2,8 @@
 
 #include <errno.h>
 
+#include "base/util.h"
 #include "wire/packet.h"
-#include "wire/util.h"
 
 enum { CONNECTED = WR_ON_UC | WR_ON_XRC, FETCHES = WR_ANSWERED | WR_SCATTERS | WR_ON_XRC };
 

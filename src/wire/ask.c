@@ -1,7 +1,7 @@
 #include "wire/ask.h"
 
-#include "wire/bytes.h"
-#include "wire/util.h"
+#include "base/bytes.h"
+#include "base/util.h"
 
 enum { ASK_REPEATED = 1, ASK_BEHIND = 2, ASK_STUCK = 4, PAGE_SIZE_TID = 4096 };
 

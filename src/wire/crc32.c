@@ -3,7 +3,7 @@
 #include <libdeflate.h>
 #include <stdbool.h>
 
-#include "wire/memory_copy.h"
+#include "base/memory_copy.h"
 
 /* Polynomials are bit-reflected: bit 31 is x^0. */
 #define POLYNOMIAL 0xedb88320U

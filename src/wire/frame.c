@@ -1,6 +1,6 @@
 #include "wire/frame.h"
 
-#include "wire/bytes.h"
+#include "base/bytes.h"
 
 enum { LRH_NEXT_BTH = 2, LRH_NEXT_GRH = 3, L2_TYPE_16B = 2, L4_BTH = 0x09, L4_GRH = 0x0a, TAIL_FLIT = 0x40 };
 

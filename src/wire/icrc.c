@@ -1,6 +1,6 @@
 #include "wire/icrc.h"
 
-#include "wire/bytes.h"
+#include "base/bytes.h"
 #include "wire/crc32.h"
 
 enum { MASKED_LRH_SIZE = 8, IPV4_ID_OFFSET = 4 };

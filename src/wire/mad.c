@@ -1,7 +1,7 @@
 #include "wire/mad.h"
 
-#include "wire/bytes.h"
-#include "wire/util.h"
+#include "base/bytes.h"
+#include "base/util.h"
 
 enum { MAD_HEADER_SIZE = 24, REQ_GIDS = 56, REJ_INFORMATION_LENGTH = 9, REJ_INFORMATION = 12 };
 

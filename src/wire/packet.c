@@ -1,6 +1,6 @@
 #include "wire/packet.h"
 
-#include "wire/bytes.h"
+#include "base/bytes.h"
 
 enum { KDETH_COARSE_OFFSET = 1 << 15, KDETH_OFFSET_UNIT = 64 };
 

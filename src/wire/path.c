@@ -1,6 +1,6 @@
 #include "wire/path.h"
 
-#include "wire/bytes.h"
+#include "base/bytes.h"
 
 void grh_build(uint8_t out[GRH_SIZE], const struct path *path, uint16_t length, uint8_t next_header)
 {

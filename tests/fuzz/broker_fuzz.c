@@ -6,15 +6,15 @@
  * System calls take most of the time, so a step seldom ends a connection, and most datagrams go straight to the router.
  */
 #include "broker/client.h"
-#include "broker/estate.h"
 #include "broker/group.h"
+#include "broker/orphans.h"
 #include "broker/router.h"
 #include "broker/slots.h"
+#include "fabric/local.h"
 #include "input.h"
 #include "isolate.h"
 #include "os/clock.h"
 #include "os/descriptor.h"
-#include "os/local.h"
 #include "os/settings.h"
 #include "os/sys.h"
 

@@ -1,8 +1,8 @@
 /* Any bytes as a capture file, through the analysis and every report of `uroce trace`. */
 #include <stdlib.h>
 
+#include "base/bytes.h"
 #include "cli/trace/report.h"
-#include "wire/bytes.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 

@@ -8,7 +8,7 @@
 
 #include "input.h"
 #include "isolate.h"
-#include "link/udp.h"
+#include "link/udp/udp.h"
 #include "os/netdev.h"
 #include "os/settings.h"
 #include "wire/icrc.h"

@@ -6,12 +6,12 @@
 #include <arpa/inet.h>
 
 #include "cm/answers.h"
-#include "device/cm/liveness.h"
 #include "input.h"
 #include "isolate.h"
 #include "os/clock.h"
 #include "os/descriptor.h"
 #include "os/netdev.h"
+#include "ucma/liveness.h"
 
 enum { CONNECTIONS = 4, SOCKETS = 6, MAX_STEPS = 60, PASSES_TO_END = 10, FIRST_PORT = 2000 };
 

@@ -6,7 +6,7 @@
 #include <sanitizer/asan_interface.h>
 
 #include "input.h"
-#include "link/shm.h"
+#include "link/shm/shm.h"
 #include "sim/host.h"
 #include "transport/internal.h"
 #include "wire/icrc.h"

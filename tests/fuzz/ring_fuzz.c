@@ -3,7 +3,7 @@
  * committed. Afterwards both ends must still stay inside the ring and return.
  */
 #include "input.h"
-#include "link/shm.h"
+#include "link/shm/shm.h"
 
 enum { SALT = 0x5a17, MAX_STEPS = 300 };
 

@@ -14,9 +14,9 @@
 
 #include <cmocka.h>
 
+#include "fabric/local.h"
 #include "os/control.h"
 #include "os/descriptor.h"
-#include "os/local.h"
 #include "os/wait.h"
 
 static bool is_open(int fd)

@@ -6,8 +6,8 @@
 
 #include <cmocka.h>
 
+#include "base/util.h"
 #include "transport/copy.h"
-#include "wire/util.h"
 
 enum { ROOM = 40000, MARGIN = 64 };
 

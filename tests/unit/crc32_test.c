@@ -7,8 +7,8 @@
 
 #include <cmocka.h>
 
+#include "base/util.h"
 #include "wire/crc32.h"
-#include "wire/util.h"
 
 static void every_size_and_alignment_agrees_and_copies_exactly(void **state)
 {

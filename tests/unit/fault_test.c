@@ -7,7 +7,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "link/fault.h"
+#include "link/fault/fault.h"
 
 static struct fault_spec parse(const char *format, const char *value)
 {

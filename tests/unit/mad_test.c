@@ -6,10 +6,10 @@
 #include <cmocka.h>
 #include <stdio.h>
 
-#include "wire/bytes.h"
+#include "base/bytes.h"
+#include "base/util.h"
 #include "wire/frame.h"
 #include "wire/mad.h"
-#include "wire/util.h"
 
 enum { PCAP_HEADER = 24, RECORD_HEADER = 16, ETHERNET_HEADER = 14, MAX_MESSAGES = 16 };
 

@@ -1,6 +1,6 @@
 /* Which bad ICRCs are taken for NAT. Each test has a sender of its own, because causes are remembered. */
 #include "link/known_cause.h"
-#include "link/nat.h"
+#include "link/udp/nat.h"
 #include "script.h"
 
 static uint8_t frame[MAX_FRAME_SIZE];

@@ -6,8 +6,8 @@
 
 #include <cmocka.h>
 
+#include "base/util.h"
 #include "os/log.h"
-#include "wire/util.h"
 
 static struct settings parsed;
 

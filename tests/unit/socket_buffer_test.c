@@ -3,7 +3,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "link/socket_buffer.h"
+#include "link/udp/socket_buffer.h"
 #include "script.h"
 #include "wire/frame.h"
 

@@ -4,8 +4,8 @@
 
 #include <cmocka.h>
 
-#include "cm/timers.h"
-#include "wire/table.h"
+#include "base/heap.h"
+#include "base/table.h"
 
 enum { COUNT = 3000, COPIES = 3 };
 

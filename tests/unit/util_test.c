@@ -4,7 +4,7 @@
 
 #include <cmocka.h>
 
-#include "wire/util.h"
+#include "base/util.h"
 
 static uint64_t readings;
 

@@ -10,10 +10,10 @@
 
 #include "cli/command.h"
 #include "cli/trace/text.h"
+#include "fabric/listeners.h"
+#include "fabric/local.h"
 #include "os/clock.h"
 #include "os/descriptor.h"
-#include "os/listeners.h"
-#include "os/local.h"
 #include "wire/packet.h"
 
 enum { SURVEY_PATIENCE_MS = 1000, REQUEST_PATIENCE_MS = 5000 };

@@ -4,7 +4,7 @@
 #include <sys/types.h>
 
 #include "cli/command.h"
-#include "device/inspection.h"
+#include "diag/inspection.h"
 
 enum standing {
     STANDING_ASKED,

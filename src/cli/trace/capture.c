@@ -2,8 +2,8 @@
 
 #include <stdlib.h>
 
-#include "wire/bytes.h"
-#include "wire/util.h"
+#include "base/bytes.h"
+#include "base/util.h"
 
 enum { MAX_BLOCK_SIZE = 16 << 20, MAX_INTERFACES = 4096, MAX_COMMENT_SIZE = 1024, LOOKAHEAD = 16 };
 

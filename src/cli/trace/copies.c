@@ -1,7 +1,7 @@
 #include "cli/trace/copies.h"
 
+#include "base/util.h"
 #include "wire/crc32.h"
-#include "wire/util.h"
 
 static uint64_t fingerprint_of(const struct sighting *sighting)
 {

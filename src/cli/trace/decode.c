@@ -1,8 +1,8 @@
 #include "cli/trace/decode.h"
 
-#include "wire/bytes.h"
+#include "base/bytes.h"
+#include "base/util.h"
 #include "wire/crc32.h"
-#include "wire/util.h"
 
 enum { MIN_FRAME_SIZE = BTH_SIZE + ICRC_SIZE, MAX_9B_SIZE = 0x7ff * 4, LRH_NEXT_BTH = 2, LRH_NEXT_GRH = 3 };
 

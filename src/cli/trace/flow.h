@@ -4,10 +4,10 @@
  */
 #pragma once
 
+#include "base/table.h"
 #include "cli/trace/decode.h"
 #include "cli/trace/messages.h"
 #include "cli/trace/window.h"
-#include "wire/table.h"
 
 enum { MAX_FLOWS = 32768, QPN_UNKNOWN = 1 << 24 };
 

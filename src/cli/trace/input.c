@@ -6,9 +6,9 @@
 #include <stdio.h>
 #include <unistd.h>
 
+#include "base/util.h"
 #include "cli/trace/text.h"
 #include "os/clock.h"
-#include "wire/util.h"
 
 enum { BUFFER_SIZE = 64 << 10, PROGRESS_STEP = 4 << 20, BAR_WIDTH = 40 };
 

@@ -1,8 +1,8 @@
 /* Gathers a flow's request packets into messages, and follows each until it is answered. */
 #pragma once
 
+#include "base/list.h"
 #include "cli/trace/decode.h"
-#include "wire/list.h"
 
 struct flow;
 

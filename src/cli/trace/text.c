@@ -7,8 +7,8 @@
 #include <wchar.h>
 #include <wctype.h>
 
+#include "base/util.h"
 #include "wire/describe.h"
-#include "wire/util.h"
 
 static bool is_harmless(wchar_t character)
 {

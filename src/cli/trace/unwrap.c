@@ -4,8 +4,8 @@
 #include <netinet/in.h>
 #include <netpacket/packet.h>
 
-#include "wire/bytes.h"
-#include "wire/util.h"
+#include "base/bytes.h"
+#include "base/util.h"
 
 enum {
     LINK_TYPE_NULL = 0,

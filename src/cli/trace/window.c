@@ -1,7 +1,7 @@
 #include "cli/trace/window.h"
 
+#include "base/util.h"
 #include "wire/packet.h"
-#include "wire/util.h"
 
 static void mark(struct window *window, uint32_t psn, uint32_t count, bool seen)
 {

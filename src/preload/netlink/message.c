@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "wire/util.h"
+#include "base/util.h"
 
 /* The attribute at `*offset`, which moves on to the next. NULL at the end, or if it does not fit the request. */
 static const struct nlattr *next_attribute(const struct nlmsghdr *request, size_t *offset)

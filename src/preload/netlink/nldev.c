@@ -5,11 +5,11 @@
 #include <rdma/rdma_user_cm.h>
 #include <stdio.h>
 
-#include "device/engine.h"
+#include "base/bytes.h"
+#include "engine/engine.h"
 #include "os/control.h"
 #include "os/settings.h"
 #include "preload/sysfs.h"
-#include "wire/bytes.h"
 
 enum { NETNS_EXCLUSIVE = 0, UVERBS_DRIVER_ABI = 1 };
 

@@ -3,8 +3,8 @@
 
 #include <rdma/rdma_netlink.h>
 
-#include "device/device.h"
 #include "preload/netlink/message.h"
+#include "verbs/device.h"
 
 /* Answers each request in a datagram. `requests` is aligned. */
 void nldev_answer(const char *requests, size_t size, struct reply *reply);

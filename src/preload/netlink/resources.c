@@ -2,7 +2,7 @@
 #include <errno.h>
 #include <stdlib.h>
 
-#include "device/resources.h"
+#include "diag/resources.h"
 #include "preload/netlink/nldev.h"
 
 /* An SRQ's entry must fit one message. `rdma` prints fewer still. */

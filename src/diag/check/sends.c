@@ -1,0 +1,166 @@
+/*
+ * A send's buffer belongs to the device until the program has polled its completion, or a later one. Many correct
+ * programs also take the peer's reply as proof of delivery, so any request from the peer settles the earlier sends.
+ */
+#include "diag/check/internal.h"
+#include "engine/engine.h"
+#include "os/guard.h"
+
+static bool is_signalled(const struct qp *qp, const struct send_wqe *request)
+{
+    return qp->signal_all || request->flags & IBV_SEND_SIGNALED;
+}
+
+static bool is_before(uint32_t index, uint32_t other)
+{
+    return (int32_t)(index - other) < 0;
+}
+
+/* False if the request reads no buffer, or one that cannot be read. */
+static bool checksum(const struct qp *qp, const struct send_wqe *request, uint32_t *crc)
+{
+    struct sge_request range = {request->sges, 0, request->length, qp->pd, 0};
+    uint8_t chunk[4096];
+    struct diagnosis why;
+    struct span span;
+
+    if (!request->sge_count || request->length > MAX_MESSAGE_SIZE || wr_table[request->opcode].traits & WR_SCATTERS ||
+        span_of_sges(&span, qp->keys, &range, &why))
+        return false;
+    bool readable = true;
+    *crc = 0;
+    guard_thread();
+    for (uint32_t offset = 0; readable && offset < request->length; offset += sizeof chunk)
+        readable = span_read(&span, offset, chunk, MIN(request->length - offset, sizeof chunk), crc);
+    span_release(&span);
+    return readable;
+}
+
+static void verify(const struct qp *qp, const struct send_wqe *request, const struct send_record *record)
+{
+    static const char kind;
+    struct text text = {0};
+    uint32_t crc;
+
+    if (!record->has_crc || !checksum(qp, request, &crc) || crc == record->crc || !finding_is_new(&kind, &record->site))
+        return;
+    text_add(&text, "QP 0x%x: the buffer of ", qp->number);
+    text_add_request(&text, request);
+    text_add(&text, " was changed before its completion was polled. An adapter may read it until then: wait, use "
+                    "another buffer, or send inline.");
+    finding_print(&text, "posted", &record->site, NULL, NULL);
+}
+
+static void settle(struct checks *checks, uint32_t end)
+{
+    const struct qp *qp = &checks->pair->qp;
+
+    for (; is_before(checks->settled, end); checks->settled++)
+        if (qp->state != IBV_QPS_ERR)
+            verify(qp, send_queue_at(&qp->sq, checks->settled), send_record_at(checks, checks->settled));
+}
+
+bool send_is_in_use(const struct checks *checks, uint32_t index)
+{
+    const struct qp *qp = &checks->pair->qp;
+    if (index - qp->sq.released >= qp->sq.posted - qp->sq.released)
+        return false;
+
+    const struct send_wqe *request = send_queue_at(&qp->sq, index);
+    if (request->flags & WQE_HIDDEN)
+        return false; /* it has borrowed the slot of a finished request */
+    bool finished = is_before(index, qp->sq.oldest);
+    if (is_before(index, checks->settled))
+        return !finished && wr_table[request->opcode].traits & WR_SCATTERS;
+    return !finished || is_signalled(qp, request);
+}
+
+static void report_unsignalled(const struct qp *qp, const struct site *site)
+{
+    static const char kind;
+    struct text text = {0};
+
+    if (!finding_is_new(&kind, site))
+        return;
+    text_add(&text,
+             "QP 0x%x: all %u slots of the send queue hold unsignalled requests, so none will ever be freed. "
+             "Set IBV_SEND_SIGNALED on at least one in %u, and poll it.",
+             qp->number, qp->sq.ring.max_wr, qp->sq.ring.max_wr);
+    finding_print(&text, "posted", site, NULL, NULL);
+}
+
+/*
+ * Benchmarks write one buffer to one place again and again. The bytes of a WRITE do not matter if another replaces them
+ * before it has completed, or if they are the same as those of such a WRITE.
+ */
+static void excuse_repeated_write(struct checks *checks, const struct send_wqe *request, uint32_t index)
+{
+    struct send_record *record = send_record_at(checks, index);
+    struct last_write *last = &checks->last_write;
+
+    if (request->opcode != IBV_WR_RDMA_WRITE || !record->has_crc)
+        return;
+    struct last_write fresh = {
+        request->sges[0].addr, request->remote.address, request->length, record->crc, index, false};
+    bool pending = last->index - checks->settled < index - checks->settled;
+    bool replaces = fresh.source == last->source && fresh.target == last->target && fresh.length == last->length;
+    fresh.repeated = replaces && (pending || last->repeated) && fresh.crc == last->crc;
+    if (replaces && pending)
+        send_record_at(checks, last->index)->has_crc = false;
+    record->has_crc = !fresh.repeated;
+    *last = fresh;
+}
+
+/* Another thread may have polled the slot free, and not yet have come to look at it. */
+void check_slot_claimed(struct checks *checks, uint32_t index)
+{
+    uint32_t max_wr = checks->pair->qp.sq.ring.max_wr;
+
+    if (is_before(checks->settled + max_wr, index + 1))
+        checks->settled = index + 1 - max_wr;
+}
+
+void check_sends(struct queue_pair *pair, uint32_t count)
+{
+    struct checks *checks = pair->checks;
+    const struct qp *qp = &pair->qp;
+    uint32_t end = qp->sq.posted + count;
+    struct site site = site_here();
+
+    for (uint32_t index = qp->sq.posted; index != end; index++) {
+        const struct send_wqe *request = send_queue_at(&qp->sq, index);
+        struct send_record *record = send_record_at(checks, index);
+        record->site = site;
+        record->has_crc = checksum(qp, request, &record->crc);
+        excuse_repeated_write(checks, request, index);
+        for (unsigned i = 0; i < request->sge_count; i++)
+            if (request->sges[i].length)
+                note_send_use(checks, request->sges[i].lkey, index);
+        if (is_signalled(qp, request) || qp->state == IBV_QPS_ERR)
+            checks->signalled_end = index + 1;
+    }
+    if (end - checks->signalled_end >= qp->sq.ring.max_wr)
+        report_unsignalled(qp, &site);
+}
+
+void check_polled(const struct ibv_wc *wc, uint32_t count)
+{
+    for (uint32_t i = 0; i < count; i++) {
+        if (wc[i].opcode & IBV_WC_RECV)
+            continue;
+        CONTROL_SCOPE();
+        struct queue_pair *pair = engine_find_qp(wc[i].qp_num);
+        if (!pair || !pair->checks)
+            continue;
+        lock_take(&pair->lock);
+        settle(pair->checks, pair->qp.sq.released);
+        lock_give(&pair->lock);
+    }
+}
+
+void check_peer_spoke(struct queue_pair *pair)
+{
+    lock_take(&pair->lock);
+    settle(pair->checks, pair->qp.sq.posted);
+    lock_give(&pair->lock);
+}

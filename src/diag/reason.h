@@ -1,0 +1,30 @@
+/*
+ * The words for each cause: what is wrong, a full stop, and the likely cure. They name a QP by its number, never as
+ * "ours", because a peer on the same host may quote them.
+ */
+#pragma once
+
+#include "diag/text.h"
+
+/* A diagnosis, and what it is about. The QP is locked. */
+struct incident {
+    const struct qp *qp;
+    const struct diagnosis *why;
+    const struct send_wqe *request; /* NULL unless one of the QP's own failed */
+    const struct packet *packet;    /* may be NULL */
+    const struct path *path;        /* of a dropped packet */
+};
+
+/* reason.c */
+void reason_add(struct text *text, const struct incident *incident);
+void reason_add_link_format(struct text *text, uint8_t theirs, uint8_t ours);
+void reason_add_psn(struct text *text, uint32_t theirs, uint32_t ours);
+
+/* reason_key.c: the causes from CAUSE_KEY_UNKNOWN to CAUSE_MEMORY_FAULT, and CAUSE_QP_RIGHTS. */
+void reason_add_access(struct text *text, const struct incident *incident);
+/* Whether the request names one of this process's own regions as its target, yet goes to another process. */
+bool reason_rkey_is_local(const struct qp *qp, const struct send_wqe *request);
+
+/* reason_peer.c: adds why that peer does not answer, and returns whether the facts show a reason. */
+struct qp_facts;
+bool reason_add_silence(struct text *text, const struct qp *qp, const struct qp_facts *facts);

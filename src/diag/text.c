@@ -1,0 +1,68 @@
+#include "diag/text.h"
+
+#include <inttypes.h>
+#include <stdarg.h>
+#include <stdio.h>
+
+#include "os/log.h"
+
+void text_add(struct text *text, const char *format, ...)
+{
+    size_t used = strlen(text->bytes);
+    va_list arguments;
+
+    va_start(arguments, format);
+    vsnprintf(text->bytes + used, sizeof text->bytes - used, format, arguments);
+    va_end(arguments);
+}
+
+void text_add_count(struct text *text, uint64_t count, const char *noun)
+{
+    text_add(text, "%" PRIu64 " %s%s", count, noun, count == 1 ? "" : "s");
+}
+
+void text_add_id(struct text *text, uint64_t wr_id)
+{
+    text_add(text, wr_id > UINT32_MAX ? "wr_id %#" PRIx64 : "wr_id %" PRIu64, wr_id);
+}
+
+void text_add_request(struct text *text, const struct send_wqe *request)
+{
+    text_add(text, "%s", wr_table[request->opcode].name);
+    if (!(wr_table[request->opcode].traits & WR_LOCAL)) {
+        text_add(text, " of ");
+        text_add_count(text, request->length, "byte");
+    }
+    text_add(text, " (");
+    text_add_id(text, request->wr_id);
+    text_add(text, ")");
+}
+
+void text_add_qp(struct text *text, uint32_t number, const struct gid *address)
+{
+    text_add(text, "QP 0x%x at %s", number, gid_text(address).text);
+}
+
+const char *status_name(enum ibv_wc_status status)
+{
+#define NAME(status) [status] = #status
+    static const char *const names[] = {
+        NAME(IBV_WC_SUCCESS),          NAME(IBV_WC_LOC_LEN_ERR),    NAME(IBV_WC_LOC_QP_OP_ERR),
+        NAME(IBV_WC_LOC_PROT_ERR),     NAME(IBV_WC_WR_FLUSH_ERR),   NAME(IBV_WC_MW_BIND_ERR),
+        NAME(IBV_WC_BAD_RESP_ERR),     NAME(IBV_WC_LOC_ACCESS_ERR), NAME(IBV_WC_REM_INV_REQ_ERR),
+        NAME(IBV_WC_REM_ACCESS_ERR),   NAME(IBV_WC_REM_OP_ERR),     NAME(IBV_WC_RETRY_EXC_ERR),
+        NAME(IBV_WC_RNR_RETRY_EXC_ERR)};
+#undef NAME
+    return (unsigned)status < ARRAY_SIZE(names) && names[status] ? names[status] : "an error";
+}
+
+const char *service_name(uint8_t service)
+{
+    static const char *const names[8] = {"RC", "UC", "RD", "UD", "CNP", "XRC", "vendor-specific", "vendor-specific"};
+    return names[service >> 5];
+}
+
+const char *link_format_name(uint8_t format)
+{
+    return format == LINK_ROCE ? "roce" : format == LINK_IB ? "ib" : "opa";
+}

@@ -1,0 +1,187 @@
+#include "fabric/broker_connection.h"
+
+#include <errno.h>
+
+#include "fabric/local.h"
+#include "fabric/trust.h"
+#include "os/descriptor.h"
+#include "os/log.h"
+#include "os/wait.h"
+
+#define PATIENCE MILLISECONDS(15000)
+/* A broker that has no clients makes way for another user or version, and this is how long it gets. */
+#define MAKE_WAY_TIME MILLISECONDS(500)
+#define RETRY_PAUSE MILLISECONDS(5)
+
+enum { MAX_STARTS = 5 };
+
+int broker_send(int connection, struct broker_message *message, int passed)
+{
+    static uint32_t sequence;
+    uint64_t deadline = clock_now() + PATIENCE;
+    int error;
+
+    message->version = BROKER_VERSION;
+    message->sequence = ++sequence;
+    if (message->request == BROKER_JOIN || message->request == BROKER_REJOIN || message->request == BROKER_SYNC) {
+        message->group = trust_group() + 1;
+        message->checks_icrc = true;
+    }
+    while ((error = local_send(connection, message, sizeof *message, passed)) == EAGAIN)
+        if (!wait_for(connection, POLLOUT, deadline))
+            return ETIMEDOUT;
+    return error == ECONNRESET ? EPIPE : error;
+}
+
+static int await_reply(int connection, struct broker_message *message, int *passed)
+{
+    static struct log_limit limit;
+    uint64_t deadline = clock_now() + PATIENCE;
+
+    while (wait_for(connection, POLLIN, deadline)) {
+        struct broker_message reply = {0};
+        int fd;
+        ssize_t size = local_receive(connection, &reply, sizeof reply, &fd);
+        if (size < 0 && errno == EAGAIN)
+            continue;
+        if (size <= 0)
+            return EPIPE;
+        bool understood = size == sizeof reply && reply.version == BROKER_VERSION;
+        bool current = understood && reply.sequence == message->sequence;
+        if (current && !reply.error) {
+            *message = reply;
+            if (passed)
+                *passed = fd;
+            return passed && fd < 0 ? EMFILE : 0;
+        }
+        descriptor_close(fd);
+        if (current && (reply.error == EMFILE || reply.error == ETOOMANYREFS) && log_limit_allows(&limit))
+            log_print(
+                LOG_ERROR,
+                "the broker of port %u is out of descriptors; it has the hard ulimit -n of the program that started it",
+                settings()->port);
+        if (current || !understood)
+            return understood ? reply.error : EPROTO;
+    }
+    return ETIMEDOUT;
+}
+
+int broker_call(int connection, struct broker_message *message, int *passed)
+{
+    /* Only the pauses are counted: time that the process spends in a debugger is not the broker's. */
+    for (uint64_t paused = 0; paused < PATIENCE; paused += RETRY_PAUSE) {
+        int error = broker_send(connection, message, -1);
+        if (!error)
+            error = await_reply(connection, message, passed);
+        if (error != EAGAIN)
+            return error;
+        wait_idly(RETRY_PAUSE);
+    }
+    return ETIMEDOUT;
+}
+
+static void explain(enum log_level level, int error, const struct ucred *broker)
+{
+    uint16_t port = settings()->port;
+
+    if (error == EACCES)
+        log_print(level,
+                  "port %u belongs to user %u (process %d); run as that user, give both users' programs the same "
+                  "--group, or choose another with --port",
+                  port, broker->uid, broker->pid);
+    else if (error == BROKER_OTHER_GROUP)
+        log_print(level,
+                  "port %u is used by programs that differ in --group (process %d); give them all the same, or choose "
+                  "another with --port",
+                  port, broker->pid);
+    else if (error == EPROTO)
+        log_print(level,
+                  "port %u is used by another version of uroce (process %d); end its programs, or choose another "
+                  "with --port",
+                  port, broker->pid);
+    else if (error == EUSERS)
+        log_print(level, "port %u already has %d processes, which is the limit; choose another with --port", port,
+                  LAST_SLOT);
+    else if (error == ETIMEDOUT)
+        log_print(level, "the broker of port %u does not answer; end it, or choose another port with --port", port);
+    else
+        log_print(level, "cannot join the fabric on port %u: %s%s", port, strerror(error),
+                  error == EMFILE || error == ETOOMANYREFS ? "; raise ulimit -n" : "");
+}
+
+struct greeting {
+    struct broker_message *hello;
+    int *passed;
+    broker_starter *start;
+    enum log_level level, refusal_level; /* the second is for a broker that refuses us or is silent */
+};
+
+/* Returns the connection, or closes it and returns minus an errno. */
+static int greet(int connection, const struct greeting *greeting, const struct ucred *broker)
+{
+    int error = broker_call(connection, greeting->hello, greeting->passed);
+    if (!error)
+        return connection;
+    descriptor_close(connection);
+    /* We may trust a broker that does not trust us. It hangs up. */
+    return error == EPIPE && broker->uid != geteuid() ? -EACCES : -error;
+}
+
+static bool is_refusal(int error)
+{
+    return error == EACCES || error == BROKER_OTHER_GROUP;
+}
+
+static bool worth_retrying(int error, uint64_t waited)
+{
+    if (is_refusal(error) || error == EPROTO)
+        return waited < MAKE_WAY_TIME;
+    return (error == ECONNREFUSED || error == EPIPE || error == EAGAIN) && waited < PATIENCE;
+}
+
+static int connect_and_greet(const struct greeting *greeting)
+{
+    uint64_t start = clock_now();
+    struct ucred broker = {0};
+
+    for (unsigned starts = 0;; wait_idly(RETRY_PAUSE)) {
+        /*
+         * Whoever gets the name starts the broker, and all wait in the listener's queue. The starter gets in there
+         * first: if it were slow to come afterwards, the broker would have left for want of clients.
+         */
+        int listener = local_listen(settings()->port, BROKER_NAME);
+        int connection = local_connect(settings()->port, BROKER_NAME, &broker);
+        int refusal = errno, error = 0;
+        if (listener >= 0 && connection >= 0) {
+            error = greeting->start(listener, settings()->port, greeting->level);
+            starts++;
+        }
+        descriptor_close(listener);
+        if (error) {
+            descriptor_close(connection);
+            return error == EACCES ? -EPERM : -error;
+        }
+        int result = connection < 0 ? -refusal : greet(connection, greeting, &broker);
+        if (result >= 0)
+            return result;
+        if (starts == MAX_STARTS || !worth_retrying(-result, clock_now() - start)) {
+            bool is_brokers_doing = is_refusal(-result) || result == -ETIMEDOUT;
+            explain(is_brokers_doing ? greeting->refusal_level : greeting->level, -result, &broker);
+            return is_refusal(-result) ? -EACCES : result;
+        }
+    }
+}
+
+int broker_connect(struct broker_message *hello, int *passed, enum log_level level)
+{
+    if (!trust_problem())
+        return connect_and_greet(&(struct greeting){hello, passed, broker_start, level, level});
+    log_print(level, "%s", trust_problem());
+    return -EINVAL;
+}
+
+int broker_connect_ahead(broker_starter *start)
+{
+    struct broker_message hello = {.request = BROKER_SYNC};
+    return connect_and_greet(&(struct greeting){&hello, NULL, start, LOG_DEBUG, LOG_ERROR});
+}

@@ -1,0 +1,207 @@
+/* The sockets of local addresses and multicast groups. */
+#include <errno.h>
+#include <fcntl.h>
+#include <netinet/in.h>
+#include <netinet/udp.h>
+
+#include "link/capture/recorder.h"
+#include "link/udp/udp.h"
+#include "os/datagram.h"
+#include "os/descriptor.h"
+#include "os/netdev.h"
+#include "os/settings.h"
+#include "os/sys.h"
+
+enum { MAX_SOCKETS = LINK_MAX_DESCRIPTORS - 1, WANTED_BUFFER = 4 << 20, MAX_CAPACITY = 2 << 20 };
+
+static struct udp_socket sockets[MAX_SOCKETS];
+/* Stored with release once an entry is complete. A local address keeps its entry for ever. */
+static _Atomic unsigned socket_count;
+
+struct udp_socket *udp_sockets(unsigned *count)
+{
+    *count = atomic_load_explicit(&socket_count, memory_order_acquire);
+    return sockets;
+}
+
+struct udp_socket *udp_find(const struct gid *address)
+{
+    unsigned count;
+    for (struct udp_socket *socket = udp_sockets(&count); socket < sockets + count; socket++)
+        if (gid_equal(&socket->address, address))
+            return socket;
+    return NULL;
+}
+
+/* The peer is taken to have a buffer like ours. */
+uint32_t udp_capacity(const struct udp_socket *socket)
+{
+    return MIN(receive_buffer_window(socket->buffer_size), MAX_CAPACITY);
+}
+
+static bool set_option(int fd, int level, int name, int value)
+{
+    return syscall(SYS_setsockopt, fd, level, name, &value, sizeof value) == 0;
+}
+
+/* Returns the size as the kernel accounts it, which is twice what it grants. */
+static uint32_t size_buffer(int fd, int name)
+{
+    int size = 0;
+
+    set_option(fd, SOL_SOCKET, name, settings()->receive_buffer ? (int)settings()->receive_buffer : WANTED_BUFFER);
+    syscall(SYS_getsockopt, fd, SOL_SOCKET, name, &size, &(socklen_t){sizeof size});
+    return (uint32_t)MAX(size, MAX_MTU);
+}
+
+/* gVisor lets any option be set, but not read. */
+static bool can_segment(int fd)
+{
+    return set_option(fd, SOL_UDP, UDP_SEGMENT, 0) &&
+           syscall(SYS_getsockopt, fd, SOL_UDP, UDP_SEGMENT, &(int){0}, &(socklen_t){sizeof(int)}) == 0;
+}
+
+/* Only don't-fragment is vital: it fixes the IP ID, which the ICRC covers. */
+static bool configure(struct udp_socket *socket)
+{
+    int fd = socket->fd;
+
+    socket->buffer_size = size_buffer(fd, SO_RCVBUF);
+    socket->send_buffer.size = size_buffer(fd, SO_SNDBUF);
+    socket->receives = gid_is_multicast(&socket->address) || fabric_socket_is_steered(fd);
+    socket->segments = can_segment(fd);
+    socket->merges = socket->receives && set_option(fd, SOL_UDP, UDP_GRO, 1);
+
+    if (gid_is_ipv4(&socket->address)) {
+        struct ip_mreqn interface = {.imr_ifindex = (int)socket->scope};
+        syscall(SYS_setsockopt, fd, IPPROTO_IP, IP_MULTICAST_IF, &interface, sizeof interface);
+        set_option(fd, IPPROTO_IP, IP_MULTICAST_ALL, 0);
+        set_option(fd, IPPROTO_IP, IP_RECVTOS, 1);
+        set_option(fd, IPPROTO_IP, IP_RECVTTL, 1);
+        return set_option(fd, IPPROTO_IP, IP_MTU_DISCOVER, IP_PMTUDISC_DO);
+    }
+    set_option(fd, IPPROTO_IPV6, IPV6_MULTICAST_IF, (int)socket->scope);
+    set_option(fd, IPPROTO_IPV6, IPV6_RECVTCLASS, 1);
+    set_option(fd, IPPROTO_IPV6, IPV6_RECVHOPLIMIT, 1);
+    set_option(fd, SOL_UDP, UDP_NO_CHECK6_RX, 1); /* rxe sends no checksum */
+    return set_option(fd, IPPROTO_IPV6, IPV6_MTU_DISCOVER, IPV6_PMTUDISC_DO);
+}
+
+/* Without it packets still leave, though perhaps by another interface. */
+static void open_interface_sender(struct udp_socket *socket)
+{
+    const struct gid *address = &socket->address;
+
+    if (gid_is_ipv4(address) || gid_is_multicast(address) || gid_is_link_local(address) || gid_is_loopback(address))
+        return;
+    int fd = datagram_open_ipv6_sender(socket->scope, settings()->port);
+    if (fd < 0)
+        return;
+    size_buffer(fd, SO_SNDBUF);
+    if (socket->interface_fd < 0) {
+        socket->interface_fd = fd;
+        return;
+    }
+    /* A sender may be using the old number, so that must not become free. */
+    syscall(SYS_dup3, fd, socket->interface_fd, O_CLOEXEC);
+    descriptor_close(fd);
+}
+
+static struct udp_socket *vacancy(bool for_group)
+{
+    for (unsigned i = 0; for_group && i < socket_count; i++)
+        if (sockets[i].fd < 0 && gid_is_multicast(&sockets[i].address))
+            return &sockets[i];
+    return socket_count < MAX_SOCKETS ? &sockets[socket_count] : NULL;
+}
+
+static int install(struct udp_socket *entry, int fd, unsigned device, const struct gid *address, unsigned scope)
+{
+    *entry = (struct udp_socket){.fd = fd, .interface_fd = -1, .address = *address, .device = device, .scope = scope};
+    if (!configure(entry)) {
+        entry->fd = -1;
+        return errno;
+    }
+    open_interface_sender(entry);
+    if (entry == &sockets[socket_count])
+        atomic_store_explicit(&socket_count, socket_count + 1, memory_order_release);
+    return 0;
+}
+
+/* Points an entry at another interface. `fd` may be the one that it has, or a negative errno. */
+static int move(struct udp_socket *entry, int fd, unsigned scope)
+{
+    if (fd < 0)
+        return -fd;
+    if (!configure(&(struct udp_socket){.fd = fd, .address = entry->address, .scope = scope}))
+        return errno;
+    entry->scope = scope;
+    entry->fd = fd;
+    open_interface_sender(entry);
+    return 0;
+}
+
+int link_add_address(unsigned device, const struct gid *address, unsigned scope)
+{
+    struct udp_socket *known = udp_find(address);
+    if (known && known->fd >= 0 && known->device == device && known->scope != scope)
+        return move(known, fabric_socket(address, scope), scope);
+    if (known)
+        return 0;
+    struct udp_socket *entry = vacancy(false);
+    recorder_add_address(address);
+    int fd = entry ? fabric_socket(address, scope) : -ENOMEM;
+    return fd < 0 ? -fd : install(entry, fd, device, address, scope);
+}
+
+/* Returns a socket or a negative errno. */
+static int open_member(const struct gid *group, unsigned scope)
+{
+    struct sockaddr_storage address;
+    struct group_req membership = {.gr_interface = scope};
+    socklen_t size = gid_to_sockaddr(&address, group, settings()->port, scope);
+    gid_to_sockaddr(&membership.gr_group, group, 0, 0);
+
+    int fd = descriptor_adopt(sys_socket(address.ss_family, SOCK_DGRAM | SOCK_NONBLOCK, 0));
+    if (fd >= 0 && set_option(fd, SOL_SOCKET, SO_REUSEADDR, 1) && syscall(SYS_bind, fd, &address, size) == 0 &&
+        syscall(SYS_setsockopt, fd, gid_is_ipv4(group) ? IPPROTO_IP : IPPROTO_IPV6, MCAST_JOIN_GROUP, &membership,
+                sizeof membership) == 0)
+        return fd;
+    descriptor_close(fd);
+    return -errno;
+}
+
+int link_join_group(unsigned device, const struct gid *group, unsigned scope)
+{
+    struct udp_socket *entry = vacancy(true);
+    int fd = entry ? open_member(group, scope) : -ENOMEM;
+    int error = fd < 0 ? -fd : install(entry, fd, device, group, scope);
+    if (error)
+        descriptor_close(fd);
+    return error;
+}
+
+void link_move_groups(unsigned device, unsigned scope)
+{
+    for (struct udp_socket *socket = sockets; socket < sockets + socket_count; socket++) {
+        if (socket->fd < 0 || socket->device != device || socket->scope == scope || !gid_is_multicast(&socket->address))
+            continue;
+        int old = socket->fd, fresh = open_member(&socket->address, scope);
+        descriptor_close(move(socket, fresh, scope) ? fresh : old);
+    }
+}
+
+void link_leave_group(unsigned device, const struct gid *group)
+{
+    for (struct udp_socket *socket = sockets; socket < sockets + socket_count; socket++) {
+        if (socket->fd >= 0 && socket->device == device && gid_equal(&socket->address, group)) {
+            descriptor_close(socket->fd);
+            socket->fd = -1;
+        }
+    }
+}
+
+void udp_forget_sockets(void)
+{
+    socket_count = 0;
+}

@@ -1,0 +1,168 @@
+#include "verbs/context.h"
+
+#include <stdlib.h>
+
+#include "diag/check/check.h"
+#include "diag/summary.h"
+#include "engine/engine.h"
+#include "verbs/cq.h"
+#include "verbs/mr.h"
+#include "verbs/pd.h"
+#include "verbs/qp.h"
+#include "verbs/query.h"
+#include "verbs/srq.h"
+
+static int query_port(struct ibv_context *context, uint8_t port, struct _compat_ibv_port_attr *attr)
+{
+    return device_query_port(context, port, (struct ibv_port_attr *)attr,
+                             offsetof(struct ibv_port_attr, port_cap_flags2));
+}
+
+static const struct verbs_context operations = {
+    .query_port = device_query_port,
+    .query_device_ex = device_query_ex,
+    .query_rt_values = device_query_clock,
+    .advise_mr = region_advise,
+    .alloc_dm = device_memory_alloc,
+    .free_dm = device_memory_free,
+    .reg_dm_mr = device_memory_register,
+    .alloc_parent_domain = parent_domain_alloc,
+    .alloc_td = thread_domain_alloc,
+    .dealloc_td = thread_domain_dealloc,
+    .open_xrcd = xrc_domain_open,
+    .close_xrcd = xrc_domain_close,
+    .create_cq_ex = cq_create_ex,
+    .create_qp_ex = queue_pair_create_ex,
+    .open_qp = queue_pair_open,
+    .create_srq_ex = srq_create_ex,
+    .get_srq_num = srq_get_number,
+    .sz = sizeof(struct verbs_context),
+    .context = {.ops = {._compat_query_device = device_query,
+                        ._compat_query_port = query_port,
+                        .alloc_mw = window_alloc,
+                        .bind_mw = post_bind,
+                        .dealloc_mw = window_dealloc,
+                        .poll_cq = cq_poll,
+                        .req_notify_cq = cq_request_notification,
+                        .post_srq_recv = srq_post,
+                        .post_send = post_send,
+                        .post_recv = post_receive},
+
+                .num_comp_vectors = COMPLETION_VECTORS,
+                .mutex = PTHREAD_MUTEX_INITIALIZER},
+};
+
+struct ibv_context *device_open(struct ibv_device *ibv)
+{
+    CONTROL_SCOPE();
+    struct device *device = CONTAINER_OF(ibv, struct device, ibv);
+    struct context *context = calloc(1, sizeof *context);
+    if (!context)
+        return NULL;
+    int error = engine_start();
+    if (error || (error = event_queue_open(&context->async))) {
+        free(context);
+        errno = error;
+        return NULL;
+    }
+
+    device_refresh(device);
+    context->device = device;
+    context->port_events.element = context;
+    context->verbs = operations;
+    context->verbs.context.device = ibv;
+    /* There is no command descriptor, but programs dup() it to learn whether a context can be imported. */
+    context->verbs.context.cmd_fd = context->verbs.context.async_fd = context->async.socket.program_fd;
+    context->verbs.context.abi_compat = __VERBS_ABI_IS_EXTENDED;
+    list_append(&device->contexts, &context->node);
+    return &context->verbs.context;
+}
+
+/* As in the kernel, closing takes the remaining objects with it. */
+int device_close(struct ibv_context *ibv)
+{
+    CONTROL_SCOPE();
+    struct context *context = context_of(ibv);
+
+    check_objects_left(context, false);
+    context->closing = true;
+    for (enum object_kind kind = 0; kind < OBJECT_KINDS; kind++)
+        LIST_EACH (struct object, object, &context->objects, node)
+            if (object->class->kind == kind)
+                object->class->destroy(object);
+    /* An XRC target that another context has opened stays, and needs its own context. */
+    if (context->objects.first)
+        return 0;
+    list_remove(&context->device->contexts, &context->node);
+    if (!context->device->contexts.first)
+        summary_print(context->device);
+    event_queue_close(&context->async);
+    free(context);
+    return 0;
+}
+
+bool context_is_open(const struct ibv_context *ibv)
+{
+    for (unsigned i = 0; i < device_count(); i++)
+        LIST_EACH (struct context, context, &device_at(i)->contexts, node)
+            if (&context->verbs.context == ibv)
+                return true;
+    return false;
+}
+
+int device_at_exit(int status)
+{
+    refusal_at_exit(status & 0xff);
+    return check_at_exit(status);
+}
+
+void contexts_after_fork(void)
+{
+    for (unsigned i = 0; i < device_count(); i++) {
+        LIST_EACH (struct context, context, &device_at(i)->contexts, node) {
+            event_queue_renew(&context->async);
+            LIST_EACH (struct object, object, &context->objects, node)
+                if (object->class->inherit)
+                    object->class->inherit(object);
+        }
+    }
+}
+
+static bool is_port_event(enum ibv_event_type type)
+{
+    return type == IBV_EVENT_PORT_ACTIVE || type == IBV_EVENT_PORT_ERR || type == IBV_EVENT_GID_CHANGE ||
+           type == IBV_EVENT_LID_CHANGE;
+}
+
+int device_get_async_event(struct ibv_context *context, struct ibv_async_event *event)
+{
+    uint8_t type;
+
+    /* A forked child has no port events until then. */
+    control_lock();
+    engine_start();
+    control_unlock();
+    void *element = event_get(&context_of(context)->async, &type);
+    if (!element)
+        return -1;
+    *event = (struct ibv_async_event){.element.qp = is_port_event(type) ? NULL : element, .event_type = type};
+    if (is_port_event(type))
+        event->element.port_num = DEVICE_PORT;
+    return 0;
+}
+
+void device_ack_async_event(struct ibv_async_event *event)
+{
+    if (is_port_event(event->event_type))
+        return;
+    if (event->event_type == IBV_EVENT_CQ_ERR) {
+        struct cq *cq = cq_of(event->element.cq);
+        event_acknowledge(&cq->object.context->async, &cq->async_events, 1);
+    } else if (event->event_type == IBV_EVENT_SRQ_LIMIT_REACHED) {
+        struct srq *srq = srq_of(event->element.srq);
+        event_acknowledge(&srq->object.context->async, &srq->async_events, 1);
+    } else {
+        struct queue_pair *pair = queue_pair_of(event->element.qp);
+        event_acknowledge(&pair->object.context->async, &pair->async_events, 1);
+    }
+}

@@ -1,0 +1,217 @@
+/* The life of completion queues and channels. */
+#include "verbs/cq.h"
+
+#include <stdlib.h>
+
+#include "link/link.h"
+#include "os/settings.h"
+
+enum {
+    KNOWN_FIELDS =
+        IBV_WC_STANDARD_FLAGS | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK,
+    KNOWN_FLAGS = IBV_CREATE_CQ_ATTR_SINGLE_THREADED | IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN,
+};
+
+static int destroy_channel(struct object *object)
+{
+    return device_destroy_comp_channel(&CONTAINER_OF(object, struct channel, object)->ibv);
+}
+
+static void inherit_channel(struct object *object)
+{
+    event_queue_renew(&CONTAINER_OF(object, struct channel, object)->events);
+}
+
+static int destroy_cq(struct object *object)
+{
+    return device_destroy_cq(&CONTAINER_OF(object, struct cq, object)->ibv);
+}
+
+static void inherit_cq(struct object *object)
+{
+    struct cq *cq = CONTAINER_OF(object, struct cq, object);
+    lock_reset(&cq->lock);
+    lock_reset(&cq->batch_lock);
+    cq->async_events.acknowledged = cq->async_events.delivered;
+    cq->completion_events.acknowledged = cq->completion_events.delivered;
+}
+
+static const struct object_class channel_class = {"completion channel", OBJECT_CHANNEL, LIMIT_CQ, destroy_channel,
+                                                  inherit_channel};
+static const struct object_class cq_class = {"completion queue", OBJECT_CQ, LIMIT_CQ, destroy_cq, inherit_cq};
+
+struct ibv_comp_channel *device_create_comp_channel(struct ibv_context *context)
+{
+    CONTROL_SCOPE();
+    struct channel *channel = OBJECT_NEW(struct channel, &channel_class, context);
+    if (!channel)
+        return NULL;
+    if ((errno = event_queue_open(&channel->events))) {
+        OBJECT_DELETE(channel);
+        return NULL;
+    }
+    channel->ibv = (struct ibv_comp_channel){context, channel->events.socket.program_fd, 0};
+    return &channel->ibv;
+}
+
+int device_destroy_comp_channel(struct ibv_comp_channel *ibv)
+{
+    CONTROL_SCOPE();
+    struct channel *channel = channel_of(ibv);
+
+    if (object_check(ibv, OBJECT_CHANNEL, "ibv_destroy_comp_channel"))
+        return errno;
+    if (object_check_unused(&channel->object, "ibv_destroy_comp_channel"))
+        return EBUSY;
+    event_queue_close(&channel->events);
+    OBJECT_DELETE(channel);
+    return 0;
+}
+
+int device_get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **cq, void **cq_context)
+{
+    struct ibv_cq *element = event_get(&channel_of(channel)->events, &(uint8_t){0});
+    if (!element)
+        return -1;
+    *cq = element;
+    *cq_context = element->cq_context;
+    return 0;
+}
+
+void device_ack_cq_events(struct ibv_cq *cq, unsigned count)
+{
+    if (cq->channel)
+        event_acknowledge(&channel_of(cq->channel)->events, &cq_of(cq)->completion_events, count);
+}
+
+static int check_size(int64_t entries, const char *verb)
+{
+    if (entries >= 1 && entries <= LIMIT_CQE)
+        return 0;
+    return refuse(EINVAL, verb, "cqe is %lld, but must be 1 to %d", (long long)entries, LIMIT_CQE);
+}
+
+/* Moves the entries to a new ring. As on an adapter, its capacity is one less than a power of two. */
+static int resize(struct cq *cq, uint32_t entries)
+{
+    uint32_t slots = round_up_power_of_two(entries + 1);
+    struct queue_memory memory;
+
+    if (!queue_memory_alloc(&memory, cq->parent, slots * sizeof(struct cq_entry)))
+        return ENOMEM;
+    cq_lock(cq);
+    bool fits = cq->count <= entries;
+    if (fits) {
+        struct queue_memory old = cq->memory;
+        struct cq_entry *ring = memory.bytes;
+        for (uint32_t i = 0; i < cq->count; i++)
+            ring[i] = cq->entries[(cq->first + i) & cq->mask];
+        cq->memory = memory;
+        cq->entries = ring;
+        cq->first = 0;
+        cq->mask = slots - 1;
+        cq->ibv.cqe = (int)cq->mask;
+        memory = old;
+    }
+    lock_give(&cq->lock);
+    queue_memory_free(&memory);
+    return fits ? 0 : refuse(EINVAL, "ibv_resize_cq", "the queue holds more than %u completions", entries);
+}
+
+int device_resize_cq(struct ibv_cq *cq, int entries)
+{
+    if (object_check(cq, OBJECT_CQ, "ibv_resize_cq") || check_size(entries, "ibv_resize_cq"))
+        return errno;
+    return resize(cq_of(cq), (uint32_t)entries);
+}
+
+static int check_attributes(struct ibv_context *context, const struct ibv_cq_init_attr_ex *attr, uint32_t flags)
+{
+    const char *verb = "ibv_create_cq";
+
+    if (check_size((int32_t)attr->cqe, verb))
+        return EINVAL;
+    if (attr->comp_vector >= COMPLETION_VECTORS)
+        return refuse(EINVAL, verb, "comp_vector must be below %d", COMPLETION_VECTORS);
+    if (attr->channel && object_check(attr->channel, OBJECT_CHANNEL, verb))
+        return errno;
+    if (attr->channel && attr->channel->context != context)
+        return refuse(EINVAL, verb, "the channel belongs to another context");
+    if (attr->comp_mask & ~(uint32_t)(IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD) ||
+        (attr->comp_mask & IBV_CQ_INIT_ATTR_MASK_PD && !attr->parent_domain))
+        return refuse(EINVAL, verb, "comp_mask %#x is not valid", attr->comp_mask);
+    if (attr->comp_mask & IBV_CQ_INIT_ATTR_MASK_PD && object_check(attr->parent_domain, OBJECT_PD, verb))
+        return errno;
+    if (attr->wc_flags & ~(uint64_t)KNOWN_FIELDS)
+        return refuse(EOPNOTSUPP, verb, "wc_flags %#llx are not supported",
+                      attr->wc_flags & ~(unsigned long long)KNOWN_FIELDS);
+    if (flags & ~(uint32_t)KNOWN_FLAGS)
+        return refuse(EOPNOTSUPP, verb, "flags %#x are not supported", flags & ~(uint32_t)KNOWN_FLAGS);
+    return 0;
+}
+
+struct ibv_cq_ex *cq_create_ex(struct ibv_context *context, struct ibv_cq_init_attr_ex *attr)
+{
+    CONTROL_SCOPE();
+    static unsigned created;
+    uint32_t flags = attr->comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS ? attr->flags : 0;
+
+    struct cq *cq = check_attributes(context, attr, flags) ? NULL : OBJECT_NEW(struct cq, &cq_class, context);
+    if (!cq)
+        return NULL;
+    cq->parent = attr->comp_mask & IBV_CQ_INIT_ATTR_MASK_PD ? domain_of(attr->parent_domain) : NULL;
+    if (resize(cq, attr->cqe)) {
+        OBJECT_DELETE(cq);
+        return NULL;
+    }
+    cq->ibv.context = context;
+    cq->ibv.channel = attr->channel;
+    cq->ibv.cq_context = attr->cq_context;
+    cq->ibv.handle = cq->object.handle;
+    cq->ignores_overrun = flags & IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN;
+    cq->timestamps = attr->wc_flags & ~(uint64_t)IBV_WC_STANDARD_FLAGS;
+    cq->checked = settings()->check;
+    cq->lane = created++ % LINK_LANES;
+    cq->async_events.element = cq->completion_events.element = &cq->ibv;
+    cq_set_polling_operations(&cq->extended);
+    if (cq->parent)
+        cq->parent->object.users++;
+    if (attr->channel)
+        attr->channel->refcnt = (int)++channel_of(attr->channel)->object.users;
+    return &cq->extended;
+}
+
+struct ibv_cq *device_create_cq(struct ibv_context *context, int entries, void *cq_context,
+                                struct ibv_comp_channel *channel, int vector)
+{
+    struct ibv_cq_init_attr_ex attr = {
+        .cqe = (uint32_t)entries, .cq_context = cq_context, .channel = channel, .comp_vector = (uint32_t)vector};
+    return ibv_cq_ex_to_cq(cq_create_ex(context, &attr));
+}
+
+int device_destroy_cq(struct ibv_cq *ibv)
+{
+    if (object_check(ibv, OBJECT_CQ, "ibv_destroy_cq"))
+        return errno;
+    struct cq *cq = cq_of(ibv);
+    struct context *context = cq->object.context;
+
+    control_lock();
+    int error = object_check_unused(&cq->object, "ibv_destroy_cq");
+    control_unlock();
+    if (error)
+        return error;
+    event_source_retire(&context->async, &cq->async_events, !context->closing);
+    if (ibv->channel)
+        event_source_retire(&channel_of(ibv->channel)->events, &cq->completion_events, !context->closing);
+
+    CONTROL_SCOPE();
+    if (ibv->channel)
+        ibv->channel->refcnt = (int)--channel_of(ibv->channel)->object.users;
+    queue_memory_free(&cq->memory);
+    free(cq->purged);
+    if (cq->parent)
+        cq->parent->object.users--;
+    OBJECT_DELETE(cq);
+    return 0;
+}

@@ -1,0 +1,84 @@
+/* Completion queues and completion channels. */
+#pragma once
+
+#include "os/lock.h"
+#include "transport/qp.h"
+#include "verbs/pd.h"
+
+struct cq_entry {
+    struct ibv_wc wc;
+    struct send_queue *sq; /* whose slots polling this entry frees, or NULL */
+    uint32_t released;
+    uint64_t time;
+};
+
+struct cq {
+    union {
+        struct ibv_cq ibv;
+        struct ibv_cq_ex extended;
+    };
+
+    /* Covers the ring and the notification. */
+    struct lock lock;
+    _Atomic uint32_t count; /* also read without the lock, to skip an empty queue */
+    uint32_t first, mask;
+    struct cq_entry *entries;
+    struct purged_qps *purged; /* whose entries are still in the ring, or NULL */
+    enum { ARMED_NOT, ARMED_SOLICITED, ARMED_ANY } armed;
+    bool overrun, ignores_overrun, timestamps, checked;
+    uint8_t lane;
+
+    /* Held from ibv_start_poll to ibv_end_poll. */
+    struct lock batch_lock;
+    struct cq_entry current;
+
+    struct object object;
+    struct domain *parent;
+    struct queue_memory memory;
+    struct event_source async_events, completion_events;
+};
+
+struct channel {
+    struct ibv_comp_channel ibv;
+    struct object object;
+    struct event_queue events;
+};
+
+static inline struct cq *cq_of(struct ibv_cq *cq)
+{
+    return CONTAINER_OF(cq, struct cq, ibv);
+}
+
+static inline struct channel *channel_of(struct ibv_comp_channel *channel)
+{
+    return CONTAINER_OF(channel, struct channel, ibv);
+}
+
+/* cq.c */
+
+struct ibv_cq_ex *cq_create_ex(struct ibv_context *context, struct ibv_cq_init_attr_ex *attr);
+
+/* cq_purge.c */
+
+/* Removes a QP's unpolled completions, as adapters do when it is reset or destroyed. `cq` may be NULL. */
+void cq_purge(struct cq *cq, uint32_t qp_number);
+/* Removes the entries of the purged QPs, and of one more unless that is 0. Needs the lock. */
+void cq_sweep(struct cq *cq, uint32_t qp_number);
+
+/* Takes the lock, and leaves only live entries in the ring. */
+static inline void cq_lock(struct cq *cq)
+{
+    lock_take(&cq->lock);
+    if (cq->purged)
+        cq_sweep(cq, 0);
+}
+
+/* cq_poll.c */
+
+/* False if the queue has overrun. `sq` is NULL for a receive. */
+bool cq_push(struct cq *cq, const struct completion *completion, struct send_queue *sq);
+int cq_poll(struct ibv_cq *ibv, int count, struct ibv_wc *wc);
+int cq_request_notification(struct ibv_cq *ibv, int solicited_only);
+/* If the queue is armed and not empty, raises its event now. */
+void cq_notify_of_unpolled(struct cq *cq);
+void cq_set_polling_operations(struct ibv_cq_ex *extended);

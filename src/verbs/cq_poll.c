@@ -1,0 +1,168 @@
+/* A completion queue's data path. */
+#include "diag/check/check.h"
+#include "engine/engine.h"
+#include "os/clock.h"
+#include "verbs/cq.h"
+
+static bool take_notification(struct cq *cq, const struct completion *completion)
+{
+    bool solicited = completion->solicited || completion->wc.status != IBV_WC_SUCCESS;
+    if (cq->armed == ARMED_NOT || (cq->armed == ARMED_SOLICITED && !solicited))
+        return false;
+    cq->armed = ARMED_NOT;
+    return cq->ibv.channel;
+}
+
+bool cq_push(struct cq *cq, const struct completion *completion, struct send_queue *sq)
+{
+    cq_lock(cq);
+    uint32_t count = atomic_load_explicit(&cq->count, memory_order_relaxed);
+    bool fits = count < cq->mask && !cq->overrun;
+    bool overruns = !fits && !cq->overrun && !cq->ignores_overrun;
+    bool notifies = fits && take_notification(cq, completion);
+    if (fits) {
+        cq->entries[(cq->first + count) & cq->mask] =
+            (struct cq_entry){completion->wc, sq, completion->released, cq->timestamps ? clock_now() : 0};
+        atomic_store_explicit(&cq->count, count + 1, memory_order_relaxed);
+    }
+    cq->overrun |= overruns;
+    lock_give(&cq->lock);
+
+    if (notifies)
+        event_raise(&channel_of(cq->ibv.channel)->events, &cq->completion_events, 0);
+    if (overruns)
+        event_raise(&cq->object.context->async, &cq->async_events, IBV_EVENT_CQ_ERR);
+    return fits || cq->ignores_overrun;
+}
+
+/* `time` gets the last entry's timestamp. */
+static int take(struct cq *cq, uint32_t wanted, struct ibv_wc *wc, uint64_t *time)
+{
+    if (!engine_poll(&cq->count))
+        return 0;
+
+    cq_lock(cq);
+    uint32_t count = atomic_load_explicit(&cq->count, memory_order_relaxed), taken = MIN(count, wanted);
+    for (uint32_t i = 0; i < taken; i++) {
+        const struct cq_entry *entry = &cq->entries[(cq->first + i) & cq->mask];
+        wc[i] = entry->wc;
+        *time = entry->time;
+        if (entry->sq)
+            atomic_store_explicit(&entry->sq->released, entry->released, memory_order_relaxed);
+    }
+    /* Starting over keeps a huge, mostly empty queue in a few pages. */
+    cq->first = taken == count ? 0 : cq->first + taken;
+    atomic_store_explicit(&cq->count, count - taken, memory_order_relaxed);
+    lock_give(&cq->lock);
+    if (cq->checked)
+        check_polled(wc, taken);
+    return (int)taken;
+}
+
+int cq_poll(struct ibv_cq *ibv, int count, struct ibv_wc *wc)
+{
+    if (count < 0)
+        return -refuse(EINVAL, "ibv_poll_cq", "num_entries is %d", count);
+    return take(cq_of(ibv), (uint32_t)count, wc, &(uint64_t){0});
+}
+
+int cq_request_notification(struct ibv_cq *ibv, int solicited_only)
+{
+    struct cq *cq = cq_of(ibv);
+
+    /* Arming is frequent, so only a CQ that is sure to be refused is looked up. */
+    if (ibv->handle != cq->object.handle || context_of(ibv->context) != cq->object.context)
+        return object_check(ibv, OBJECT_CQ, "ibv_req_notify_cq");
+    cq_lock(cq);
+    cq->armed = MAX(cq->armed, solicited_only ? ARMED_SOLICITED : ARMED_ANY);
+    lock_give(&cq->lock);
+    engine_expect_sleep();
+    return 0;
+}
+
+void cq_notify_of_unpolled(struct cq *cq)
+{
+    cq_lock(cq);
+    bool notifies = cq->count && take_notification(cq, &(struct completion){.solicited = true});
+    lock_give(&cq->lock);
+    if (notifies)
+        event_raise(&channel_of(cq->ibv.channel)->events, &cq->completion_events, 0);
+}
+
+static struct cq *cq_of_extended(struct ibv_cq_ex *extended)
+{
+    return CONTAINER_OF(extended, struct cq, extended);
+}
+
+static int next_poll(struct ibv_cq_ex *extended)
+{
+    struct cq *cq = cq_of_extended(extended);
+
+    if (!take(cq, 1, &cq->current.wc, &cq->current.time))
+        return ENOENT;
+    extended->status = cq->current.wc.status;
+    extended->wr_id = cq->current.wc.wr_id;
+    return 0;
+}
+
+static int start_poll(struct ibv_cq_ex *extended, struct ibv_poll_cq_attr *attr)
+{
+    struct cq *cq = cq_of_extended(extended);
+
+    if (attr && attr->comp_mask)
+        return refuse(EINVAL, "ibv_start_poll", "comp_mask is %#x, but must be 0", attr->comp_mask);
+    lock_take(&cq->batch_lock);
+    int error = next_poll(extended);
+    if (error)
+        lock_give(&cq->batch_lock);
+    return error;
+}
+
+/* Any thread may end a poll, and some programs end one that never started. Our lock minds neither. */
+static void end_poll(struct ibv_cq_ex *extended)
+{
+    lock_give(&cq_of_extended(extended)->batch_lock);
+}
+
+#define READER(type, name, field)                                                                                      \
+    static type read_##name(struct ibv_cq_ex *extended)                                                                \
+    {                                                                                                                  \
+        return cq_of_extended(extended)->current.field;                                                                \
+    }
+
+READER(enum ibv_wc_opcode, opcode, wc.opcode)
+READER(uint32_t, vendor_err, wc.vendor_err)
+READER(uint32_t, byte_len, wc.byte_len)
+READER(__be32, imm_data, wc.imm_data)
+READER(uint32_t, qp_num, wc.qp_num)
+READER(uint32_t, src_qp, wc.src_qp)
+READER(unsigned, wc_flags, wc.wc_flags)
+READER(uint32_t, slid, wc.slid)
+READER(uint8_t, sl, wc.sl)
+READER(uint8_t, dlid_path_bits, wc.dlid_path_bits)
+READER(uint64_t, completion_ts, time)
+
+static uint64_t read_wallclock(struct ibv_cq_ex *extended)
+{
+    uint64_t age = clock_now() - read_completion_ts(extended);
+    return clock_read(CLOCK_REALTIME) - age;
+}
+
+void cq_set_polling_operations(struct ibv_cq_ex *extended)
+{
+    extended->start_poll = start_poll;
+    extended->next_poll = next_poll;
+    extended->end_poll = end_poll;
+    extended->read_opcode = read_opcode;
+    extended->read_vendor_err = read_vendor_err;
+    extended->read_byte_len = read_byte_len;
+    extended->read_imm_data = read_imm_data;
+    extended->read_qp_num = read_qp_num;
+    extended->read_src_qp = read_src_qp;
+    extended->read_wc_flags = read_wc_flags;
+    extended->read_slid = read_slid;
+    extended->read_sl = read_sl;
+    extended->read_dlid_path_bits = read_dlid_path_bits;
+    extended->read_completion_ts = read_completion_ts;
+    extended->read_completion_wallclock_ns = read_wallclock;
+}

@@ -1,0 +1,287 @@
+#include "verbs/mr.h"
+
+#include <dlfcn.h>
+#include <gnu/lib-names.h>
+#include <limits.h>
+#include <sys/mman.h>
+
+#include "diag/check/check.h"
+#include "engine/yield.h"
+#include "os/guard.h"
+#include "os/sys.h"
+#include "transport/memory.h"
+#include "verbs/pd.h"
+
+enum {
+    KNOWN_ACCESS = ACCESS_REMOTE_ANY | IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND | IBV_ACCESS_ZERO_BASED |
+                   IBV_ACCESS_ON_DEMAND | IBV_ACCESS_HUGETLB | IBV_ACCESS_OPTIONAL_RANGE,
+};
+
+static struct key_table keys;
+
+static struct key *map_key_block(void)
+{
+    void *memory =
+        mmap(NULL, KEY_BLOCK_SIZE * sizeof(struct key), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    return memory == MAP_FAILED ? NULL : memory;
+}
+
+struct key_table *region_keys(void)
+{
+    if (keys.capacity)
+        return &keys;
+    struct key *block = map_key_block();
+    if (!block)
+        return NULL;
+    key_table_init(&keys, block, KEY_BLOCK_SIZE, sys_random(), yield_core);
+    guard_install(memory_is_touching, memory_recover);
+    return &keys;
+}
+
+/* A thread sanitizer would take our writes for races with the program, which on an adapter it never sees. */
+__attribute__((constructor)) static void use_libc_memcpy(void)
+{
+    if (!dlsym(RTLD_DEFAULT, "__tsan_init")) {
+        dlerror();
+        return;
+    }
+    void *copy = dlsym(dlopen(LIBC_SO, RTLD_NOW | RTLD_NOLOAD), "memcpy");
+    if (copy)
+        memory_copy = (void *(*)(void *, const void *, size_t))copy;
+}
+
+void regions_after_fork(void)
+{
+    key_table_unpin_all(&keys);
+    keys.random ^= sys_random();
+}
+
+static int advise_pages(uintptr_t address, size_t length, int advice)
+{
+    uintptr_t start = address & ~(uintptr_t)(getpagesize() - 1);
+    return syscall(SYS_madvise, start, address - start + length, advice) ? errno : 0;
+}
+
+bool region_persist(void *memory, uint64_t length)
+{
+    uintptr_t start = (uintptr_t)memory & ~(uintptr_t)(getpagesize() - 1);
+
+    /* All of an implicit region. msync would round its length to 0, and reports the holes after it has done the rest.
+     */
+    if (length > SSIZE_MAX)
+        return syscall(SYS_msync, start, SSIZE_MAX, MS_SYNC) == 0 || errno == ENOMEM;
+    return syscall(SYS_msync, start, (uintptr_t)memory - start + length, MS_SYNC) == 0;
+}
+
+static int populate(uintptr_t address, size_t length, bool writable)
+{
+    return advise_pages(address, length, writable ? MADV_POPULATE_WRITE : MADV_POPULATE_READ);
+}
+
+/*
+ * An adapter refuses memory that it cannot pin. We check that all of it is mapped and that its ends have the rights,
+ * which commits no more than two pages. EINVAL also comes from a kernel too old to populate, so a page of ours decides.
+ */
+static bool could_be_pinned(uintptr_t address, size_t length, bool writable)
+{
+    if (advise_pages(address, length, MADV_WILLNEED) == ENOMEM)
+        return false;
+    if (!populate(address, 1, writable) && !populate(address + length - 1, 1, writable))
+        return true;
+    return populate((uintptr_t)&keys, 1, true) != 0;
+}
+
+static int check_access(const char *verb, unsigned access)
+{
+    if (access & ~(unsigned)KNOWN_ACCESS)
+        return refuse(EINVAL, verb, "access has unknown bits %#x", access & ~(unsigned)KNOWN_ACCESS);
+    if (access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC) && !(access & IBV_ACCESS_LOCAL_WRITE))
+        return refuse(EINVAL, verb, "remote write and atomic access need IBV_ACCESS_LOCAL_WRITE as well");
+    return 0;
+}
+
+static int check_memory(const char *verb, const struct grant *grant)
+{
+    if (grant->base + grant->length < grant->base || grant->iova + grant->length < grant->iova)
+        return refuse(EINVAL, verb, "the range wraps around the address space");
+    bool writable = grant->rights & IBV_ACCESS_LOCAL_WRITE;
+    if (grant->rights & IBV_ACCESS_ON_DEMAND || grant->length == 0 ||
+        could_be_pinned(grant->base, grant->length, writable))
+        return 0;
+    /* Registration caches ask for every right, and settle for fewer. */
+    if (writable && could_be_pinned(grant->base, grant->length, false))
+        return refuse_probe(EFAULT, verb, "the %llu bytes at %p are read-only, but access has IBV_ACCESS_LOCAL_WRITE",
+                            (unsigned long long)grant->length, (void *)grant->base);
+    return refuse(EFAULT, verb, "the %llu bytes at %p are not all mapped and readable; check addr and length",
+                  (unsigned long long)grant->length, (void *)grant->base);
+}
+
+static struct region *region_of(struct ibv_mr *mr)
+{
+    return CONTAINER_OF(mr, struct region, ibv);
+}
+
+static int destroy_region(struct object *object)
+{
+    return device_dereg_mr(&CONTAINER_OF(object, struct region, object)->ibv);
+}
+
+static const struct object_class region_class = {"memory region", OBJECT_MR, LIMIT_MR, destroy_region, NULL};
+
+struct key *region_make_key(enum key_kind kind, const struct grant *grant)
+{
+    struct key *block = region_keys() && key_table_wants_block(&keys) ? map_key_block() : NULL;
+    if (block)
+        key_table_add_block(&keys, block);
+    struct key *key = keys.capacity ? key_create(&keys, kind, grant) : NULL;
+    if (!key)
+        errno = ENOMEM;
+    return key;
+}
+
+static struct grant grant_for(struct ibv_pd *pd, void *address, size_t length, uint64_t iova, unsigned access)
+{
+    return (struct grant){.iova = access & IBV_ACCESS_ZERO_BASED ? 0 : iova,
+                          .length = length,
+                          .base = (uintptr_t)address,
+                          .pd = domain_of(pd)->id,
+                          .rights = access};
+}
+
+struct ibv_mr *region_create(struct ibv_pd *pd, void *address, size_t length, uint64_t iova, unsigned access)
+{
+    CONTROL_SCOPE();
+    struct grant grant = grant_for(pd, address, length, iova, access);
+
+    if (check_access("ibv_reg_mr", access))
+        return NULL;
+    struct region *region = OBJECT_NEW(struct region, &region_class, pd->context);
+    if (!region)
+        return NULL;
+    region->key = region_make_key(KEY_REGION, &grant);
+    if (!region->key) {
+        OBJECT_DELETE(region);
+        return NULL;
+    }
+    region->ibv = (struct ibv_mr){pd->context,       pd, address, length, region->object.handle, region->key->value,
+                                  region->key->value};
+    domain_of(pd)->object.users++;
+    return &region->ibv;
+}
+
+struct ibv_mr *device_reg_mr(struct ibv_pd *pd, void *address, size_t length, uint64_t iova, unsigned access)
+{
+    if (object_check(pd, OBJECT_PD, "ibv_reg_mr"))
+        return NULL;
+    struct grant grant = grant_for(pd, address, length, iova, access);
+    if (check_access("ibv_reg_mr", access) || check_memory("ibv_reg_mr", &grant))
+        return NULL;
+    return region_create(pd, address, length, iova, access);
+}
+
+static int check_reregistration(const struct region *region, int flags, struct ibv_pd *pd, bool has_range, int access)
+{
+    const char *verb = "ibv_rereg_mr";
+
+    if (!flags || flags & ~IBV_REREG_MR_FLAGS_SUPPORTED)
+        return refuse(EINVAL, verb, "flags %#x are empty or unknown", flags);
+    if (flags & IBV_REREG_MR_CHANGE_TRANSLATION && !has_range)
+        return refuse(EINVAL, verb, "IBV_REREG_MR_CHANGE_TRANSLATION needs addr and length");
+    if (!pd || domain_of(pd)->object.context != region->object.context)
+        return refuse(EINVAL, verb, "pd is missing, or of another context");
+    if (access && !(flags & IBV_REREG_MR_CHANGE_ACCESS))
+        return refuse(EINVAL, verb, "access must be 0 without IBV_REREG_MR_CHANGE_ACCESS");
+    return region->device_memory ? refuse(EINVAL, verb, "a region of device memory cannot change") : 0;
+}
+
+int device_rereg_mr(struct ibv_mr *mr, int flags, struct ibv_pd *pd, void *address, size_t length, int access)
+{
+    CONTROL_SCOPE();
+    const char *verb = "ibv_rereg_mr";
+    struct region *region = region_of(mr);
+    bool moves = flags & IBV_REREG_MR_CHANGE_TRANSLATION;
+
+    if (object_check(mr, OBJECT_MR, verb))
+        return IBV_REREG_MR_ERR_CMD;
+    if (!(flags & IBV_REREG_MR_CHANGE_PD))
+        pd = mr->pd;
+    else if (pd && object_check(pd, OBJECT_PD, verb))
+        return IBV_REREG_MR_ERR_CMD;
+    if (check_reregistration(region, flags, pd, address && length, access))
+        return IBV_REREG_MR_ERR_INPUT;
+    struct grant grant = region->key->grant;
+    unsigned rights = flags & IBV_REREG_MR_CHANGE_ACCESS ? (unsigned)access : grant.rights;
+    grant = moves ? grant_for(pd, address, length, (uintptr_t)address, rights)
+                  : grant_for(pd, mr->addr, mr->length, grant.iova, rights);
+    if (check_access(verb, rights) || check_memory(verb, &grant))
+        return IBV_REREG_MR_ERR_CMD;
+    if (!key_regrant(&keys, region->key, &grant)) {
+        refuse(EBUSY, verb, "memory windows are bound to the region");
+        return IBV_REREG_MR_ERR_CMD;
+    }
+    domain_of(mr->pd)->object.users--;
+    domain_of(pd)->object.users++;
+    mr->pd = pd;
+    mr->addr = (void *)grant.base;
+    mr->length = grant.length;
+    return 0;
+}
+
+int device_dereg_mr(struct ibv_mr *mr)
+{
+    CONTROL_SCOPE();
+    struct region *region = region_of(mr);
+
+    if (object_check(mr, OBJECT_MR, "ibv_dereg_mr"))
+        return errno;
+    if (!key_destroy(&keys, region->key))
+        return refuse(EBUSY, "ibv_dereg_mr", "memory windows are bound to the region");
+    check_deregistration(mr->lkey);
+    domain_of(mr->pd)->object.users--;
+    if (region->device_memory)
+        region->device_memory->users--;
+    OBJECT_DELETE(region);
+    return 0;
+}
+
+static int prefetch(struct ibv_pd *pd, enum ibv_advise_mr_advice advice, const struct ibv_sge *sge)
+{
+    bool writable = advice == IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE;
+    struct key_request request = {.key = sge->lkey,
+                                  .rights = IBV_ACCESS_ON_DEMAND | (writable ? IBV_ACCESS_LOCAL_WRITE : 0),
+                                  .pd = domain_of(pd)->id,
+                                  .address = sge->addr,
+                                  .length = sge->length};
+    struct diagnosis why;
+
+    struct key *key = key_pin(&keys, &request, &why);
+    if (!key && why.cause == CAUSE_KEY_RIGHTS)
+        return why.actual & IBV_ACCESS_ON_DEMAND ? EPERM : EINVAL;
+    if (!key)
+        return why.cause == CAUSE_KEY_RANGE ? EFAULT : why.cause == CAUSE_KEY_DOMAIN ? EPERM : ENOENT;
+    uintptr_t memory = (uintptr_t)key_memory(key, sge->addr);
+    key_unpin(key);
+    if (advice == IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT)
+        return 0;
+    /* Only advice: a kernel that cannot populate is no error. */
+    int error = populate(memory, sge->length, writable);
+    return error == ENOMEM || error == EFAULT ? EFAULT : 0;
+}
+
+int region_advise(struct ibv_pd *pd, enum ibv_advise_mr_advice advice, uint32_t flags, struct ibv_sge *list,
+                  uint32_t count)
+{
+    CONTROL_SCOPE();
+    if (object_check(pd, OBJECT_PD, "ibv_advise_mr"))
+        return errno;
+    if (advice > IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT)
+        return refuse(EOPNOTSUPP, "ibv_advise_mr", "advice %d is unknown", advice);
+    if (flags & ~(uint32_t)IBV_ADVISE_MR_FLAG_FLUSH)
+        return refuse(EINVAL, "ibv_advise_mr", "flags %#x are unknown", flags);
+    for (uint32_t i = 0; i < count; i++) {
+        int error = prefetch(pd, advice, &list[i]);
+        if (error)
+            return refuse(error, "ibv_advise_mr", "element %u is not in an on-demand region with those rights", i);
+    }
+    return 0;
+}

@@ -1,0 +1,225 @@
+/* ibv_post_send and ibv_post_recv. */
+#include "diag/check/check.h"
+#include "diag/text.h"
+#include "engine/engine.h"
+#include "verbs/ah.h"
+
+#define VERB "ibv_post_send"
+
+enum { KNOWN_FLAGS = IBV_SEND_FENCE | IBV_SEND_SIGNALED | IBV_SEND_SOLICITED, KEY_TAG_MASK = 0xff };
+
+int wqe_check_state(struct queue_pair *pair)
+{
+    if (pair->inherited)
+        return refuse(EINVAL, VERB, "QP %#x belongs to the parent process", pair->qp.number);
+    if (!qp_accepts_sends(&pair->qp))
+        return refuse(EINVAL, VERB, "QP %#x is in %s; take it to RTS before sending", pair->qp.number,
+                      state_name(pair->qp.state));
+    return 0;
+}
+
+/* Some programs post until they are refused, so this is said once for each QP. */
+static int refuse_full(struct queue_pair *pair)
+{
+    const struct qp *qp = &pair->qp;
+
+    if (atomic_exchange(&pair->told_full, true))
+        return errno = ENOMEM;
+    return refuse(ENOMEM, VERB,
+                  "the send queue of QP %#x is full (max_send_wr is %u). A slot is freed only when a completion at or "
+                  "after it is polled: %s",
+                  qp->number, qp->sq.ring.max_wr,
+                  qp->signal_all ? "poll sooner" : "set IBV_SEND_SIGNALED often enough, and poll");
+}
+
+int wqe_start(struct queue_pair *pair, uint32_t ahead, unsigned opcode, struct send_wqe **wqe)
+{
+    const struct qp *qp = &pair->qp;
+
+    if (!qp_supports(qp, opcode))
+        return refuse(EINVAL, VERB, "QP %#x is %s, which does not have opcode %u (%s)", qp->number,
+                      service_name(qp->service), opcode,
+                      opcode < WR_OPCODE_COUNT && wr_table[opcode].name ? wr_table[opcode].name : "unsupported");
+    *wqe = send_queue_vacancy(&qp->sq, ahead);
+    if (!*wqe)
+        return refuse_full(pair);
+    if (pair->checks)
+        check_slot_claimed(pair->checks, qp->sq.posted + ahead);
+    static const struct send_wqe blank; /* copying it is several times faster than the `rep stos` of a literal */
+    **wqe = *(const volatile struct send_wqe *)&blank;
+    (*wqe)->opcode = (uint8_t)opcode;
+    return 0;
+}
+
+int wqe_set_list(struct queue_pair *pair, struct send_wqe *wqe, const struct ibv_sge *list, size_t count)
+{
+    uint64_t length = 0;
+
+    if (count > pair->qp.sq.ring.max_sge)
+        return refuse(EINVAL, VERB, "num_sge is %d, but max_send_sge is %u", (int)count, pair->qp.sq.ring.max_sge);
+    for (size_t i = 0; i < count; i++) {
+        wqe->sges[i] = list[i];
+        length += list[i].length;
+    }
+    wqe->sge_count = (uint8_t)count;
+    wqe->length = (uint32_t)MIN(length, UINT32_MAX);
+    return 0;
+}
+
+int wqe_add_inline(struct queue_pair *pair, struct send_wqe *wqe, const void *data, size_t length)
+{
+    if (length > pair->qp.sq.max_inline - wqe->length)
+        return refuse(EINVAL, VERB,
+                      "the inline data has %zu bytes, but max_inline_data is %u; ask ibv_create_qp for more, or leave "
+                      "out IBV_SEND_INLINE",
+                      wqe->length + length, pair->qp.sq.max_inline);
+    if (length)
+        memcpy((uint8_t *)wqe->sges + wqe->length, data, length);
+    wqe->flags |= IBV_SEND_INLINE;
+    wqe->length += (uint32_t)length;
+    return 0;
+}
+
+int wqe_set_destination(struct queue_pair *pair, struct send_wqe *wqe, struct ibv_ah *ah, uint32_t qp_number,
+                        uint32_t qkey)
+{
+    if (!ah || CONTAINER_OF(ah, struct address_handle, ibv)->object.context->device != pair->device)
+        return refuse(EINVAL, VERB, "a UD request needs an address handle of the QP's device");
+    wqe->datagram.path = *address_path(ah);
+    wqe->datagram.qp_number = qp_number & QPN_MASK;
+    wqe->datagram.qkey = qkey;
+    return 0;
+}
+
+int wqe_set_bind(struct send_wqe *wqe, const struct ibv_mw *mw, enum ibv_mw_type type, uint32_t rkey,
+                 const struct ibv_mw_bind_info *info)
+{
+    if (!mw || mw->type != type)
+        return refuse(EINVAL, VERB, "type 1 windows are bound by ibv_bind_mw, and type 2 by a work request");
+    if ((info->length && !info->mr) ||
+        info->mw_access_flags & ~(unsigned)(ACCESS_REMOTE_ANY | IBV_ACCESS_ZERO_BASED | IBV_ACCESS_LOCAL_WRITE))
+        return refuse(EINVAL, VERB, "the bind has no region, or mw_access_flags that a window cannot have");
+    wqe->bind = (struct window_bind){.address = info->addr,
+                                     .length = info->length,
+                                     .rkey = (mw->rkey & ~(uint32_t)KEY_TAG_MASK) | (rkey & KEY_TAG_MASK),
+                                     .region_key = info->mr ? info->mr->lkey : 0,
+                                     .rights = info->mw_access_flags};
+    return 0;
+}
+
+static int set_data(struct queue_pair *pair, struct send_wqe *wqe, const struct ibv_send_wr *wr)
+{
+    if (!(wr->send_flags & IBV_SEND_INLINE) || wr_table[wqe->opcode].traits & WR_SCATTERS || wr->num_sge < 0)
+        return wqe_set_list(pair, wqe, wr->sg_list, (size_t)wr->num_sge);
+    int error = 0;
+    for (int i = 0; i < wr->num_sge && !error; i++)
+        error = wqe_add_inline(pair, wqe, (const void *)(uintptr_t)wr->sg_list[i].addr, wr->sg_list[i].length);
+    return error;
+}
+
+static int fill(struct queue_pair *pair, uint32_t ahead, const struct ibv_send_wr *wr, enum ibv_mw_type window_type)
+{
+    struct send_wqe *wqe = NULL;
+
+    if (wr->opcode == (enum ibv_wr_opcode)WR_FLUSH)
+        return refuse(EINVAL, VERB, "FLUSH is posted with ibv_wr_flush");
+    int error = wqe_start(pair, ahead, wr->opcode, &wqe);
+    if (error)
+        return error;
+    wqe->wr_id = wr->wr_id;
+    wqe->flags = wr->send_flags & KNOWN_FLAGS;
+    wqe->immediate = wr->imm_data;
+    if (wr->opcode == IBV_WR_BIND_MW)
+        return wqe_set_bind(wqe, wr->bind_mw.mw, window_type, wr->bind_mw.rkey, &wr->bind_mw.bind_info);
+    if (wr->opcode == IBV_WR_LOCAL_INV)
+        return 0;
+
+    if (pair->qp.service == SERVICE_XRC)
+        wqe->srq_number = wr->qp_type.xrc.remote_srqn;
+    if (pair->qp.service == SERVICE_UD) {
+        error = wqe_set_destination(pair, wqe, wr->wr.ud.ah, wr->wr.ud.remote_qpn, wr->wr.ud.remote_qkey);
+    } else if (wr->opcode == IBV_WR_ATOMIC_CMP_AND_SWP || wr->opcode == IBV_WR_ATOMIC_FETCH_AND_ADD) {
+        bool swaps = wr->opcode == IBV_WR_ATOMIC_CMP_AND_SWP;
+        wqe->remote.address = wr->wr.atomic.remote_addr;
+        wqe->remote.rkey = wr->wr.atomic.rkey;
+        wqe->remote.swap_add = swaps ? wr->wr.atomic.swap : wr->wr.atomic.compare_add;
+        wqe->remote.compare = swaps ? wr->wr.atomic.compare_add : 0;
+    } else {
+        wqe->remote.address = wr->wr.rdma.remote_addr;
+        wqe->remote.rkey = wr->wr.rdma.rkey;
+    }
+    return error ? error : set_data(pair, wqe, wr);
+}
+
+static int post_list(struct queue_pair *pair, struct ibv_send_wr **wr, enum ibv_mw_type window_type)
+{
+    uint32_t count = 0;
+
+    if (pair->building.extended)
+        pthread_mutex_lock(&pair->building.lock);
+    lock_take(&pair->lock);
+    int error = wqe_check_state(pair);
+    while (*wr && !error && !(error = fill(pair, count, *wr, window_type))) {
+        *wr = (*wr)->next;
+        count++;
+    }
+    engine_post_and_unlock(pair, count);
+    if (pair->building.extended)
+        pthread_mutex_unlock(&pair->building.lock);
+    return error;
+}
+
+int post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad_wr)
+{
+    int error = post_list(queue_pair_resolve(qp), &wr, IBV_MW_TYPE_2);
+    if (error && bad_wr)
+        *bad_wr = wr;
+    return error;
+}
+
+int post_bind(struct ibv_qp *qp, struct ibv_mw *mw, struct ibv_mw_bind *bind)
+{
+    struct ibv_send_wr wr = {.wr_id = bind->wr_id,
+                             .opcode = IBV_WR_BIND_MW,
+                             .send_flags = bind->send_flags,
+                             .bind_mw = {mw, ibv_inc_rkey(mw->rkey), bind->bind_info}};
+    int error = post_list(queue_pair_resolve(qp), &(struct ibv_send_wr *){&wr}, IBV_MW_TYPE_1);
+    if (!error)
+        mw->rkey = wr.bind_mw.rkey;
+    return error;
+}
+
+static int refuse_receive(const struct qp *qp, int error, const struct ibv_recv_wr *wr)
+{
+    const char *verb = "ibv_post_recv";
+
+    /* libfabric fills its receive queues until it is refused. */
+    if (error == ENOMEM)
+        return refuse_harmless(error, verb, "the receive queue of QP %#x is full (max_recv_wr is %u)", qp->number,
+                               qp->rq.ring.max_wr);
+    if (qp->shares_receives || qp->service == SERVICE_XRC)
+        return refuse(error, verb, "QP %#x has no receive queue of its own; use ibv_post_srq_recv", qp->number);
+    if ((uint32_t)wr->num_sge > qp->rq.ring.max_sge)
+        return refuse(error, verb, "num_sge is %d, but max_recv_sge is %u", wr->num_sge, qp->rq.ring.max_sge);
+    return refuse(error, verb, "QP %#x %s", qp->number,
+                  qp->state == IBV_QPS_RESET ? "is in RESET; take it to INIT first" : "belongs to the parent process");
+}
+
+int post_receive(struct ibv_qp *qp, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad_wr)
+{
+    struct queue_pair *pair = queue_pair_resolve(qp);
+    const struct ibv_recv_wr *first = wr;
+    int error = pair->inherited && wr ? EINVAL : 0;
+
+    lock_take(&pair->lock);
+    while (wr && !error && !(error = qp_post_receive(&pair->qp, wr)))
+        wr = wr->next;
+    if (pair->checks)
+        check_receives(pair->checks, first, wr);
+    if (error)
+        refuse_receive(&pair->qp, error, wr);
+    lock_give(&pair->lock);
+    if (error && bad_wr)
+        *bad_wr = wr;
+    return error;
+}

@@ -1,0 +1,216 @@
+/* ibv_modify_qp and ibv_query_qp. */
+#include <stdio.h>
+
+#include "diag/check/check.h"
+#include "diag/explain.h"
+#include "diag/observe.h"
+#include "diag/text.h"
+#include "engine/engine.h"
+#include "engine/peer.h"
+#include "os/clock.h"
+#include "os/guard.h"
+#include "os/log.h"
+
+#define VERB "ibv_modify_qp"
+
+static void name_attributes(char *out, size_t size, int mask)
+{
+    static const char *const names[] = {"STATE",
+                                        "CUR_STATE",
+                                        "EN_SQD_ASYNC_NOTIFY",
+                                        "ACCESS_FLAGS",
+                                        "PKEY_INDEX",
+                                        "PORT",
+                                        "QKEY",
+                                        "AV",
+                                        "PATH_MTU",
+                                        "TIMEOUT",
+                                        "RETRY_CNT",
+                                        "RNR_RETRY",
+                                        "RQ_PSN",
+                                        "MAX_QP_RD_ATOMIC",
+                                        "ALT_PATH",
+                                        "MIN_RNR_TIMER",
+                                        "SQ_PSN",
+                                        "MAX_DEST_RD_ATOMIC",
+                                        "PATH_MIG_STATE",
+                                        "CAP",
+                                        "DEST_QPN",
+                                        [25] = "RATE_LIMIT"};
+    size_t used = 0;
+
+    out[0] = '\0';
+    for (unsigned bit = 0; bit < 32 && used < size; bit++)
+        if ((unsigned)mask >> bit & 1)
+            used += (size_t)snprintf(out + used, size - used, "%sIBV_QP_%s", used ? ", " : "",
+                                     bit < ARRAY_SIZE(names) && names[bit] ? names[bit] : "(unknown)");
+}
+
+/* What is allowed for the first of these attributes. */
+static const char *allowed_values(int mask)
+{
+    switch (mask & -mask) {
+    case IBV_QP_CUR_STATE:
+        return "cur_qp_state must be the present state";
+    case IBV_QP_PKEY_INDEX:
+        return "pkey_index must be 0";
+    case IBV_QP_PORT:
+        return "port_num must be 1";
+    case IBV_QP_PATH_MTU:
+        return "path_mtu must be one of IBV_MTU_256 to IBV_MTU_4096, not a number of bytes";
+    case IBV_QP_TIMEOUT:
+    case IBV_QP_MIN_RNR_TIMER:
+        return "it is a code from 0 to 31";
+    case IBV_QP_RETRY_CNT:
+    case IBV_QP_RNR_RETRY:
+        return "it may be at most 7";
+    case IBV_QP_MAX_QP_RD_ATOMIC:
+    case IBV_QP_MAX_DEST_RD_ATOMIC:
+        return "it may be at most the max_qp_rd_atom of ibv_query_device";
+    case IBV_QP_DEST_QPN:
+        return "dest_qp_num has only 24 bits; check its byte order";
+    case IBV_QP_ALT_PATH:
+        return "alt_port_num must be 1, alt_pkey_index 0 and alt_timeout at most 31";
+    case IBV_QP_PATH_MIG_STATE:
+        return "arming needs an alternate path";
+    default:
+        return "see ibv_modify_qp(3)";
+    }
+}
+
+static int check(struct queue_pair *pair, const struct ibv_qp_attr *attr, int mask)
+{
+    static const char *const complaints[] = {
+        [REFUSED_MISSING] = "also needs", [REFUSED_EXTRA] = "does not allow", [REFUSED_VALUE] = "has a bad value for"};
+    const struct qp *qp = &pair->qp;
+    struct modify_refusal refusal;
+    char names[192];
+
+    if (pair->inherited)
+        return refuse(EINVAL, VERB, "QP %#x belongs to the parent process", qp->number);
+    if (qp_may_modify(qp, attr, mask, &refusal))
+        return 0;
+    const char *from = state_name(qp->state), *to = mask & IBV_QP_STATE ? state_name(attr->qp_state) : from;
+    if (refusal.reason == REFUSED_TRANSITION)
+        return refuse(EINVAL, VERB, "QP %#x cannot go from %s to %s; %s", qp->number, from, to,
+                      qp->state == IBV_QPS_ERR ? "only RESET leads out of ERR"
+                      : qp->attr.sq_draining   ? "its send queue is still draining"
+                                               : "the way up is RESET, INIT, RTR, RTS, a step at a time");
+    name_attributes(names, sizeof names, refusal.attributes);
+    return refuse(EINVAL, VERB, "going from %s to %s, QP %#x %s %s%s%s", from, to, qp->number,
+                  complaints[refusal.reason], names, refusal.reason == REFUSED_VALUE ? ": " : " in attr_mask",
+                  refusal.reason == REFUSED_VALUE ? allowed_values(refusal.attributes) : "");
+}
+
+/* A path that a modification sets, and the peer at its end. */
+struct new_path {
+    struct path path;
+    struct peer *peer;
+};
+
+static int open_path(struct new_path *new, struct queue_pair *pair, const struct ibv_ah_attr *attr, uint32_t dest_qp)
+{
+    if (device_resolve_path(pair->device, attr, &new->path, VERB))
+        return EINVAL;
+    if (gid_is_multicast(&new->path.destination))
+        return refuse(EINVAL, VERB, "a connected QP cannot have a multicast destination");
+    engine_prepare_path(pair->device, &new->path);
+    new->peer = peer_get(&new->path, dest_qp);
+    return new->peer ? 0 : errno;
+}
+
+static void note_transition(struct queue_pair *pair, enum ibv_qp_state to)
+{
+    trace_state(&pair->qp, to);
+    if (to == IBV_QPS_RTR)
+        pair->trouble.disconnected = false;
+    if (to != IBV_QPS_RESET)
+        return;
+    explain_reset(pair);
+    if (pair->checks)
+        checks_reset(pair->checks);
+}
+
+static int modify(struct queue_pair *pair, const struct ibv_qp_attr *attr, int mask)
+{
+    struct qp *qp = &pair->qp;
+    uint32_t dest_qp = mask & IBV_QP_DEST_QPN ? attr->dest_qp_num : qp->attr.dest_qp_num;
+    struct new_path primary = {0}, alternate = {0};
+
+    int error = check(pair, attr, mask);
+    if (!error && mask & IBV_QP_AV)
+        error = open_path(&primary, pair, &attr->ah_attr, dest_qp);
+    if (!error && mask & IBV_QP_ALT_PATH)
+        error = open_path(&alternate, pair, &attr->alt_ah_attr, dest_qp);
+    if (error) {
+        peer_put(primary.peer);
+        return error;
+    }
+
+    /* The peer has had its completions, whatever becomes of this QP. */
+    qp_respond(qp, true);
+    if (primary.peer)
+        peer_put(peer_connect(pair, primary.peer));
+    if (alternate.peer) {
+        peer_put(pair->alternate_peer);
+        pair->alternate_peer = alternate.peer;
+    }
+    if (qp->service == SERVICE_UD && qp->state <= IBV_QPS_INIT)
+        qp->mtu = device_mtu(pair->device);
+    if (mask & IBV_QP_STATE)
+        note_transition(pair, attr->qp_state);
+    if (mask & IBV_QP_STATE && attr->qp_state == IBV_QPS_RESET) {
+        cq_purge(pair->send_cq, qp->number);
+        cq_purge(pair->receive_cq, qp->number);
+    }
+    qp_modify(qp, attr, mask, &primary.path, &alternate.path);
+    if (qp->state == IBV_QPS_RESET)
+        peer_disconnect(pair);
+    else
+        engine_transmit(pair, clock_now());
+    return 0;
+}
+
+/* As in the kernel, each end of XRC ignores the other's attributes, so that programs can treat both like RC. */
+static int ignored_attributes(enum ibv_qp_type type)
+{
+    if (type == IBV_QPT_XRC_SEND)
+        return IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
+    return type == IBV_QPT_XRC_RECV ? IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY : 0;
+}
+
+int device_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask)
+{
+    CONTROL_SCOPE();
+    GUARD_SCOPE();
+    if (object_check(qp, OBJECT_QP, VERB))
+        return errno;
+    struct queue_pair *pair = queue_pair_resolve(qp);
+
+    engine_lock();
+    lock_take(&pair->lock);
+    int error = modify(pair, attr, mask & ~ignored_attributes(qp->qp_type));
+    if (!error && mask & IBV_QP_STATE)
+        qp->state = attr->qp_state;
+    lock_give(&pair->lock);
+    engine_unlock();
+    return error;
+}
+
+int device_query_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask, struct ibv_qp_init_attr *init)
+{
+    if (object_check(qp, OBJECT_QP, "ibv_query_qp"))
+        return errno;
+    struct queue_pair *pair = queue_pair_resolve(qp);
+
+    lock_take(&pair->lock);
+    qp_query(&pair->qp, attr);
+    if (qp->qp_type == IBV_QPT_UD)
+        attr->path_mtu = mtu_code(pair->qp.mtu);
+    if (mask & IBV_QP_STATE)
+        qp->state = attr->qp_state;
+    lock_give(&pair->lock);
+    *init = (struct ibv_qp_init_attr){qp->qp_context, qp->send_cq, qp->recv_cq,        qp->srq,
+                                      attr->cap,      qp->qp_type, pair->qp.signal_all};
+    return 0;
+}
