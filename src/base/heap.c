@@ -2,15 +2,15 @@
 
 #include <stdlib.h>
 
-bool cm_timers_reserve(struct cm_timers *timers, size_t count)
+bool heap_reserve(struct heap *timers, size_t count)
 {
     if (count == 0) {
         free(timers->heap);
-        *timers = (struct cm_timers){0};
+        *timers = (struct heap){0};
     }
     if (count <= timers->capacity)
         return true;
-    struct cm_timer **heap = reallocarray(timers->heap, 2 * count + 1, sizeof(struct cm_timer *));
+    struct heap_node **heap = reallocarray(timers->heap, 2 * count + 1, sizeof(struct heap_node *));
     if (!heap)
         return false;
     timers->heap = heap;
@@ -18,14 +18,14 @@ bool cm_timers_reserve(struct cm_timers *timers, size_t count)
     return true;
 }
 
-static void place(struct cm_timers *timers, struct cm_timer *timer, size_t position)
+static void place(struct heap *timers, struct heap_node *timer, size_t position)
 {
     timers->heap[position] = timer;
     timer->position = position;
 }
 
 /* Puts `timer` where it belongs, starting from a hole at `at`. */
-static void settle(struct cm_timers *timers, struct cm_timer *timer, size_t at)
+static void settle(struct heap *timers, struct heap_node *timer, size_t at)
 {
     for (; at > 1 && timers->heap[at / 2]->due > timer->due; at /= 2)
         place(timers, timers->heap[at / 2], at);
@@ -39,17 +39,17 @@ static void settle(struct cm_timers *timers, struct cm_timer *timer, size_t at)
     place(timers, timer, at);
 }
 
-void cm_timer_start(struct cm_timers *timers, struct cm_timer *timer, uint64_t due)
+void heap_set(struct heap *timers, struct heap_node *timer, uint64_t due)
 {
     timer->due = due;
     settle(timers, timer, timer->position ? timer->position : ++timers->count);
 }
 
-void cm_timer_stop(struct cm_timers *timers, struct cm_timer *timer)
+void heap_remove(struct heap *timers, struct heap_node *timer)
 {
     if (!timer->position)
         return;
-    struct cm_timer *last = timers->heap[timers->count--];
+    struct heap_node *last = timers->heap[timers->count--];
     if (last != timer)
         settle(timers, last, timer->position);
     timer->position = 0;

@@ -3,25 +3,25 @@
 
 #include "base/util.h"
 
-struct cm_timer {
+struct heap_node {
     uint64_t due;
     size_t position; /* from 1 */
 };
 
-struct cm_timers {
-    struct cm_timer **heap;
+struct heap {
+    struct heap_node **heap;
     size_t count, capacity;
 };
 
 /* Makes room for this many running timers, so that starting one cannot fail. 0 frees the memory. */
-bool cm_timers_reserve(struct cm_timers *timers, size_t count);
+bool heap_reserve(struct heap *timers, size_t count);
 
 /* Starts or moves a timer. */
-void cm_timer_start(struct cm_timers *timers, struct cm_timer *timer, uint64_t due);
-void cm_timer_stop(struct cm_timers *timers, struct cm_timer *timer);
+void heap_set(struct heap *timers, struct heap_node *timer, uint64_t due);
+void heap_remove(struct heap *timers, struct heap_node *timer);
 
 /* The one that is due first, or NULL. */
-static inline struct cm_timer *cm_timers_first(const struct cm_timers *timers)
+static inline struct heap_node *heap_first(const struct heap *timers)
 {
     return timers->count ? timers->heap[1] : NULL;
 }

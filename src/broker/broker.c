@@ -68,10 +68,10 @@ static void serve(void)
     for (;;) {
         uint64_t now = clock_now();
         uint64_t deadline = slots_tick(now);
-        uint64_t next_will = estate_tick(now), next_accept = clients_tick(now);
-        deadline = MIN(deadline, MIN(next_will, next_accept));
+        uint64_t next_orphan = orphans_tick(now), next_accept = clients_tick(now);
+        deadline = MIN(deadline, MIN(next_orphan, next_accept));
         /* An absent process may hold sockets that could not be opened again. */
-        if (!slots_any_absent() && next_will == NEVER) {
+        if (!slots_any_absent() && next_orphan == NEVER) {
             uint64_t next_group = groups_close_unused(now, LINGER);
             deadline = MIN(deadline, next_group);
         }

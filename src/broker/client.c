@@ -35,7 +35,7 @@ static void remove_client(struct client *client)
         slot_release(client->slot, clock_now());
         groups_forget(client->slot);
         bindings_drop_all(client);
-        estate_execute(client);
+        orphans_adopt(client);
     }
     stranger_came |= client->is_stranger;
     client_count--;

@@ -9,7 +9,7 @@ struct client {
     struct watch channel; /* -1 until it has been asked for */
     uint8_t slot;         /* 0 until it has joined */
     int capture;          /* the file that it records packets in, or -1 */
-    struct list bindings, wills;
+    struct list bindings, records;
     struct {
         uint64_t service; /* of the listener that it closed last, or 0 */
         uint64_t until;   /* 0 before the first request */
@@ -38,7 +38,7 @@ bool client_is_behind(const struct client *client);
 /* Whether it has hung up, even if that has not been dealt with yet. */
 bool client_is_gone(const struct client *client);
 
-/* Counts one more binding or will, unless the client has too many. */
+/* Counts one more binding or record, unless the client has too many. */
 bool client_charge(struct client *client);
 
 bool clients_any(void);

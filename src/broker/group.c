@@ -44,34 +44,34 @@ static int open_socket(const struct scoped_address *address, bool shared)
     return -1;
 }
 
-static int append_member(int park, const struct scoped_address *address)
+static int append_member(int store, const struct scoped_address *address)
 {
     int member = open_socket(address, true);
-    int error = member < 0 ? errno : park_append(park, member);
+    int error = member < 0 ? errno : fd_store_append(store, member);
     descriptor_close(member);
     return error;
 }
 
 static int steer(const struct group *group)
 {
-    return group->steered ? steering_attach(group->own_socket.fd, park_count(group->park)) : 0;
+    return group->steered ? steering_attach(group->own_socket.fd, fd_store_count(group->store)) : 0;
 }
 
-static int grow(int park, const struct scoped_address *address, uint8_t slot)
+static int grow(int store, const struct scoped_address *address, uint8_t slot)
 {
     int error = 0;
-    for (unsigned count = park_count(park); count <= slot && !error; count++)
-        error = append_member(park, address);
+    for (unsigned count = fd_store_count(store); count <= slot && !error; count++)
+        error = append_member(store, address);
     return error;
 }
 
 static int copy_member(const struct group *group, uint8_t slot)
 {
-    return group->steered ? park_copy(group->park, slot) : descriptor_adopt(dup(group->park));
+    return group->steered ? fd_store_copy(group->store, slot) : descriptor_adopt(dup(group->store));
 }
 
-/* Returns a park with member 0 in it, or without steering that socket itself; or -1 with errno. */
-static int create_park(const struct scoped_address *address)
+/* Returns a store with member 0 in it, or without steering that socket itself; or -1 with errno. */
+static int create_store(const struct scoped_address *address)
 {
     if (gid_is_wildcard(&address->gid) || gid_is_multicast(&address->gid)) {
         errno = EINVAL;
@@ -86,15 +86,15 @@ static int create_park(const struct scoped_address *address)
         return probe;
     descriptor_close(probe);
 
-    int park = error ? -1 : park_create();
+    int store = error ? -1 : fd_store_create();
     if (!error)
-        error = park < 0 ? errno : append_member(park, address);
+        error = store < 0 ? errno : append_member(store, address);
     /* Only the user who made a group can add to it, and the next broker may be another user's. */
     if (!error && trust_group() != NO_GROUP)
-        grow(park, address, LAST_SLOT);
+        grow(store, address, LAST_SLOT);
     if (!error)
-        return park;
-    descriptor_close(park);
+        return store;
+    descriptor_close(store);
     errno = error;
     return -1;
 }
@@ -122,20 +122,20 @@ static void close_group(struct group *group)
 {
     list_remove(&groups, &group->node);
     watch_close(&group->own_socket);
-    descriptor_close(group->park);
+    descriptor_close(group->store);
     free(group);
 }
 
-static struct group *open_group(const struct scoped_address *address, int park)
+static struct group *open_group(const struct scoped_address *address, int store)
 {
-    struct group *group = park < 0 ? NULL : calloc(1, sizeof *group);
+    struct group *group = store < 0 ? NULL : calloc(1, sizeof *group);
     if (!group) {
-        descriptor_close(park);
+        descriptor_close(store);
         return NULL;
     }
     group->address = *address;
-    group->park = park;
-    group->steered = is_park(park);
+    group->store = store;
+    group->steered = is_fd_store(store);
     group->own_socket = (struct watch){copy_member(group, 0), own_socket_ready};
     int error = group->own_socket.fd < 0 ? errno : steer(group);
     if (!error)
@@ -166,20 +166,20 @@ struct group *group_find(const struct gid *address)
     return found;
 }
 
-static struct group *find_or_open(const struct scoped_address *address, int park)
+static struct group *find_or_open(const struct scoped_address *address, int store)
 {
     LIST_EACH (struct group, group, &groups, node) {
         if (scoped_address_equal(&group->address, address)) {
-            descriptor_close(park);
+            descriptor_close(store);
             return group;
         }
     }
-    return open_group(address, park >= 0 ? park : create_park(address));
+    return open_group(address, store >= 0 ? store : create_store(address));
 }
 
-struct group *group_join(const struct scoped_address *address, uint8_t slot, int park)
+struct group *group_join(const struct scoped_address *address, uint8_t slot, int store)
 {
-    struct group *group = find_or_open(address, park);
+    struct group *group = find_or_open(address, store);
     if (group && !group->used_by[slot]) {
         group->used_by[slot] = true;
         group->user_count++;
@@ -189,7 +189,7 @@ struct group *group_join(const struct scoped_address *address, uint8_t slot, int
 
 int group_socket(struct group *group, uint8_t slot)
 {
-    int error = group->steered ? grow(group->park, &group->address, slot) : 0;
+    int error = group->steered ? grow(group->store, &group->address, slot) : 0;
     if (!error)
         error = steer(group);
     errno = error;

@@ -1,8 +1,8 @@
 /*
  * The UDP sockets of one local address: an SO_REUSEPORT group in which member N belongs to slot N, and member 0 to
- * the broker. Closing a member would renumber the others, so all are parked and the group only grows.
+ * the broker. Closing a member would renumber the others, so all are stored and the group only grows.
  *
- * Where the kernel cannot steer, the broker's socket is the only one, and stands in for the park. Clients only send on
+ * Where the kernel cannot steer, the broker's socket is the only one, and stands in for the store. Clients only send on
  * it, and the broker passes on what it receives.
  */
 #pragma once
@@ -12,7 +12,7 @@
 
 struct group {
     struct scoped_address address;
-    int park;
+    int store;
     bool steered;
     struct watch own_socket;
     bool used_by[256];
@@ -25,10 +25,10 @@ struct group {
 struct group *group_find(const struct gid *address);
 
 /*
- * Finds or opens a group, and counts the slot as its user. `park` is -1, or what an earlier broker made for the
+ * Finds or opens a group, and counts the slot as its user. `store` is -1, or what an earlier broker made for the
  * address; it is taken over. Returns NULL with errno on failure.
  */
-struct group *group_join(const struct scoped_address *address, uint8_t slot, int park);
+struct group *group_join(const struct scoped_address *address, uint8_t slot, int store);
 
 /* A new descriptor for the slot's socket, or -1 with errno. */
 int group_socket(struct group *group, uint8_t slot);

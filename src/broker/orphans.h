@@ -1,24 +1,24 @@
-/* The clients' wills: kept while they live, and carried out when they die. */
+/* The clients' records: kept while they live, and carried out when they die. */
 #pragma once
 
 #include "broker/client.h"
 
-void estate_set_will(struct client *client, const struct cm_will *will);
+void orphans_set_record(struct client *client, const struct cm_record *record);
 
-/* Takes over the wills of a client that has gone. */
-void estate_execute(struct client *client);
+/* Takes over the records of a client that has gone. */
+void orphans_adopt(struct client *client);
 
 /*
- * Tells clients of their peers on this host that died while no broker had their wills. `latecomer` is NULL, or a
+ * Tells clients of their peers on this host that died while no broker had their records. `latecomer` is NULL, or a
  * client that has just rejoined, so that all its connections are older than this broker.
  */
-void estate_find_bereaved(const struct client *latecomer);
+void orphans_find_unrecorded(const struct client *latecomer);
 
 /* The client that has a connection for this REQ already, or NULL. */
-struct client *estate_find_request(const struct gid *peer, uint32_t remote_id);
+struct client *orphans_find_request(const struct gid *peer, uint32_t remote_id);
 
 /* Takes note of a DREP, which may answer a dead client's DREQ. */
-void estate_acknowledge(const struct gid *peer, const struct cm_message *drep);
+void orphans_acknowledge(const struct gid *peer, const struct cm_message *drep);
 
 /* Sends what is due, and returns the next deadline. */
-uint64_t estate_tick(uint64_t now);
+uint64_t orphans_tick(uint64_t now);

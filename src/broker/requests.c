@@ -38,7 +38,7 @@ static int give_from_group(const struct client *client, const struct broker_mess
     struct group *group = group_join(&message->address, client->slot, -1);
     if (!group)
         return errno == EADDRINUSE && slots_any_absent() ? EBUSY : errno;
-    *given = message->request == BROKER_GET_PARK ? dup(group->park) : group_socket(group, client->slot);
+    *given = message->request == BROKER_GET_STORE ? dup(group->store) : group_socket(group, client->slot);
     return *given < 0 ? errno : 0;
 }
 
@@ -61,7 +61,7 @@ static int answer(struct client *client, struct broker_message *message, int *gi
     switch (message->request) {
     case BROKER_OPEN_CHANNEL:
         return client_open_channel(client, given);
-    case BROKER_GET_PARK:
+    case BROKER_GET_STORE:
     case BROKER_GET_SOCKET:
         return give_from_group(client, message, given);
     case BROKER_BIND:
@@ -91,13 +91,13 @@ static void take_note(struct client *client, struct broker_message *message)
         slot_restored(client->slot, clock_now());
     else if (message->request == BROKER_UNBIND)
         binding_drop(client, message->binding.handle);
-    else if (message->request == BROKER_SET_WILL)
-        estate_set_will(client, &message->will);
+    else if (message->request == BROKER_SET_RECORD)
+        orphans_set_record(client, &message->record);
 }
 
 void request_serve(struct client *client, struct broker_message *message, int passed)
 {
-    if (client->slot && message->request == BROKER_RESTORE_PARK) {
+    if (client->slot && message->request == BROKER_RESTORE_STORE) {
         group_join(&message->address, client->slot, passed);
         return;
     }

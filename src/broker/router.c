@@ -94,7 +94,7 @@ static void route_request(const struct arrival *arrival)
 {
     enum reject_reason reason = REJECT_CONSUMER;
     /* A repeated REQ belongs to its connection, which may have outlived the listener. */
-    struct client *client = estate_find_request(&arrival->path.source, arrival->message.local_id);
+    struct client *client = orphans_find_request(&arrival->path.source, arrival->message.local_id);
 
     if (client || (client = find_listener(arrival, &reason))) {
         deliver(arrival, client);
@@ -125,7 +125,7 @@ static void route_message(const struct arrival *arrival)
     uint8_t slot = cm_id_slot(message->remote_id);
 
     if (message->type == CM_DREP)
-        estate_acknowledge(&arrival->path.source, message);
+        orphans_acknowledge(&arrival->path.source, message);
     if (message->type == CM_REQ || message->type == CM_SIDR_REQ) {
         route_request(arrival);
     } else if (message->type == CM_REJ && !message->remote_id) {

@@ -145,7 +145,7 @@ void slot_restored(uint8_t slot, uint64_t now)
     if (slots_recovering())
         recovery_ends = now + RECOVERY_TIME;
     else
-        estate_find_bereaved(slots[slot].owner);
+        orphans_find_unrecorded(slots[slot].owner);
 }
 
 bool slot_is_restored(uint8_t slot)
@@ -197,6 +197,6 @@ uint64_t slots_tick(uint64_t now)
         changed = true;
     }
     if (changed)
-        estate_find_bereaved(NULL);
+        orphans_find_unrecorded(NULL);
     return absent_count ? next_probe : NEVER;
 }

@@ -25,18 +25,18 @@ int steering_attach(int member, unsigned count)
 }
 
 /* gVisor accepts options that it does not have, so only the result tells. */
-static int check_park(int member)
+static int check_store(int member)
 {
-    int park = park_create();
-    int error = park < 0 ? errno : park_append(park, member);
-    int copy = error ? -1 : park_copy(park, 0);
+    int store = fd_store_create();
+    int error = store < 0 ? errno : fd_store_append(store, member);
+    int copy = error ? -1 : fd_store_copy(store, 0);
 
     if (!error && copy < 0)
         error = errno;
-    if (!error && (park_count(park) != 1 || is_park(copy)))
+    if (!error && (fd_store_count(store) != 1 || is_fd_store(copy)))
         error = EOPNOTSUPP;
     descriptor_close(copy);
-    descriptor_close(park);
+    descriptor_close(store);
     return error;
 }
 
@@ -48,7 +48,7 @@ int steering_check(void)
     setsockopt(member, SOL_SOCKET, SO_REUSEPORT, &(int){1}, sizeof(int));
     int error = steering_attach(member, 1);
     if (!error)
-        error = check_park(member);
+        error = check_store(member);
     descriptor_close(member);
     return !error || is_shortage(error) ? error : EOPNOTSUPP;
 }

@@ -32,10 +32,10 @@ struct cm_connection *cm_admit(struct cm *cm, const struct path *path, const str
     return connection;
 }
 
-static void say_last_word(struct cm_connection *connection, const struct cm_message *message, uint64_t now)
+static void send_final_message(struct cm_connection *connection, const struct cm_message *message, uint64_t now)
 {
-    connection->last_word = *message;
-    /* If the will went first and the process died, the peer would hear neither. */
+    connection->final_message = *message;
+    /* If the record went first and the process died, the peer would hear neither. */
     connection_send(connection, message);
     connection_finish(connection, now);
 }
@@ -53,7 +53,7 @@ bool cm_accept(struct cm_connection *connection, const struct cm_message *reply,
     connection->reply.local_id = connection->local_id;
     connection->reply.remote_id = connection->remote_id;
     if (is_sidr)
-        say_last_word(connection, &connection->reply, now);
+        send_final_message(connection, &connection->reply, now);
     else
         connection_ask(connection, CM_REP_SENT, now);
     return true;
@@ -83,7 +83,7 @@ static struct cm_message refusal_of(const struct cm_connection *connection, enum
 /* The peer may be established already, or may never have had the REP. One of the two messages will fit. */
 static void withdraw_reply(struct cm_connection *connection, const struct cm_message *refusal, uint64_t now)
 {
-    connection->last_word = *refusal;
+    connection->final_message = *refusal;
     connection->disconnect_transaction = random_next(&connection->cm->random);
     connection_ask(connection, CM_DREQ_SENT, now);
     connection_send(connection, refusal);
@@ -102,7 +102,7 @@ bool cm_reject(struct cm_connection *connection, enum reject_reason reason, cons
     if (state == CM_REP_SENT)
         withdraw_reply(connection, &refusal, now);
     else
-        say_last_word(connection, &refusal, now);
+        send_final_message(connection, &refusal, now);
     return true;
 }
 

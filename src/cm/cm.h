@@ -49,10 +49,10 @@ struct cm_connection {
 
     /* The rest is private. */
     struct cm *cm;
-    struct cm_message last_word; /* our REJ or SIDR_REP, to repeat; its type is 0 if there is none */
+    struct cm_message final_message; /* our REJ or SIDR_REP, to repeat; its type is 0 if there is none */
     uint64_t disconnect_transaction;
     bool disconnect_when_established, was_disconnected;
-    struct cm_timer timer;
+    struct heap_node timer;
     uint64_t resend_interval, give_up_at;
     struct table_node by_id, by_request, by_peer_qp;
     struct list_node node, remembered;
@@ -64,7 +64,7 @@ struct cm_operations {
     /* Only for connections that have an owner. `message` may be NULL. */
     void (*report)(struct cm_connection *connection, enum cm_event event, const struct cm_message *message);
     /* Comes before the message that makes the change necessary. */
-    void (*set_will)(struct cm *cm, const struct cm_will *will);
+    void (*set_record)(struct cm *cm, const struct cm_record *record);
 };
 
 struct cm {
@@ -72,7 +72,7 @@ struct cm {
     uint8_t slot;
     uint64_t random;
     struct table ids, requests, peer_qps;
-    struct cm_timers timers;
+    struct heap timers;
     struct list connections, remembered;
     size_t connection_count, remembered_count;
 };
@@ -124,8 +124,8 @@ uint64_t cm_deadline(const struct cm *cm);
 /* A connection whose REQ or SIDR_REQ to this address has had no answer at all, or NULL. It searches them all. */
 const struct cm_connection *cm_find_unanswered(const struct cm *cm, const struct gid *address);
 
-/* Repeats every will that has duties. */
-void cm_restate_wills(struct cm *cm);
+/* Repeats every record that has duties. */
+void cm_repeat_records(struct cm *cm);
 
 /* The code of a QP's ACK timeout, from those of the path's round trip and of the responder's delay. */
 uint8_t cm_ack_timeout(uint8_t round_trip, uint8_t ack_delay);

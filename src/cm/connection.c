@@ -8,7 +8,7 @@
 /* The peer has the message, so a resend can only recover a lost answer. */
 #define RESEND_AFTER_MRA MILLISECONDS(400)
 /* As long as a peer with the usual timers goes on asking. */
-#define LAST_WORD_TIME MILLISECONDS(80000)
+#define FINAL_MESSAGE_TIME MILLISECONDS(80000)
 
 static uint64_t duration_of(uint8_t code)
 {
@@ -32,7 +32,7 @@ struct cm_connection *connection_create(struct cm *cm, const struct path *path, 
                                         void *owner)
 {
     struct cm_connection *connection = malloc(sizeof *connection);
-    if (!connection || !cm_timers_reserve(&cm->timers, cm->connection_count + 1)) {
+    if (!connection || !heap_reserve(&cm->timers, cm->connection_count + 1)) {
         free(connection);
         return NULL;
     }
@@ -51,14 +51,14 @@ void connection_free(struct cm_connection *connection)
 {
     struct cm *cm = connection->cm;
 
-    cm_timer_stop(&cm->timers, &connection->timer);
+    heap_remove(&cm->timers, &connection->timer);
     table_remove(&cm->ids, &connection->by_id);
     table_remove(&cm->requests, &connection->by_request);
     table_remove(&cm->peer_qps, &connection->by_peer_qp);
     cm->remembered_count -= connection->remembered.linked;
     list_remove(&cm->remembered, &connection->remembered);
     list_remove(&cm->connections, &connection->node);
-    cm_timers_reserve(&cm->timers, --cm->connection_count);
+    heap_reserve(&cm->timers, --cm->connection_count);
     free(connection);
 }
 
@@ -68,35 +68,35 @@ static uint32_t duties_in(enum cm_state state)
     case CM_REQ_SENT:
     case CM_REQ_RECEIVED:
     case CM_REP_RECEIVED:
-        return WILL_REJECT;
+        return RECORD_REJECT;
     case CM_REP_SENT: /* the peer may or may not have the REP */
-        return WILL_DISCONNECT | WILL_REJECT;
+        return RECORD_DISCONNECT | RECORD_REJECT;
     case CM_ESTABLISHED:
     case CM_DREQ_SENT:
     case CM_DREQ_RECEIVED:
-        return WILL_DISCONNECT;
+        return RECORD_DISCONNECT;
     default:
         return 0;
     }
 }
 
-static void state_will(const struct cm_connection *connection)
+static void send_record(const struct cm_connection *connection)
 {
-    struct cm_will will = {.path = connection->path,
-                           .guid = connection->request.guid,
-                           .local_id = connection->local_id,
-                           .remote_id = connection->remote_id,
-                           .local_qpn = cm_local_qpn(connection),
-                           .remote_qpn = cm_remote_qpn(connection),
-                           .duties = duties_in(connection->state) | (connection->passive ? WILL_PASSIVE : 0)};
-    connection->cm->operations->set_will(connection->cm, &will);
+    struct cm_record record = {.path = connection->path,
+                               .guid = connection->request.guid,
+                               .local_id = connection->local_id,
+                               .remote_id = connection->remote_id,
+                               .local_qpn = cm_local_qpn(connection),
+                               .remote_qpn = cm_remote_qpn(connection),
+                               .duties = duties_in(connection->state) | (connection->passive ? RECORD_PASSIVE : 0)};
+    connection->cm->operations->set_record(connection->cm, &record);
 }
 
-void cm_restate_wills(struct cm *cm)
+void cm_repeat_records(struct cm *cm)
 {
     LIST_EACH (struct cm_connection, connection, &cm->connections, node)
         if (duties_in(connection->state))
-            state_will(connection);
+            send_record(connection);
 }
 
 void connection_enter(struct cm_connection *connection, enum cm_state state)
@@ -104,11 +104,11 @@ void connection_enter(struct cm_connection *connection, enum cm_state state)
     bool duties_change = duties_in(state) != duties_in(connection->state) || state == CM_REP_RECEIVED;
 
     connection->state = state;
-    cm_timer_stop(&connection->cm->timers, &connection->timer);
+    heap_remove(&connection->cm->timers, &connection->timer);
     if (state > CM_ESTABLISHED)
         table_remove(&connection->cm->peer_qps, &connection->by_peer_qp);
     if (duties_change)
-        state_will(connection);
+        send_record(connection);
 }
 
 struct cm_message connection_message(const struct cm_connection *connection, enum cm_type type)
@@ -165,7 +165,7 @@ static void schedule_resend(struct cm_connection *connection, uint64_t now)
     uint64_t interval = connection->resend_interval;
     uint64_t due = now + interval - random_next(&connection->cm->random) % (interval / 4);
 
-    cm_timer_start(&connection->cm->timers, &connection->timer, MIN(due, connection->give_up_at));
+    heap_set(&connection->cm->timers, &connection->timer, MIN(due, connection->give_up_at));
     connection->resend_interval = MIN(2 * interval, standard_timeout(connection));
 }
 
@@ -219,10 +219,10 @@ void connection_remember(struct cm_connection *connection)
 
 void connection_finish(struct cm_connection *connection, uint64_t now)
 {
-    uint64_t time = connection->last_word.type ? LAST_WORD_TIME : duration_of(connection->request.ack_timeout);
+    uint64_t time = connection->final_message.type ? FINAL_MESSAGE_TIME : duration_of(connection->request.ack_timeout);
 
     connection_enter(connection, CM_TIME_WAIT);
-    cm_timer_start(&connection->cm->timers, &connection->timer, now + time);
+    heap_set(&connection->cm->timers, &connection->timer, now + time);
     if (!connection->owner)
         connection_remember(connection);
 }
@@ -262,7 +262,7 @@ static void resend(struct cm_connection *connection, uint64_t now)
 
 void cm_expire(struct cm *cm, uint64_t now)
 {
-    for (struct cm_timer *timer; (timer = cm_timers_first(&cm->timers)) && timer->due <= now;) {
+    for (struct heap_node *timer; (timer = heap_first(&cm->timers)) && timer->due <= now;) {
         struct cm_connection *connection = CONTAINER_OF(timer, struct cm_connection, timer);
         if (connection->state == CM_TIME_WAIT)
             end_time_wait(connection);
@@ -275,7 +275,7 @@ void cm_expire(struct cm *cm, uint64_t now)
 
 uint64_t cm_deadline(const struct cm *cm)
 {
-    const struct cm_timer *timer = cm_timers_first(&cm->timers);
+    const struct heap_node *timer = heap_first(&cm->timers);
     return timer ? timer->due : NEVER;
 }
 

@@ -8,7 +8,7 @@ struct cm_connection *connection_create(struct cm *cm, const struct path *path, 
                                         void *owner);
 void connection_free(struct cm_connection *connection);
 
-/* Changes the state, with its will, and stops the timer. */
+/* Changes the state, with its record, and stops the timer. */
 void connection_enter(struct cm_connection *connection, enum cm_state state);
 
 /* Enters a state that waits for an answer, and sends its message until one comes. */

@@ -67,10 +67,10 @@ static bool end_stale_connection(const struct arrival *arrival, uint32_t qpn)
     return false;
 }
 
-static void repeat_last_word(const struct cm_connection *connection)
+static void repeat_final_message(const struct cm_connection *connection)
 {
-    if (connection->last_word.type)
-        connection_send(connection, &connection->last_word);
+    if (connection->final_message.type)
+        connection_send(connection, &connection->final_message);
 }
 
 static bool receive_request(const struct arrival *arrival)
@@ -81,7 +81,7 @@ static bool receive_request(const struct arrival *arrival)
     if (known && known->state == CM_REQ_RECEIVED) {
         connection_send_plain(known, CM_MRA);
     } else if (known) {
-        repeat_last_word(known);
+        repeat_final_message(known);
     } else if (request->type == CM_REQ && end_stale_connection(arrival, request->qpn)) {
         struct cm_message refusal = cm_refusal(request, REJECT_STALE);
         answer(arrival, &refusal);
@@ -100,7 +100,7 @@ static void take_first_reply(struct cm_connection *connection, const struct arri
     connection_enter(connection, CM_REP_RECEIVED);
     if (end_stale_connection(arrival, cm_reply_qpn(connection))) {
         cm_reject(connection, REJECT_STALE, NULL, 0, arrival->now);
-        connection_report(connection, CM_EVENT_REJECTED, &connection->last_word);
+        connection_report(connection, CM_EVENT_REJECTED, &connection->final_message);
         return;
     }
     table_insert(&arrival->cm->peer_qps, &connection->by_peer_qp, peer_qp_key(reply->guid, cm_reply_qpn(connection)));
@@ -118,7 +118,7 @@ static void receive_reply(struct cm_connection *connection, const struct arrival
     else if (connection->state == CM_ESTABLISHED)
         connection_send_plain(connection, CM_RTU);
     else
-        repeat_last_word(connection);
+        repeat_final_message(connection);
 }
 
 static void receive_acknowledgement(struct cm_connection *connection, const struct arrival *arrival)

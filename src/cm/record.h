@@ -3,13 +3,13 @@
 
 #include "wire/mad.h"
 
-enum will_duty {
-    WILL_DISCONNECT = 1,
-    WILL_REJECT = 2,
-    WILL_PASSIVE = 4, /* not a duty: the peer sent the REQ */
+enum record_duty {
+    RECORD_DISCONNECT = 1,
+    RECORD_REJECT = 2,
+    RECORD_PASSIVE = 4, /* not a duty: the peer sent the REQ */
 };
 
-struct cm_will {
+struct cm_record {
     struct path path;
     uint64_t guid;
     uint32_t local_id, remote_id; /* the remote one is 0 until the peer has answered */
@@ -18,11 +18,11 @@ struct cm_will {
     uint32_t zero; /* in place of padding, which valgrind would report when this is sent */
 };
 
-/* The message for WILL_DISCONNECT or WILL_REJECT. With both duties, the DREQ goes first. */
-struct cm_message cm_will_message(const struct cm_will *will, enum will_duty duty);
+/* The message for RECORD_DISCONNECT or RECORD_REJECT. With both duties, the DREQ goes first. */
+struct cm_message cm_record_message(const struct cm_record *record, enum record_duty duty);
 
-/* What the peer's will for this connection must have been. */
-struct cm_will cm_will_of_peer(const struct cm_will *will);
+/* What the peer's record for this connection must have been. */
+struct cm_record cm_record_of_peer(const struct cm_record *record);
 
 /* The slot of the process that chose a communication ID, if that was one of ours. */
 static inline uint8_t cm_id_slot(uint32_t id)

@@ -40,14 +40,14 @@ static void say(enum log_level level, enum cause cause, const struct text *text)
         log_print(level, "%s.", text->bytes);
 }
 
-static bool has_told(const struct queue_pair *pair, enum cause cause)
+static bool has_told(const struct verbs_qp *vqp, enum cause cause)
 {
-    return pair->trouble.told >> cause & 1;
+    return vqp->trouble.told >> cause & 1;
 }
 
-static void tell(struct queue_pair *pair, enum cause cause, const struct text *text)
+static void tell(struct verbs_qp *vqp, enum cause cause, const struct text *text)
 {
-    pair->trouble.told |= 1ULL << cause;
+    vqp->trouble.told |= 1ULL << cause;
     say(LOG_WARN, cause, text);
 }
 
@@ -110,37 +110,37 @@ static struct text about_arrival(const struct qp *qp, const char *action, const 
  * Whether silence is only the end of a connection that worked: the program has been told of a disconnect, or has
  * nothing outstanding but keep-alives and, to a peer that is known to have left, messages that it does not wait for.
  */
-static bool is_teardown(const struct queue_pair *pair, const struct qp_facts *peer)
+static bool is_teardown(const struct verbs_qp *vqp, const struct qp_facts *peer)
 {
-    const struct qp *qp = &pair->qp;
+    const struct qp *qp = &vqp->qp;
     bool closed =
         peer->status == PEER_FOUND && !peer->failure[0] && (peer->state == IBV_QPS_ERR || peer->state == IBV_QPS_RESET);
     bool left = closed || peer->status == PEER_NO_PROCESS || peer->status == PEER_NO_QP;
 
-    if (pair->trouble.disconnected)
+    if (vqp->trouble.disconnected)
         return true;
-    if (!(left || peer->status == PEER_UNKNOWN) || pair->device->down)
+    if (!(left || peer->status == PEER_UNKNOWN) || vqp->device->down)
         return false;
     for (uint32_t i = qp->sq.oldest; i != qp->sq.posted; i++) {
         const struct send_wqe *request = send_queue_at(&qp->sq, i);
         bool keep_alive = request->length == 0 && request->opcode == IBV_WR_RDMA_WRITE;
         bool awaited = request->length && (qp->signal_all || request->flags & IBV_SEND_SIGNALED);
-        if (!keep_alive && (awaited || !left || !pair->counters[COUNTER_RECEIVED_PACKETS]))
+        if (!keep_alive && (awaited || !left || !vqp->counters[COUNTER_RECEIVED_PACKETS]))
             return false;
     }
     return true;
 }
 
 /* Adds what only the peer can tell, or else what is known here. Returns the level that it deserves. */
-static enum log_level add_failure(struct text *text, struct queue_pair *pair, const struct incident *incident)
+static enum log_level add_failure(struct text *text, struct verbs_qp *vqp, const struct incident *incident)
 {
     enum cause cause = incident->why->cause;
     struct qp_facts peer;
 
     if (cause == CAUSE_NO_ANSWER) {
-        inquiry_ask(pair, &peer);
-        silence_add_cause(text, pair, &peer, incident->why->actual);
-        return is_teardown(pair, &peer) ? LOG_INFO : LOG_WARN;
+        inquiry_ask(vqp, &peer);
+        silence_add_cause(text, vqp, &peer, incident->why->actual);
+        return is_teardown(vqp, &peer) ? LOG_INFO : LOG_WARN;
     }
     if (cause == CAUSE_REMOTE_NAK && reason_rkey_is_local(incident->qp, incident->request)) {
         text_add(text,
@@ -150,26 +150,26 @@ static enum log_level add_failure(struct text *text, struct queue_pair *pair, co
         return LOG_WARN;
     }
     if (cause == CAUSE_REMOTE_NAK) {
-        inquiry_ask(pair, &peer);
+        inquiry_ask(vqp, &peer);
         if (peer.status == PEER_FOUND && peer.failure[0]) {
             text_add(text, "at the peer, %s", peer.failure);
             return LOG_WARN;
         }
     }
     reason_add(text, incident);
-    return cause == CAUSE_ABANDONED_WRITE && pair->trouble.disconnected ? LOG_INFO : LOG_WARN;
+    return cause == CAUSE_ABANDONED_WRITE && vqp->trouble.disconnected ? LOG_INFO : LOG_WARN;
 }
 
-void explain_failure(struct queue_pair *pair, const struct send_wqe *request, const struct packet *packet)
+void explain_failure(struct verbs_qp *vqp, const struct send_wqe *request, const struct packet *packet)
 {
-    const struct qp *qp = &pair->qp;
+    const struct qp *qp = &vqp->qp;
     struct text text = {0}, reason = {0};
 
-    if (pair->trouble.explained || !log_enabled(LOG_WARN))
+    if (vqp->trouble.explained || !log_enabled(LOG_WARN))
         return;
-    enum log_level level = add_failure(&reason, pair, &(struct incident){qp, &qp->why, request, packet, NULL});
-    pair->trouble.explained = true;
-    pair->trouble.failure = strdup(reason.bytes);
+    enum log_level level = add_failure(&reason, vqp, &(struct incident){qp, &qp->why, request, packet, NULL});
+    vqp->trouble.explained = true;
+    vqp->trouble.failure = strdup(reason.bytes);
 
     if (request) {
         text = about_request(qp, request);
@@ -190,41 +190,41 @@ void explain_failure(struct queue_pair *pair, const struct send_wqe *request, co
     say(level, qp->why.cause, &text);
 }
 
-void explain_rnr(struct queue_pair *pair)
+void explain_rnr(struct verbs_qp *vqp)
 {
-    struct trouble *trouble = &pair->trouble;
-    const struct qp *qp = &pair->qp;
+    struct trouble *trouble = &vqp->trouble;
+    const struct qp *qp = &vqp->qp;
     uint64_t now = clock_now();
 
     if (trouble->refused_psn != qp->requester.unacknowledged) {
         trouble->refused_psn = qp->requester.unacknowledged;
         trouble->refused_since = now;
     }
-    if (now < trouble->refused_since + STALL_PATIENCE || has_told(pair, CAUSE_RNR_RETRIES) || trouble->disconnected)
+    if (now < trouble->refused_since + STALL_PATIENCE || has_told(vqp, CAUSE_RNR_RETRIES) || trouble->disconnected)
         return;
     struct text text = about_request(qp, send_queue_at(&qp->sq, qp->sq.oldest));
     text_add(&text, " is stuck: the peer has had no receive posted for %.0f s. It is retried until the peer posts one",
              (double)(now - trouble->refused_since) / 1e9);
-    tell(pair, CAUSE_RNR_RETRIES, &text);
+    tell(vqp, CAUSE_RNR_RETRIES, &text);
 }
 
 /* With a long timeout, or none, the failure that would explain this is far off. */
-void explain_silence(struct queue_pair *pair)
+void explain_silence(struct verbs_qp *vqp)
 {
-    const struct qp *qp = &pair->qp;
+    const struct qp *qp = &vqp->qp;
     uint64_t waited = clock_now() - qp->requester.heard_at;
     struct qp_facts peer;
 
-    if (waited < STALL_PATIENCE || has_told(pair, CAUSE_NO_ANSWER) || qp->sq.oldest == qp->sq.posted ||
+    if (waited < STALL_PATIENCE || has_told(vqp, CAUSE_NO_ANSWER) || qp->sq.oldest == qp->sq.posted ||
         !log_enabled(LOG_WARN))
         return;
-    pair->trouble.told |= 1ULL << CAUSE_NO_ANSWER;
-    inquiry_ask(pair, &peer);
-    if (is_teardown(pair, &peer) || peer.status == PEER_SILENT)
+    vqp->trouble.told |= 1ULL << CAUSE_NO_ANSWER;
+    inquiry_ask(vqp, &peer);
+    if (is_teardown(vqp, &peer) || peer.status == PEER_SILENT)
         return;
     struct text cause = {0};
-    if (silence_add_cause(&cause, pair, &peer, waited))
-        silence_remember(pair, &cause);
+    if (silence_add_cause(&cause, vqp, &peer, waited))
+        silence_remember(vqp, &cause);
     else if (qp->attr.timeout)
         return;
     struct text text = about_request(qp, send_queue_at(&qp->sq, qp->sq.oldest));
@@ -232,31 +232,31 @@ void explain_silence(struct queue_pair *pair)
     say(LOG_WARN, CAUSE_NO_ANSWER, &text);
 }
 
-static void report_drop(struct queue_pair *pair, const struct diagnosis *why, const struct path *path,
+static void report_drop(struct verbs_qp *vqp, const struct diagnosis *why, const struct path *path,
                         const struct packet *packet)
 {
-    const struct qp *qp = &pair->qp;
+    const struct qp *qp = &vqp->qp;
     bool held_off = why->cause == CAUSE_NO_RECEIVE && is_reliable(qp);
     struct text text = about_arrival(qp, held_off ? "cannot take" : "dropped", packet, &path->source);
     struct text reason = {0}, cause = {0};
 
     reason_add(&reason, &(struct incident){qp, why, NULL, packet, path});
     text_add(&text, ": %s", reason.bytes);
-    tell(pair, why->cause, &text);
+    tell(vqp, why->cause, &text);
 
     /* These keep the peer's answers out as well as its requests. A QP that has worked has only met a stray. */
     bool stops_answers = why->cause == CAUSE_ADDRESS || why->cause == CAUSE_SERVICE || why->cause == CAUSE_PKEY;
-    if (stops_answers && is_reliable(qp) && !accepted_packets(pair)) {
+    if (stops_answers && is_reliable(qp) && !accepted_packets(vqp)) {
         text_add(&cause, "a packet from %s was dropped earlier, because %s", gid_text(&path->source).text,
                  reason.bytes);
-        silence_remember(pair, &cause);
+        silence_remember(vqp, &cause);
     }
 }
 
 /* Changes whenever the QP accepts a request. */
-static uint64_t progress_of(const struct queue_pair *pair)
+static uint64_t progress_of(const struct verbs_qp *vqp)
 {
-    return is_reliable(&pair->qp) ? pair->qp.responder.expected_psn : accepted_packets(pair);
+    return is_reliable(&vqp->qp) ? vqp->qp.responder.expected_psn : accepted_packets(vqp);
 }
 
 static uint64_t patience_for(enum cause cause)
@@ -264,18 +264,18 @@ static uint64_t patience_for(enum cause cause)
     return cause == CAUSE_NO_RECEIVE ? STALL_PATIENCE : DROP_PATIENCE;
 }
 
-static bool never_had_receives(const struct queue_pair *pair)
+static bool never_had_receives(const struct verbs_qp *vqp)
 {
-    return !pair->srq && !pair->xrc_domain && pair->qp.rq.posted == 0;
+    return !vqp->srq && !vqp->xrcd && vqp->qp.rq.posted == 0;
 }
 
 /* Whether the same packet would still be dropped, and is no leftover from a sender that has finished. */
-static bool persists(struct queue_pair *pair, const struct suspicion *suspicion, uint64_t now)
+static bool persists(struct verbs_qp *vqp, const struct suspicion *suspicion, uint64_t now)
 {
-    const struct qp *qp = &pair->qp;
+    const struct qp *qp = &vqp->qp;
     bool repeats = now < suspicion->last_at + patience_for(suspicion->why.cause) / 2;
 
-    if (qp->state == IBV_QPS_ERR || pair->trouble.disconnected || progress_of(pair) != suspicion->progress)
+    if (qp->state == IBV_QPS_ERR || vqp->trouble.disconnected || progress_of(vqp) != suspicion->progress)
         return false;
     switch (suspicion->why.cause) {
     case CAUSE_QP_STATE:
@@ -283,44 +283,44 @@ static bool persists(struct queue_pair *pair, const struct suspicion *suspicion,
     case CAUSE_PSN_MISMATCH:
         return !qp->responder.started;
     case CAUSE_NO_RECEIVE:
-        return never_had_receives(pair) || (repeats && !receive_queue_count(&qp->rq));
+        return never_had_receives(vqp) || (repeats && !receive_queue_count(&qp->rq));
     default:
-        return repeats || !accepted_packets(pair);
+        return repeats || !accepted_packets(vqp);
     }
 }
 
-void explain_review(struct queue_pair *pair, uint64_t now)
+void explain_review(struct verbs_qp *vqp, uint64_t now)
 {
-    struct suspicion *suspicion = pair->trouble.suspicion;
+    struct suspicion *suspicion = vqp->trouble.suspicion;
 
-    first_message_review(pair);
+    first_message_review(vqp);
     if (!suspicion || !suspicion->why.cause)
         return;
 
     uint64_t due = suspicion->first_at + patience_for(suspicion->why.cause);
     if (now < due) {
-        if (due < pair->armed_for)
-            timers_arm(pair, due);
+        if (due < vqp->armed_for)
+            timers_arm(vqp, due);
         return;
     }
-    if (persists(pair, suspicion, now))
-        report_drop(pair, &suspicion->why, &suspicion->path, &suspicion->packet);
+    if (persists(vqp, suspicion, now))
+        report_drop(vqp, &suspicion->why, &suspicion->path, &suspicion->packet);
     suspicion->why.cause = CAUSE_NONE;
 }
 
-static void suspect(struct queue_pair *pair, const struct diagnosis *why, const struct path *path,
+static void suspect(struct verbs_qp *vqp, const struct diagnosis *why, const struct path *path,
                     const struct packet *packet)
 {
     uint64_t now = clock_now();
 
-    if (!pair->trouble.suspicion && !(pair->trouble.suspicion = calloc(1, sizeof(struct suspicion))))
+    if (!vqp->trouble.suspicion && !(vqp->trouble.suspicion = calloc(1, sizeof(struct suspicion))))
         return;
-    struct suspicion *suspicion = pair->trouble.suspicion;
+    struct suspicion *suspicion = vqp->trouble.suspicion;
     bool moved_on = why->cause == CAUSE_QP_STATE && why->actual != suspicion->why.actual;
-    if (suspicion->why.cause != why->cause || moved_on || suspicion->progress != progress_of(pair))
-        *suspicion = (struct suspicion){*why, *path, *packet, now, now, progress_of(pair)};
+    if (suspicion->why.cause != why->cause || moved_on || suspicion->progress != progress_of(vqp))
+        *suspicion = (struct suspicion){*why, *path, *packet, now, now, progress_of(vqp)};
     suspicion->last_at = now;
-    explain_review(pair, now);
+    explain_review(vqp, now);
 }
 
 void explain_link_format(const struct path *path)
@@ -331,7 +331,7 @@ void explain_link_format(const struct path *path)
     known_cause_report(&path->source, "cannot take packets from %s: %s", gid_text(&path->source).text, text.bytes);
 }
 
-void explain_drop(struct queue_pair *pair, const struct diagnosis *why, const struct path *path,
+void explain_drop(struct verbs_qp *vqp, const struct diagnosis *why, const struct path *path,
                   const struct packet *packet)
 {
     enum cause cause = why->cause;
@@ -340,12 +340,12 @@ void explain_drop(struct queue_pair *pair, const struct diagnosis *why, const st
     if (!log_enabled(LOG_WARN))
         return;
     if (log_enabled(LOG_DEBUG))
-        log_print(LOG_DEBUG, "%s: %s", pair || cause ? "not accepted" : "no such QP",
+        log_print(LOG_DEBUG, "%s: %s", vqp || cause ? "not accepted" : "no such QP",
                   describe_bth(description, sizeof description, packet));
     if (cause == CAUSE_LINK_FORMAT)
         explain_link_format(path);
     /* A packet for no QP may be meant for whoever had our slot before. A broken UC message follows any loss. */
-    if (!pair || has_told(pair, cause) || pair->qp.state == IBV_QPS_ERR || opcode_has(packet->opcode, IS_RESPONSE) ||
+    if (!vqp || has_told(vqp, cause) || vqp->qp.state == IBV_QPS_ERR || opcode_has(packet->opcode, IS_RESPONSE) ||
         cause == CAUSE_OPCODE_ORDER)
         return;
 
@@ -354,33 +354,33 @@ void explain_drop(struct queue_pair *pair, const struct diagnosis *why, const st
         return;
     if (cause == CAUSE_NO_RECEIVE || cause == CAUSE_QP_STATE || cause == CAUSE_PSN_MISMATCH || cause == CAUSE_ADDRESS ||
         cause == CAUSE_SERVICE)
-        suspect(pair, why, path, packet);
+        suspect(vqp, why, path, packet);
     else
-        report_drop(pair, why, path, packet);
+        report_drop(vqp, why, path, packet);
 }
 
-void explain_reset(struct queue_pair *pair)
+void explain_reset(struct verbs_qp *vqp)
 {
-    struct trouble *trouble = &pair->trouble;
+    struct trouble *trouble = &vqp->trouble;
     struct suspicion *suspicion = trouble->suspicion;
 
     /* Nothing can come of waiting now. */
-    if (suspicion && suspicion->why.cause == CAUSE_NO_RECEIVE && never_had_receives(pair))
+    if (suspicion && suspicion->why.cause == CAUSE_NO_RECEIVE && never_had_receives(vqp))
         suspicion->first_at = 0;
-    explain_review(pair, clock_now());
+    explain_review(vqp, clock_now());
     free(suspicion);
     free(trouble->failure);
     free(trouble->silence_cause);
-    first_message_note_reset(pair);
-    *trouble = (struct trouble){.disconnected = trouble->disconnected || pair->qp.state >= IBV_QPS_RTR};
+    first_message_note_reset(vqp);
+    *trouble = (struct trouble){.disconnected = trouble->disconnected || vqp->qp.state >= IBV_QPS_RTR};
 }
 
 void explain_disconnected(uint32_t qp_number)
 {
-    struct queue_pair *pair = engine_find_qp(qp_number);
-    if (!pair)
+    struct verbs_qp *vqp = engine_find_qp(qp_number);
+    if (!vqp)
         return;
-    lock_take(&pair->lock);
-    pair->trouble.disconnected = true;
-    lock_give(&pair->lock);
+    lock_take(&vqp->lock);
+    vqp->trouble.disconnected = true;
+    lock_give(&vqp->lock);
 }

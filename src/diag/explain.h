@@ -5,21 +5,21 @@
 
 /* These run under the QP's lock. */
 
-void explain_failure(struct queue_pair *pair, const struct send_wqe *request, const struct packet *packet);
+void explain_failure(struct verbs_qp *vqp, const struct send_wqe *request, const struct packet *packet);
 
-/* `pair` is NULL if the packet is for no QP of ours. */
-void explain_drop(struct queue_pair *pair, const struct diagnosis *why, const struct path *path,
+/* `vqp` is NULL if the packet is for no QP of ours. */
+void explain_drop(struct verbs_qp *vqp, const struct diagnosis *why, const struct path *path,
                   const struct packet *packet);
 
 /* The oldest request has met an RNR NAK, or is being sent again for want of an answer. */
-void explain_rnr(struct queue_pair *pair);
-void explain_silence(struct queue_pair *pair);
+void explain_rnr(struct verbs_qp *vqp);
+void explain_silence(struct verbs_qp *vqp);
 
 /* The QP's timer has run. */
-void explain_review(struct queue_pair *pair, uint64_t now);
+void explain_review(struct verbs_qp *vqp, uint64_t now);
 
 /* The QP is about to be reset or destroyed. */
-void explain_reset(struct queue_pair *pair);
+void explain_reset(struct verbs_qp *vqp);
 
 /* The connection manager has ended this QP's connection. Needs the control lock. */
 void explain_disconnected(uint32_t qp_number);

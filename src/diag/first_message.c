@@ -18,9 +18,9 @@ struct first_message {
 /* A bit for each of this process's QP numbers that has been in use. The engine's lock covers it. */
 static uint8_t used_numbers[(UINT16_MAX + 1) / CHAR_BIT];
 
-void first_message_note_reset(const struct queue_pair *pair)
+void first_message_note_reset(const struct verbs_qp *vqp)
 {
-    uint16_t index = (uint16_t)pair->qp.number;
+    uint16_t index = (uint16_t)vqp->qp.number;
     used_numbers[index / CHAR_BIT] |= 1 << index % CHAR_BIT;
 }
 
@@ -30,49 +30,49 @@ static bool has_ever_existed(uint32_t number)
     return engine_find_qp(number) || used_numbers[index / CHAR_BIT] & 1 << index % CHAR_BIT;
 }
 
-static void report_loss(const struct queue_pair *pair, const struct first_message *message)
+static void report_loss(const struct verbs_qp *vqp, const struct first_message *message)
 {
     static struct log_limit limit;
     struct text text = {0};
 
     if (!loopback_may_be_remote(&message->path) || !log_limit_allows(&limit))
         return;
-    text_add(&text, "QP 0x%x: its message to ", pair->qp.number);
+    text_add(&text, "QP 0x%x: its message to ", vqp->qp.number);
     text_add_qp(&text, message->dest_qp, &message->path.destination);
     text_add(&text, " is lost: this host has no such QP. Check the QP number");
     loopback_add_hint(&text, &message->path);
     log_print(LOG_WARN, "%s.", text.bytes);
 }
 
-void first_message_check(struct queue_pair *pair, const struct path *path, uint32_t dest_qp)
+void first_message_check(struct verbs_qp *vqp, const struct path *path, uint32_t dest_qp)
 {
     struct first_message message = {*path, dest_qp};
 
     /* A link that is full is offered the message again. */
-    if (pair->trouble.first_message_checked)
+    if (vqp->trouble.first_message_checked)
         return;
-    pair->trouble.first_message_checked = true;
-    if (!log_enabled(LOG_WARN) || !loopback_leads_here(path) || pair->counters[COUNTER_RECEIVED_PACKETS])
+    vqp->trouble.first_message_checked = true;
+    if (!log_enabled(LOG_WARN) || !loopback_leads_here(path) || vqp->counters[COUNTER_RECEIVED_PACKETS])
         return;
-    if (qpn_slot(dest_qp) != qpn_slot(pair->qp.number)) {
-        if (!link_is_shared(&pair->route) && inquiry_slot_is_free(qpn_slot(dest_qp)))
-            report_loss(pair, &message);
+    if (qpn_slot(dest_qp) != qpn_slot(vqp->qp.number)) {
+        if (!link_is_shared(&vqp->route) && inquiry_slot_is_free(qpn_slot(dest_qp)))
+            report_loss(vqp, &message);
         return;
     }
     /* Our own QPs can be looked up only under the engine's lock, which the timers run under. */
-    pair->trouble.first_message = malloc(sizeof message);
-    if (!pair->trouble.first_message)
+    vqp->trouble.first_message = malloc(sizeof message);
+    if (!vqp->trouble.first_message)
         return;
-    *pair->trouble.first_message = message;
-    timers_arm(pair, MIN(pair->armed_for, clock_now()));
+    *vqp->trouble.first_message = message;
+    timers_arm(vqp, MIN(vqp->armed_for, clock_now()));
 }
 
-void first_message_review(struct queue_pair *pair)
+void first_message_review(struct verbs_qp *vqp)
 {
-    struct first_message *message = pair->trouble.first_message;
+    struct first_message *message = vqp->trouble.first_message;
 
     if (message && !has_ever_existed(message->dest_qp))
-        report_loss(pair, message);
+        report_loss(vqp, message);
     free(message);
-    pair->trouble.first_message = NULL;
+    vqp->trouble.first_message = NULL;
 }

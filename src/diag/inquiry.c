@@ -18,21 +18,21 @@
 static struct reception reception;
 static uint64_t silent_until[UINT8_MAX + 1]; /* by slot; the engine's lock covers it */
 
-static void gather(const struct queue_pair *pair, struct qp_facts *facts)
+static void gather(const struct verbs_qp *vqp, struct qp_facts *facts)
 {
-    const struct qp *qp = &pair->qp;
+    const struct qp *qp = &vqp->qp;
 
     *facts = (struct qp_facts){.status = PEER_FOUND, .format = settings()->link};
     facts->state = (uint8_t)qp->state;
     facts->service = qp->service;
-    facts->port_down = pair->device->down;
+    facts->port_down = vqp->device->down;
     facts->started = qp->responder.started;
     facts->dest_qp = qp->attr.dest_qp_num;
     facts->expected_psn = qp->responder.expected_psn;
     facts->address = qp->path.source;
     facts->peer_address = qp->path.destination;
-    if (pair->trouble.failure)
-        snprintf(facts->failure, sizeof facts->failure, "%s", pair->trouble.failure);
+    if (vqp->trouble.failure)
+        snprintf(facts->failure, sizeof facts->failure, "%s", vqp->trouble.failure);
 }
 
 /* The QP on whose behalf a thread is asking, and whose lock it holds. The peer may be asking about it meanwhile. */
@@ -42,24 +42,24 @@ static struct {
     struct qp_facts facts;
 } asker;
 
-static void set_asker(const struct queue_pair *pair)
+static void set_asker(const struct verbs_qp *vqp)
 {
     lock_take(&asker.lock);
-    asker.number = pair ? pair->qp.number : 0;
-    if (pair)
-        gather(pair, &asker.facts);
+    asker.number = vqp ? vqp->qp.number : 0;
+    if (vqp)
+        gather(vqp, &asker.facts);
     lock_give(&asker.lock);
 }
 
-static bool try_to_gather(struct queue_pair *pair, struct qp_facts *facts)
+static bool try_to_gather(struct verbs_qp *vqp, struct qp_facts *facts)
 {
-    if (lock_try(&pair->lock)) {
-        gather(pair, facts);
-        lock_give(&pair->lock);
+    if (lock_try(&vqp->lock)) {
+        gather(vqp, facts);
+        lock_give(&vqp->lock);
         return true;
     }
     lock_take(&asker.lock);
-    bool is_asker = asker.number == pair->qp.number;
+    bool is_asker = asker.number == vqp->qp.number;
     if (is_asker)
         *facts = asker.facts;
     lock_give(&asker.lock);
@@ -69,11 +69,11 @@ static bool try_to_gather(struct queue_pair *pair, struct qp_facts *facts)
 /* Needs the control lock or the engine's. An asker takes a second QP's lock here, out of order, so it only tries. */
 static void look_up(uint32_t number, struct qp_facts *facts)
 {
-    struct queue_pair *pair = engine_find_qp(number);
+    struct verbs_qp *vqp = engine_find_qp(number);
     uint64_t limit = clock_now() + ANSWER_PATIENCE;
 
-    *facts = (struct qp_facts){.status = pair ? PEER_UNKNOWN : PEER_NO_QP, .format = settings()->link};
-    while (pair && !try_to_gather(pair, facts) && clock_now() < limit)
+    *facts = (struct qp_facts){.status = vqp ? PEER_UNKNOWN : PEER_NO_QP, .format = settings()->link};
+    while (vqp && !try_to_gather(vqp, facts) && clock_now() < limit)
         sched_yield();
 }
 
@@ -158,15 +158,15 @@ static void ask_process(uint32_t number, struct qp_facts *facts)
     descriptor_close(fd);
 }
 
-void inquiry_ask(struct queue_pair *pair, struct qp_facts *facts)
+void inquiry_ask(struct verbs_qp *vqp, struct qp_facts *facts)
 {
-    const struct qp *qp = &pair->qp;
+    const struct qp *qp = &vqp->qp;
     int saved_errno = errno;
 
     *facts = (struct qp_facts){.status = PEER_UNKNOWN};
-    if (!pair->route.shared && !gid_equal(&qp->path.source, &qp->path.destination))
+    if (!vqp->route.shared && !gid_equal(&qp->path.source, &qp->path.destination))
         return;
-    set_asker(pair);
+    set_asker(vqp);
     if (qpn_slot(qp->attr.dest_qp_num) == qpn_slot(qp->number))
         look_up(qp->attr.dest_qp_num, facts);
     else

@@ -23,4 +23,4 @@ void inquiry_listen(uint8_t slot);
 bool inquiry_slot_is_free(uint8_t slot);
 
 /* Needs the engine's lock and the QP's. It waits long only for a process that is stopped, and then seldom. */
-void inquiry_ask(struct queue_pair *pair, struct qp_facts *facts);
+void inquiry_ask(struct verbs_qp *vqp, struct qp_facts *facts);

@@ -27,41 +27,41 @@ static uint64_t serial;
 #define REFUSE(reply, ...) ((void)snprintf((reply)->refusal, sizeof(reply)->refusal, __VA_ARGS__))
 
 /* The next QP from `*index` on, or NULL. QPs may come and go between calls, so their numbers keep the place. */
-static struct queue_pair *next_qp(uint32_t *index)
+static struct verbs_qp *next_qp(uint32_t *index)
 {
     for (uint32_t first = (uint32_t)fabric_slot() << 16; first && *index < QP_NUMBERS;) {
-        struct queue_pair *pair = engine_find_qp(first | (*index)++);
-        if (pair)
-            return pair;
+        struct verbs_qp *vqp = engine_find_qp(first | (*index)++);
+        if (vqp)
+            return vqp;
     }
     *index = QP_NUMBERS;
     return NULL;
 }
 
-static void report_qp(struct qp_report *report, struct queue_pair *pair)
+static void report_qp(struct qp_report *report, struct verbs_qp *vqp)
 {
-    const struct qp *qp = &pair->qp;
+    const struct qp *qp = &vqp->qp;
 
-    lock_take(&pair->lock);
+    lock_take(&vqp->lock);
     report->number = qp->number;
-    report->ordinal = pair->route.qp_ordinal;
-    report->device = (uint8_t)pair->device->index;
+    report->ordinal = vqp->route.qp_ordinal;
+    report->device = (uint8_t)vqp->device->index;
     report->type = (uint8_t)qp->type;
     report->state = (uint8_t)qp->state;
     report->mtu = qp->mtu;
-    report->connected = pair->peer;
+    report->connected = vqp->peer;
     report->peer_number = qp->attr.dest_qp_num;
     report->address = qp->path.source;
     report->peer_address = qp->path.destination;
-    report->shared_memory = link_is_shared(&pair->route);
-    report->peer_is_local = pair->route.shared || device_with_gid(&qp->path.destination, NULL);
+    report->shared_memory = link_is_shared(&vqp->route);
+    report->peer_is_local = vqp->route.shared || device_with_gid(&qp->path.destination, NULL);
     report->sends = qp->sq.posted - qp->sq.released;
     report->max_sends = qp->sq.ring.max_wr;
     report->has_receive_queue = !qp->shares_receives && qp->service != SERVICE_XRC;
     report->receives = receive_queue_count(&qp->rq);
     report->max_receives = qp->rq.ring.max_wr;
-    memcpy(report->counters, pair->counters, sizeof report->counters);
-    lock_give(&pair->lock);
+    memcpy(report->counters, vqp->counters, sizeof report->counters);
+    lock_give(&vqp->lock);
 }
 
 static void report_process(struct process_report *report)
@@ -82,11 +82,11 @@ static void report_process(struct process_report *report)
     }
     /* device_counter would go through the QPs once for each counter. */
     uint32_t index = 0;
-    for (struct queue_pair *pair; (pair = next_qp(&index));) {
-        lock_take(&pair->lock);
+    for (struct verbs_qp *vqp; (vqp = next_qp(&index));) {
+        lock_take(&vqp->lock);
         for (enum counter counter = 0; counter < COUNTER_COUNT; counter++)
-            report->devices[pair->device->index].counters[counter] += pair->counters[counter];
-        lock_give(&pair->lock);
+            report->devices[vqp->device->index].counters[counter] += vqp->counters[counter];
+        lock_give(&vqp->lock);
     }
 }
 
@@ -114,13 +114,13 @@ static void set_port(const char *name, bool down, struct inspection_reply *reply
         REFUSE(reply, "it has no device of that name; 'uroce stat' lists its devices");
 }
 
-static bool fail_qp(struct queue_pair *pair)
+static bool fail_qp(struct verbs_qp *vqp)
 {
     engine_lock();
-    lock_take(&pair->lock);
-    bool alive = pair->qp.state != IBV_QPS_RESET && pair->qp.state != IBV_QPS_ERR;
-    qp_fail(&pair->qp, CAUSE_FORCED);
-    lock_give(&pair->lock);
+    lock_take(&vqp->lock);
+    bool alive = vqp->qp.state != IBV_QPS_RESET && vqp->qp.state != IBV_QPS_ERR;
+    qp_fail(&vqp->qp, CAUSE_FORCED);
+    lock_give(&vqp->lock);
     engine_unlock();
     return alive;
 }
@@ -128,14 +128,14 @@ static bool fail_qp(struct queue_pair *pair)
 static void fail_qps(uint32_t number, struct inspection_reply *reply)
 {
     uint32_t index = 0;
-    struct queue_pair *pair;
+    struct verbs_qp *vqp;
 
     if (!number) {
-        while ((pair = next_qp(&index)))
-            reply->count += fail_qp(pair);
-    } else if (!(pair = engine_find_qp(number))) {
+        while ((vqp = next_qp(&index)))
+            reply->count += fail_qp(vqp);
+    } else if (!(vqp = engine_find_qp(number))) {
         REFUSE(reply, "it has no QP %#x; 'uroce stat' lists its QPs", number);
-    } else if (!(reply->count = fail_qp(pair))) {
+    } else if (!(reply->count = fail_qp(vqp))) {
         REFUSE(reply, "QP %#x is in RESET or ERR already", number);
     }
 }
@@ -173,8 +173,8 @@ static size_t answer(struct client *client, const struct inspection_request *req
     switch (request->question) {
     case INSPECT_QPS:
         reply->next = request->number;
-        for (struct queue_pair *pair; reply->count < QPS_PER_REPLY && (pair = next_qp(&reply->next));)
-            report_qp(&reply->qps[reply->count++], pair);
+        for (struct verbs_qp *vqp; reply->count < QPS_PER_REPLY && (vqp = next_qp(&reply->next));)
+            report_qp(&reply->qps[reply->count++], vqp);
         return offsetof(struct inspection_reply, qps) + reply->count * sizeof *reply->qps;
     case INSPECT_RESOURCES:
         report_resources(client, request, reply);

@@ -63,13 +63,13 @@ static void trace_responder(const struct qp *qp, const char *event)
 static int emit(struct qp *qp, const struct path *path, const struct packet *run, const struct span *payload)
 {
     uint64_t before = clock_now(); /* the peer may have it before we print */
-    int taken = host_operations.emit(qp, path, run, payload);
+    int taken = verbs_qp_ops.emit(qp, path, run, payload);
     if (taken <= 0)
         return taken;
     struct packet sent = *run;
     if ((uint32_t)taken < packet_count(run))
         packet_narrow(&sent, 0, (uint32_t)taken);
-    print_packet(before, qp->number, link_is_shared(&queue_pair_around(qp)->route) ? "output shm" : "output udp", path,
+    print_packet(before, qp->number, link_is_shared(&verbs_qp_around(qp)->route) ? "output shm" : "output udp", path,
                  &sent, true);
     return taken;
 }
@@ -81,15 +81,15 @@ static bool complete(struct qp *qp, const struct completion *completion)
     TRACE(qp, completion->is_receive ? "receive completion" : "send completion",
           "wr_id=%" PRIu64 " status=%s opcode=%d byte_len=%u", wc->wr_id, status_name(wc->status), wc->opcode,
           wc->byte_len);
-    if (completion->is_receive && qp->rq.ring.max_wr && queue_pair_around(qp)->checks)
-        check_receive_taken(queue_pair_around(qp)->checks);
-    return host_operations.complete(qp, completion);
+    if (completion->is_receive && qp->rq.ring.max_wr && verbs_qp_around(qp)->checks)
+        check_receive_taken(verbs_qp_around(qp)->checks);
+    return verbs_qp_ops.complete(qp, completion);
 }
 
 static void raise_event(struct qp *qp, enum ibv_event_type event)
 {
     TRACE(qp, "async event", "type=%d", event);
-    host_operations.raise(qp, event);
+    verbs_qp_ops.raise(qp, event);
 }
 
 /* Whatever is out of the ordinary has a counter. */
@@ -99,13 +99,13 @@ static void count(struct qp *qp, enum counter counter, uint32_t amount)
         counter == COUNTER_DUPLICATE_REQUESTS || counter == COUNTER_OUT_OF_SEQUENCE || counter == COUNTER_RNR_NAKS_SENT;
     if (amount)
         (is_responders ? trace_responder : trace_requester)(qp, counter_names[counter]);
-    host_operations.count(qp, counter, amount);
+    verbs_qp_ops.count(qp, counter, amount);
 }
 
 static void failed(struct qp *qp, const struct send_wqe *request, const struct packet *packet)
 {
     trace_state(qp, request && (qp->service == SERVICE_UC || qp->service == SERVICE_UD) ? IBV_QPS_SQE : IBV_QPS_ERR);
-    host_operations.failed(qp, request, packet);
+    verbs_qp_ops.failed(qp, request, packet);
 }
 
 static bool receive(struct arrival *arrival, uint64_t now)
@@ -113,19 +113,19 @@ static bool receive(struct arrival *arrival, uint64_t now)
     const struct packet *packet = &arrival->packet;
     uint32_t number = arrival->known_opcode ? packet_qpn(packet) : packet->dest_qp;
     bool is_response = opcode_has(packet->opcode, IS_RESPONSE);
-    struct queue_pair *pair = engine_find_qp(number);
+    struct verbs_qp *vqp = engine_find_qp(number);
 
     print_packet(clock_now(), number, "input", &arrival->path, packet, arrival->known_opcode);
-    if (pair && pair->checks && !is_response)
-        check_peer_spoke(pair);
+    if (vqp && vqp->checks && !is_response)
+        check_peer_spoke(vqp);
     bool taken = engine_receive(arrival, now);
-    if (pair && log_enabled(LOG_TRACE)) {
-        lock_take(&pair->lock);
+    if (vqp && log_enabled(LOG_TRACE)) {
+        lock_take(&vqp->lock);
         if (is_response)
-            trace_requester(&pair->qp, "ack");
+            trace_requester(&vqp->qp, "ack");
         else
-            trace_responder(&pair->qp, taken ? "responder" : "held");
-        lock_give(&pair->lock);
+            trace_responder(&vqp->qp, taken ? "responder" : "held");
+        lock_give(&vqp->lock);
     }
     return taken;
 }
@@ -140,9 +140,9 @@ const struct transport_ops *observe_operations(void)
     static struct transport_ops operations;
 
     if (!observe_is_on())
-        return &host_operations;
+        return &verbs_qp_ops;
     if (!operations.emit) {
-        operations = host_operations;
+        operations = verbs_qp_ops;
         operations.emit = emit;
         operations.complete = complete;
         operations.raise = raise_event;
@@ -157,9 +157,9 @@ link_receiver *observe_receiver(void)
     return observe_is_on() ? receive : engine_receive;
 }
 
-void observe_posts(struct queue_pair *pair, uint32_t count)
+void observe_posts(struct verbs_qp *vqp, uint32_t count)
 {
-    const struct qp *qp = &pair->qp;
+    const struct qp *qp = &vqp->qp;
 
     for (uint32_t i = 0; i < count && log_enabled(LOG_TRACE); i++) {
         const struct send_wqe *request = send_queue_at(&qp->sq, qp->sq.posted + i);
@@ -167,6 +167,6 @@ void observe_posts(struct queue_pair *pair, uint32_t count)
         text_add_request(&text, request);
         TRACE(qp, "post", "%s flags=0x%x", text.bytes, request->flags);
     }
-    if (pair->checks)
-        check_sends(pair, count);
+    if (vqp->checks)
+        check_sends(vqp, count);
 }

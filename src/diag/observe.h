@@ -6,14 +6,14 @@
 
 #include "verbs/qp.h"
 
-/* host_operations and engine_receive, or versions of them that look on. These need the control lock. */
+/* verbs_qp_ops and engine_receive, or versions of them that look on. These need the control lock. */
 const struct transport_ops *observe_operations(void);
 link_receiver *observe_receiver(void);
 
 bool observe_is_on(void);
 
 /* For a QP that is `observed`: these requests have been filled in, and are about to be posted. The QP is locked. */
-void observe_posts(struct queue_pair *pair, uint32_t count);
+void observe_posts(struct verbs_qp *vqp, uint32_t count);
 
 /* The locked QP is about to change state. */
 void trace_state(const struct qp *qp, enum ibv_qp_state to);

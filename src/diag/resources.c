@@ -44,24 +44,24 @@ static uint32_t number_on_device(uint32_t handle)
     return ((uint32_t)getpid() * 0x4f1bbcdd + handle) & INT32_MAX;
 }
 
-static void describe_qp(struct queue_pair *pair, struct resource *resource)
+static void describe_qp(struct verbs_qp *vqp, struct resource *resource)
 {
     struct ibv_qp_attr attr;
 
-    lock_take(&pair->lock);
-    qp_query(&pair->qp, &attr);
-    lock_give(&pair->lock);
+    lock_take(&vqp->lock);
+    qp_query(&vqp->qp, &attr);
+    lock_give(&vqp->lock);
     resource->kind = RESOURCE_QP;
-    resource->number = pair->qp.number;
+    resource->number = vqp->qp.number;
     resource->port = attr.port_num;
-    resource->pd = number_on_device(pair->qp.pd);
-    resource->qp.type = (uint8_t)pair->qp.type;
+    resource->pd = number_on_device(vqp->qp.pd);
+    resource->qp.type = (uint8_t)vqp->qp.type;
     resource->qp.state = (uint8_t)attr.qp_state;
     resource->qp.migration_state = (uint8_t)attr.path_mig_state;
     resource->qp.peer_number = attr.dest_qp_num;
     resource->qp.sq_psn = attr.sq_psn;
     resource->qp.rq_psn = attr.rq_psn;
-    resource->qp.srq = pair->srq ? number_on_device(pair->srq->object.handle) : NO_RESOURCE;
+    resource->qp.srq = vqp->srq ? number_on_device(vqp->srq->object.handle) : NO_RESOURCE;
 }
 
 static void describe_srq(const struct srq *srq, struct resource *resource)
@@ -69,7 +69,7 @@ static void describe_srq(const struct srq *srq, struct resource *resource)
     resource->kind = RESOURCE_SRQ;
     resource->number = number_on_device(srq->object.handle);
     resource->pd = number_on_device(srq->pd);
-    resource->srq.type = srq->xrc_domain ? IBV_SRQT_XRC : IBV_SRQT_BASIC;
+    resource->srq.type = srq->xrcd ? IBV_SRQT_XRC : IBV_SRQT_BASIC;
     resource->srq.cq = srq->cq ? number_on_device(srq->cq->object.handle) : NO_RESOURCE;
 }
 
@@ -80,7 +80,7 @@ static void describe_cq(const struct cq *cq, struct resource *resource)
     resource->cq.entries = (uint32_t)cq->ibv.cqe;
 }
 
-static void describe_mr(const struct region *region, struct resource *resource)
+static void describe_mr(const struct mr *region, struct resource *resource)
 {
     resource->kind = RESOURCE_MR;
     resource->number = number_on_device(region->object.handle);
@@ -96,21 +96,21 @@ static bool describe_object(struct object *object, struct resource *resource)
     switch (object->class->kind) {
     case OBJECT_PD:
         resource->kind = RESOURCE_PD;
-        resource->number = number_on_device(CONTAINER_OF(object, struct domain, object)->id);
+        resource->number = number_on_device(CONTAINER_OF(object, struct pd, object)->id);
         return true;
     case OBJECT_CQ:
         describe_cq(CONTAINER_OF(object, struct cq, object), resource);
         return true;
     case OBJECT_MR:
-        describe_mr(CONTAINER_OF(object, struct region, object), resource);
+        describe_mr(CONTAINER_OF(object, struct mr, object), resource);
         return true;
     case OBJECT_SRQ:
         describe_srq(CONTAINER_OF(object, struct srq, object), resource);
         return true;
     case OBJECT_QP:
-        if (CONTAINER_OF(object, struct queue_pair, object)->inherited)
+        if (CONTAINER_OF(object, struct verbs_qp, object)->inherited)
             return false;
-        describe_qp(CONTAINER_OF(object, struct queue_pair, object), resource);
+        describe_qp(CONTAINER_OF(object, struct verbs_qp, object), resource);
         return true;
     default:
         return false;

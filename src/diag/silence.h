@@ -5,12 +5,12 @@
 #include "diag/text.h"
 
 /* Adds the cause, and returns whether it is more than the usual list of things to check. */
-bool silence_add_cause(struct text *text, const struct queue_pair *pair, const struct qp_facts *peer, uint64_t waited);
+bool silence_add_cause(struct text *text, const struct verbs_qp *vqp, const struct qp_facts *peer, uint64_t waited);
 
 /* Keeps a cause that has been printed, to repeat when the retries run out. */
-void silence_remember(struct queue_pair *pair, const struct text *cause);
+void silence_remember(struct verbs_qp *vqp, const struct text *cause);
 
-static inline uint64_t accepted_packets(const struct queue_pair *pair)
+static inline uint64_t accepted_packets(const struct verbs_qp *vqp)
 {
-    return pair->counters[COUNTER_RECEIVED_PACKETS] - pair->counters[COUNTER_DROPPED_PACKETS];
+    return vqp->counters[COUNTER_RECEIVED_PACKETS] - vqp->counters[COUNTER_DROPPED_PACKETS];
 }

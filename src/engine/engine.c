@@ -57,7 +57,7 @@ static void after_fork_in_child(void)
     timers_after_fork();
     peers_after_fork();
     multicast_after_fork();
-    regions_after_fork();
+    mrs_after_fork();
     contexts_after_fork();
     attention_after_fork();
     engine_lock_after_fork();
@@ -152,40 +152,40 @@ static uint32_t next_number(void)
     return (uint32_t)engine.slot << 16 | (uint32_t)halves[0] << 8 | halves[1];
 }
 
-struct queue_pair *engine_find_qp(uint32_t number)
+struct verbs_qp *engine_find_qp(uint32_t number)
 {
-    return TABLE_FIND(&engine.qps, number, struct queue_pair, number);
+    return TABLE_FIND(&engine.qps, number, struct verbs_qp, number);
 }
 
-int engine_add_qp(struct queue_pair *pair)
+int engine_add_qp(struct verbs_qp *vqp)
 {
-    if (!timers_add(pair))
+    if (!timers_add(vqp))
         return ENOMEM;
     do
-        pair->qp.number = pair->ibv.qp_num = next_number();
-    while (engine_find_qp(pair->qp.number));
-    pair->route.qp_number = pair->qp.number;
-    pair->route.qp_ordinal = ++engine.qps_made;
-    pair->room = &pair->own_room;
+        vqp->qp.number = vqp->ibv.qp_num = next_number();
+    while (engine_find_qp(vqp->qp.number));
+    vqp->route.qp_number = vqp->qp.number;
+    vqp->route.qp_ordinal = ++engine.qps_made;
+    vqp->room = &vqp->own_room;
     engine_lock();
-    table_insert(&engine.qps, &pair->number, pair->qp.number);
+    table_insert(&engine.qps, &vqp->number, vqp->qp.number);
     engine_release();
     return 0;
 }
 
-void engine_remove_qp(struct queue_pair *pair)
+void engine_remove_qp(struct verbs_qp *vqp)
 {
     GUARD_SCOPE();
     engine_lock();
-    lock_take(&pair->lock);
-    qp_respond(&pair->qp, true);
-    explain_reset(pair);
-    qp_reset(&pair->qp);
-    peer_disconnect(pair);
-    timers_remove(pair);
-    attention_remove(pair);
-    table_remove(&engine.qps, &pair->number);
-    lock_give(&pair->lock);
+    lock_take(&vqp->lock);
+    qp_respond(&vqp->qp, true);
+    explain_reset(vqp);
+    qp_reset(&vqp->qp);
+    peer_disconnect(vqp);
+    timers_remove(vqp);
+    attention_remove(vqp);
+    table_remove(&engine.qps, &vqp->number);
+    lock_give(&vqp->lock);
     engine_unlock();
 }
 

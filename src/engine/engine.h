@@ -18,11 +18,11 @@ int engine_join(void);
 void engine_refresh_if_stopped(void);
 
 /* Gives the QP its number. */
-int engine_add_qp(struct queue_pair *pair);
+int engine_add_qp(struct verbs_qp *vqp);
 /* Sends what the QP owes. Afterwards no thread of ours touches it or its buffers. */
-void engine_remove_qp(struct queue_pair *pair);
+void engine_remove_qp(struct verbs_qp *vqp);
 /* Needs the control lock or the engine's. */
-struct queue_pair *engine_find_qp(uint32_t number);
+struct verbs_qp *engine_find_qp(uint32_t number);
 
 /* For a path that is about to be used. Also needs the engine's lock. */
 void engine_prepare_path(const struct device *device, const struct path *path);
@@ -51,10 +51,10 @@ bool engine_receive_unstaged(struct arrival *arrival, uint64_t now);
 /* progress.c */
 
 /* Lets a locked QP send all that it can, after a change of state. */
-void engine_transmit(struct queue_pair *pair, uint64_t now);
+void engine_transmit(struct verbs_qp *vqp, uint64_t now);
 
 /* Posts the requests that have been filled in on a locked QP, sends them and unlocks it. */
-void engine_post_and_unlock(struct queue_pair *pair, uint32_t count);
+void engine_post_and_unlock(struct verbs_qp *vqp, uint32_t count);
 
 /* A poll of a completion queue with this count: makes progress if it is empty, and returns whether it is not. */
 bool engine_poll(const _Atomic uint32_t *completions);

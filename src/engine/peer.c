@@ -46,38 +46,38 @@ void peer_put(struct peer *peer)
 }
 
 /* Shared memory loses nothing and pushes back by itself, so TID RDMA would only add round trips to it. */
-static struct tid_context *extensions_for(const struct queue_pair *pair, const struct peer *peer)
+static struct tid_context *extensions_for(const struct verbs_qp *vqp, const struct peer *peer)
 {
-    if (!settings()->extensions || peer->shared || pair->qp.type != IBV_QPT_RC)
+    if (!settings()->extensions || peer->shared || vqp->qp.type != IBV_QPT_RC)
         return NULL;
     if (!tid_context.min_length)
         tid_context_init(&tid_context, link_capacity(&peer->route), sys_random());
     return &tid_context;
 }
 
-struct peer *peer_connect(struct queue_pair *pair, struct peer *peer)
+struct peer *peer_connect(struct verbs_qp *vqp, struct peer *peer)
 {
-    struct peer *old = pair->peer;
+    struct peer *old = vqp->peer;
 
-    backlog_move(pair, peer ? &peer->room : &pair->own_room);
-    qp_set_congestion(&pair->qp, peer ? &peer->congestion : NULL);
-    pair->peer = peer;
+    backlog_move(vqp, peer ? &peer->room : &vqp->own_room);
+    qp_set_congestion(&vqp->qp, peer ? &peer->congestion : NULL);
+    vqp->peer = peer;
     if (peer) {
-        pair->route.socket = peer->route.socket;
-        pair->route.shared = peer->route.shared;
-        pair->route.position = 0;
-        pair->route.draws = (struct fault_draws){0};
+        vqp->route.socket = peer->route.socket;
+        vqp->route.shared = peer->route.shared;
+        vqp->route.position = 0;
+        vqp->route.draws = (struct fault_draws){0};
     }
     if (!old)
-        pair->qp.extensions.context = peer ? extensions_for(pair, peer) : NULL;
+        vqp->qp.extensions.context = peer ? extensions_for(vqp, peer) : NULL;
     return old;
 }
 
-void peer_disconnect(struct queue_pair *pair)
+void peer_disconnect(struct verbs_qp *vqp)
 {
-    peer_put(peer_connect(pair, NULL));
-    peer_put(pair->alternate_peer);
-    pair->alternate_peer = NULL;
+    peer_put(peer_connect(vqp, NULL));
+    peer_put(vqp->alternate_peer);
+    vqp->alternate_peer = NULL;
 }
 
 void peers_after_fork(void)

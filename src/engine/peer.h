@@ -21,10 +21,10 @@ struct peer *peer_get(const struct path *path, uint32_t dest_qp);
 void peer_put(struct peer *peer);
 
 /* Hands one use of `peer` to a locked QP, and returns the use that it had before, or NULL. */
-struct peer *peer_connect(struct queue_pair *pair, struct peer *peer);
+struct peer *peer_connect(struct verbs_qp *vqp, struct peer *peer);
 
 /* Gives up both of a locked QP's peers. */
-void peer_disconnect(struct queue_pair *pair);
+void peer_disconnect(struct verbs_qp *vqp);
 
 /* Inherited QPs never look at their peers, so a child only has to start a new table. */
 void peers_after_fork(void);

@@ -20,28 +20,28 @@ enum { TIMERS_PER_ROUND = 64 };
 
 struct round this_round;
 
-void engine_transmit(struct queue_pair *pair, uint64_t now)
+void engine_transmit(struct verbs_qp *vqp, uint64_t now)
 {
-    qp_probe(&pair->qp, now);
-    round_note_backlog(backlog_request(pair, now));
-    round_note_backlog(backlog_respond(pair, true));
-    timers_update(pair);
+    qp_probe(&vqp->qp, now);
+    round_note_backlog(backlog_request(vqp, now));
+    round_note_backlog(backlog_respond(vqp, true));
+    timers_update(vqp);
 }
 
 static void run_timers(uint64_t now)
 {
-    struct queue_pair *pair;
+    struct verbs_qp *vqp;
 
-    for (unsigned i = 0; i < TIMERS_PER_ROUND && (pair = timers_take_due(now)); i++) {
-        lock_take(&pair->lock);
-        pair->armed_for = NEVER;
-        if (now >= qp_deadline(&pair->qp)) {
-            qp_expire(&pair->qp, now);
-            engine_transmit(pair, now);
+    for (unsigned i = 0; i < TIMERS_PER_ROUND && (vqp = timers_take_due(now)); i++) {
+        lock_take(&vqp->lock);
+        vqp->armed_for = NEVER;
+        if (now >= qp_deadline(&vqp->qp)) {
+            qp_expire(&vqp->qp, now);
+            engine_transmit(vqp, now);
         }
-        explain_review(pair, now);
-        timers_update(pair);
-        lock_give(&pair->lock);
+        explain_review(vqp, now);
+        timers_update(vqp);
+        lock_give(&vqp->lock);
     }
 }
 
@@ -90,24 +90,24 @@ void engine_expect_sleep(void)
     background_listen();
 }
 
-void engine_post_and_unlock(struct queue_pair *pair, uint32_t count)
+void engine_post_and_unlock(struct verbs_qp *vqp, uint32_t count)
 {
-    struct qp *qp = &pair->qp;
+    struct qp *qp = &vqp->qp;
 
     if (count == 0) {
-        lock_give(&pair->lock);
+        lock_give(&vqp->lock);
         return;
     }
-    if (pair->observed)
-        observe_posts(pair, count);
+    if (vqp->observed)
+        observe_posts(vqp, count);
     uint64_t now = clock_recent();
     bool had_unflushed = link_has_unflushed(), unanswered = qp->sq.oldest != qp->sq.posted || qp->service == SERVICE_UD;
     guard_thread();
     qp_post_sends(qp, count);
-    enum backlog_state state = qp->responder.acks_owed ? attention_reply(pair, now) : backlog_request(pair, now);
-    pair->replies.posted = true;
-    timers_update(pair);
-    lock_give(&pair->lock);
+    enum backlog_state state = qp->responder.acks_owed ? attention_reply(vqp, now) : backlog_request(vqp, now);
+    vqp->replies.posted = true;
+    timers_update(vqp);
+    lock_give(&vqp->lock);
 
     if (link_has_unflushed())
         burst_note_post(now, had_unflushed, unanswered);

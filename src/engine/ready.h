@@ -6,8 +6,8 @@
 
 #include "engine/scheduler.h"
 
-void attention_add(struct queue_pair *pair);
-void attention_remove(struct queue_pair *pair);
+void attention_add(struct verbs_qp *vqp);
+void attention_remove(struct verbs_qp *vqp);
 
 /* Lets each send. An ACK may wait `ack_patience` for a reply, and its QP then stays in the list. */
 void attention_serve(uint64_t now, uint64_t ack_patience);
@@ -16,6 +16,6 @@ void attention_serve(uint64_t now, uint64_t ack_patience);
 bool attention_flush(const struct timespec *limit);
 
 /* Sends what has just been posted on a locked QP, with the ACK that it owes. Needs no other lock. */
-enum backlog_state attention_reply(struct queue_pair *pair, uint64_t now);
+enum backlog_state attention_reply(struct verbs_qp *vqp, uint64_t now);
 
 void attention_after_fork(void);

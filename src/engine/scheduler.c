@@ -12,17 +12,17 @@ static _Atomic unsigned room_count; /* also read without the lock, to skip an em
 /* All QPs grant TID data out of one budget, whoever their peers are. */
 static struct waiting_room budget_room;
 
-static struct waiting_room *room_of(const struct queue_pair *pair, enum wait_kind kind)
+static struct waiting_room *room_of(const struct verbs_qp *vqp, enum wait_kind kind)
 {
-    return kind == WAIT_TO_GRANT ? &budget_room : pair->room;
+    return kind == WAIT_TO_GRANT ? &budget_room : vqp->room;
 }
 
-static void enqueue(struct queue_pair *pair, enum wait_kind kind)
+static void enqueue(struct verbs_qp *vqp, enum wait_kind kind)
 {
-    struct waiting_room *room = room_of(pair, kind);
+    struct waiting_room *room = room_of(vqp, kind);
 
-    pair->waiting[kind] = true;
-    list_append(&room->queues[kind], &pair->wait_nodes[kind]);
+    vqp->waiting[kind] = true;
+    list_append(&room->queues[kind], &vqp->wait_nodes[kind]);
     room->lengths[kind]++;
     if (!room->node.linked) {
         list_append(&rooms, &room->node);
@@ -30,14 +30,14 @@ static void enqueue(struct queue_pair *pair, enum wait_kind kind)
     }
 }
 
-static void dequeue(struct queue_pair *pair, enum wait_kind kind)
+static void dequeue(struct verbs_qp *vqp, enum wait_kind kind)
 {
-    struct waiting_room *room = room_of(pair, kind);
+    struct waiting_room *room = room_of(vqp, kind);
 
-    if (!pair->waiting[kind])
+    if (!vqp->waiting[kind])
         return;
-    pair->waiting[kind] = false;
-    list_remove(&room->queues[kind], &pair->wait_nodes[kind]);
+    vqp->waiting[kind] = false;
+    list_remove(&room->queues[kind], &vqp->wait_nodes[kind]);
     room->lengths[kind]--;
     if (!room->queues[WAIT_TO_RESPOND].first && !room->queues[WAIT_TO_REQUEST].first &&
         !room->queues[WAIT_TO_GRANT].first) {
@@ -53,91 +53,91 @@ static enum backlog_state state_after(enum transmit_result result)
                                           : BACKLOG_QUIET;
 }
 
-static enum backlog_state wait_unless_idle(struct queue_pair *pair, enum wait_kind kind, enum transmit_result result)
+static enum backlog_state wait_unless_idle(struct verbs_qp *vqp, enum wait_kind kind, enum transmit_result result)
 {
-    if (result != TRANSMIT_IDLE && !pair->waiting[kind]) {
+    if (result != TRANSMIT_IDLE && !vqp->waiting[kind]) {
         lock_take(&lock);
-        enqueue(pair, kind);
+        enqueue(vqp, kind);
         lock_give(&lock);
         /* The ACK that emptied the window may have come just before we joined the queue, and no other will. */
         const struct congestion *window =
-            kind == WAIT_TO_GRANT ? &pair->qp.extensions.context->budget : pair->qp.congestion;
+            kind == WAIT_TO_GRANT ? &vqp->qp.extensions.context->budget : vqp->qp.congestion;
         if (result == TRANSMIT_WINDOW_FULL && window->in_flight == 0)
             return BACKLOG_READY;
     }
     return state_after(result);
 }
 
-enum backlog_state backlog_respond(struct queue_pair *pair, bool acknowledge)
+enum backlog_state backlog_respond(struct verbs_qp *vqp, bool acknowledge)
 {
-    if (pair->waiting[WAIT_TO_RESPOND])
+    if (vqp->waiting[WAIT_TO_RESPOND])
         return BACKLOG_QUIET;
-    return wait_unless_idle(pair, WAIT_TO_RESPOND, qp_respond(&pair->qp, acknowledge));
+    return wait_unless_idle(vqp, WAIT_TO_RESPOND, qp_respond(&vqp->qp, acknowledge));
 }
 
-static enum backlog_state request(struct queue_pair *pair, uint64_t now)
+static enum backlog_state request(struct verbs_qp *vqp, uint64_t now)
 {
-    if (!qp_has_requests(&pair->qp) || pair->waiting[WAIT_TO_REQUEST])
+    if (!qp_has_requests(&vqp->qp) || vqp->waiting[WAIT_TO_REQUEST])
         return BACKLOG_QUIET;
-    if (!atomic_load_explicit(&pair->room->lengths[WAIT_TO_REQUEST], memory_order_relaxed))
-        return wait_unless_idle(pair, WAIT_TO_REQUEST, qp_request(&pair->qp, now));
+    if (!atomic_load_explicit(&vqp->room->lengths[WAIT_TO_REQUEST], memory_order_relaxed))
+        return wait_unless_idle(vqp, WAIT_TO_REQUEST, qp_request(&vqp->qp, now));
 
     /* If those ahead have just left, nobody else will think of this room. */
     lock_take(&lock);
-    bool is_first = !pair->room->queues[WAIT_TO_REQUEST].first;
-    enqueue(pair, WAIT_TO_REQUEST);
+    bool is_first = !vqp->room->queues[WAIT_TO_REQUEST].first;
+    enqueue(vqp, WAIT_TO_REQUEST);
     lock_give(&lock);
     return is_first ? BACKLOG_READY : BACKLOG_QUIET;
 }
 
-enum backlog_state backlog_request(struct queue_pair *pair, uint64_t now)
+enum backlog_state backlog_request(struct verbs_qp *vqp, uint64_t now)
 {
-    enum backlog_state state = request(pair, now);
-    if (!qp_has_grants(&pair->qp))
+    enum backlog_state state = request(vqp, now);
+    if (!qp_has_grants(&vqp->qp))
         return state;
-    enum transmit_result result = qp_grant(&pair->qp, !budget_room.lengths[WAIT_TO_GRANT], now);
-    enum backlog_state granting = wait_unless_idle(pair, WAIT_TO_GRANT, result);
+    enum transmit_result result = qp_grant(&vqp->qp, !budget_room.lengths[WAIT_TO_GRANT], now);
+    enum backlog_state granting = wait_unless_idle(vqp, WAIT_TO_GRANT, result);
     return MAX(state, granting);
 }
 
-static struct queue_pair *first_in(struct waiting_room *room, enum wait_kind kind)
+static struct verbs_qp *first_in(struct waiting_room *room, enum wait_kind kind)
 {
     lock_take(&lock);
     struct list_node *node = room->queues[kind].first;
     lock_give(&lock);
-    return node ? CONTAINER_OF(node - kind, struct queue_pair, wait_nodes) : NULL;
+    return node ? CONTAINER_OF(node - kind, struct verbs_qp, wait_nodes) : NULL;
 }
 
 /* A QP that got nothing out keeps its place. */
-static enum transmit_result give_turn(struct queue_pair *pair, enum wait_kind kind, uint64_t now)
+static enum transmit_result give_turn(struct verbs_qp *vqp, enum wait_kind kind, uint64_t now)
 {
-    lock_take(&pair->lock);
-    uint64_t sent = pair->counters[COUNTER_SENT_PACKETS];
-    enum transmit_result result = kind == WAIT_TO_RESPOND ? qp_respond(&pair->qp, true)
-                                  : kind == WAIT_TO_GRANT ? qp_grant(&pair->qp, true, now)
-                                                          : qp_request(&pair->qp, now);
-    if (result <= TRANSMIT_TURN_OVER || pair->counters[COUNTER_SENT_PACKETS] != sent) {
+    lock_take(&vqp->lock);
+    uint64_t sent = vqp->counters[COUNTER_SENT_PACKETS];
+    enum transmit_result result = kind == WAIT_TO_RESPOND ? qp_respond(&vqp->qp, true)
+                                  : kind == WAIT_TO_GRANT ? qp_grant(&vqp->qp, true, now)
+                                                          : qp_request(&vqp->qp, now);
+    if (result <= TRANSMIT_TURN_OVER || vqp->counters[COUNTER_SENT_PACKETS] != sent) {
         lock_take(&lock);
-        dequeue(pair, kind);
+        dequeue(vqp, kind);
         if (result != TRANSMIT_IDLE)
-            enqueue(pair, kind);
+            enqueue(vqp, kind);
         lock_give(&lock);
     }
     /* A converted READ that has just begun has its data to ask for. */
-    if (kind == WAIT_TO_REQUEST && qp_has_grants(&pair->qp))
-        wait_unless_idle(pair, WAIT_TO_GRANT, TRANSMIT_TURN_OVER);
-    timers_update(pair);
-    lock_give(&pair->lock);
+    if (kind == WAIT_TO_REQUEST && qp_has_grants(&vqp->qp))
+        wait_unless_idle(vqp, WAIT_TO_GRANT, TRANSMIT_TURN_OVER);
+    timers_update(vqp);
+    lock_give(&vqp->lock);
     return result;
 }
 
 static enum backlog_state serve_queue(struct waiting_room *room, enum wait_kind kind, uint64_t now)
 {
     for (unsigned turn = 0; turn < TURNS_PER_VISIT; turn++) {
-        struct queue_pair *pair = first_in(room, kind);
-        if (!pair)
+        struct verbs_qp *vqp = first_in(room, kind);
+        if (!vqp)
             return BACKLOG_QUIET;
-        enum transmit_result result = give_turn(pair, kind, now);
+        enum transmit_result result = give_turn(vqp, kind, now);
         if (result != TRANSMIT_IDLE)
             return state_after(result);
     }
@@ -177,12 +177,12 @@ bool backlog_is_empty(void)
     return room_count == 0;
 }
 
-void backlog_move(struct queue_pair *pair, struct waiting_room *room)
+void backlog_move(struct verbs_qp *vqp, struct waiting_room *room)
 {
     lock_take(&lock);
     for (enum wait_kind kind = 0; kind < WAIT_KINDS; kind++)
-        dequeue(pair, kind);
-    pair->room = room;
+        dequeue(vqp, kind);
+    vqp->room = room;
     lock_give(&lock);
 }
 

@@ -6,7 +6,7 @@
 
 struct entry {
     uint64_t time;
-    struct queue_pair *pair;
+    struct verbs_qp *vqp;
 };
 
 static struct lock lock;
@@ -17,7 +17,7 @@ static _Atomic uint64_t earliest = NEVER;
 static void place(uint32_t index, struct entry entry)
 {
     heap[index] = entry;
-    entry.pair->timer_index = index;
+    entry.vqp->timer_index = index;
 }
 
 /* Puts `entry` where it belongs, starting from a hole at `index`. */
@@ -34,11 +34,11 @@ static void settle(uint32_t index, struct entry entry)
     place(index, entry);
 }
 
-static void take_out(struct queue_pair *pair)
+static void take_out(struct verbs_qp *vqp)
 {
-    uint32_t index = pair->timer_index;
+    uint32_t index = vqp->timer_index;
 
-    pair->timer_index = 0;
+    vqp->timer_index = 0;
     if (index && index <= --used)
         settle(index, heap[used + 1]);
     earliest = used ? heap[1].time : NEVER;
@@ -56,29 +56,29 @@ static bool grow(void)
     return true;
 }
 
-bool timers_add(struct queue_pair *pair)
+bool timers_add(struct verbs_qp *vqp)
 {
     lock_take(&lock);
     bool fits = reserved + 1 < capacity || grow();
     reserved += fits;
     lock_give(&lock);
-    pair->armed_for = NEVER;
+    vqp->armed_for = NEVER;
     return fits;
 }
 
-void timers_remove(struct queue_pair *pair)
+void timers_remove(struct verbs_qp *vqp)
 {
     lock_take(&lock);
-    take_out(pair);
+    take_out(vqp);
     reserved--;
     lock_give(&lock);
 }
 
-void timers_arm(struct queue_pair *pair, uint64_t deadline)
+void timers_arm(struct verbs_qp *vqp, uint64_t deadline)
 {
-    pair->armed_for = deadline;
+    vqp->armed_for = deadline;
     lock_take(&lock);
-    settle(pair->timer_index ? pair->timer_index : ++used, (struct entry){deadline, pair});
+    settle(vqp->timer_index ? vqp->timer_index : ++used, (struct entry){deadline, vqp});
     earliest = heap[1].time;
     lock_give(&lock);
     background_wake_by(deadline);
@@ -89,16 +89,16 @@ uint64_t timers_earliest(void)
     return earliest;
 }
 
-struct queue_pair *timers_take_due(uint64_t now)
+struct verbs_qp *timers_take_due(uint64_t now)
 {
     if (now < earliest)
         return NULL;
     lock_take(&lock);
-    struct queue_pair *pair = used && heap[1].time <= now ? heap[1].pair : NULL;
-    if (pair)
-        take_out(pair);
+    struct verbs_qp *vqp = used && heap[1].time <= now ? heap[1].vqp : NULL;
+    if (vqp)
+        take_out(vqp);
     lock_give(&lock);
-    return pair;
+    return vqp;
 }
 
 void timers_after_fork(void)

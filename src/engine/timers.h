@@ -7,23 +7,23 @@
 #include "verbs/qp.h"
 
 /* Makes room for one more QP, so that arming never fails. False if there is no memory. */
-bool timers_add(struct queue_pair *pair);
-void timers_remove(struct queue_pair *pair);
+bool timers_add(struct verbs_qp *vqp);
+void timers_remove(struct verbs_qp *vqp);
 
-void timers_arm(struct queue_pair *pair, uint64_t deadline);
+void timers_arm(struct verbs_qp *vqp, uint64_t deadline);
 
 /* Call with the QP locked, after anything that may have brought its deadline forward. */
-static inline void timers_update(struct queue_pair *pair)
+static inline void timers_update(struct verbs_qp *vqp)
 {
-    uint64_t deadline = qp_deadline(&pair->qp);
-    if (deadline < pair->armed_for)
-        timers_arm(pair, deadline);
+    uint64_t deadline = qp_deadline(&vqp->qp);
+    if (deadline < vqp->armed_for)
+        timers_arm(vqp, deadline);
 }
 
 /* The earliest time in the heap, or NEVER. */
 uint64_t timers_earliest(void);
 
 /* Takes out a QP whose time has come, or NULL. The caller, with the engine's lock, sets its `armed_for` to NEVER. */
-struct queue_pair *timers_take_due(uint64_t now);
+struct verbs_qp *timers_take_due(uint64_t now);
 
 void timers_after_fork(void);

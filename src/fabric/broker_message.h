@@ -34,18 +34,18 @@ enum broker_request {
     BROKER_JOIN,         /* gives `slot`, and a descriptor that keeps the slot taken for as long as it is open */
     BROKER_REJOIN,       /* claims `slot`, which an earlier broker gave out */
     BROKER_OPEN_CHANNEL, /* gives the descriptor for datagrams */
-    BROKER_GET_PARK,     /* gives the descriptor that keeps the sockets of `address` open */
+    BROKER_GET_STORE,    /* gives the descriptor that keeps the sockets of `address` open */
     BROKER_GET_SOCKET,   /* gives the slot's socket for `address` */
     BROKER_BIND,         /* makes or replaces `binding`; a port of 0 is filled in */
     BROKER_SYNC,         /* does nothing: its answer shows that everything before it has been done */
 
     /* These are not answered. */
-    BROKER_RESTORE_PARK, /* carries the park of `address` */
-    BROKER_RESTORED,     /* ends what a client gives back after BROKER_REJOIN */
-    BROKER_UNBIND,       /* drops the binding with the handle of `binding` */
-    BROKER_SET_WILL,     /* makes or replaces `will`, or drops it if it has no duties */
-    BROKER_KEEP_CAPTURE, /* carries the capture file, to be mended when the client has gone */
-    BROKER_RESERVE,      /* carries the pidfd of a process to stay for (broker/reservation.h) */
+    BROKER_RESTORE_STORE, /* carries the store of `address` */
+    BROKER_RESTORED,      /* ends what a client gives back after BROKER_REJOIN */
+    BROKER_UNBIND,        /* drops the binding with the handle of `binding` */
+    BROKER_SET_RECORD,    /* makes or replaces `record`, or drops it if it has no duties */
+    BROKER_KEEP_CAPTURE,  /* carries the capture file, to be mended when the client has gone */
+    BROKER_RESERVE,       /* carries the pidfd of a process to stay for (broker/reservation.h) */
 };
 
 /* The answer to a client whose first request names another `group` than the broker's. */
@@ -69,7 +69,7 @@ struct broker_message {
         };
         struct scoped_address address;
         struct cm_binding binding;
-        struct cm_will will;
+        struct cm_record record;
     };
 };
 

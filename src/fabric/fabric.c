@@ -16,7 +16,7 @@ enum { MAX_SOCKETS = 2 * MAX_DEVICES * MAX_GIDS, RECEIVE_BUDGET = 64, MAX_STALE_
 
 struct held_socket {
     struct scoped_address address;
-    int socket, park;
+    int socket, store;
 };
 
 static struct membership {
@@ -89,9 +89,9 @@ static int rejoin_once(void)
     if (error)
         return error;
     for (unsigned i = 0; i < self.socket_count; i++) {
-        struct broker_message message = {.request = BROKER_RESTORE_PARK, .address = self.sockets[i].address};
-        /* With too many descriptors in flight, the broker may still get the park from another client. */
-        if (broker_send(connection, &message, self.sockets[i].park) == ETOOMANYREFS)
+        struct broker_message message = {.request = BROKER_RESTORE_STORE, .address = self.sockets[i].address};
+        /* With too many descriptors in flight, the broker may still get the store from another client. */
+        if (broker_send(connection, &message, self.sockets[i].store) == ETOOMANYREFS)
             broker_send(connection, &message, -1);
     }
     if (manager)
@@ -217,18 +217,18 @@ bool fabric_socket_is_steered(int fd)
 
 static int fetch_socket(struct held_socket *held)
 {
-    struct broker_message park = {.request = BROKER_GET_PARK, .address = held->address};
+    struct broker_message store = {.request = BROKER_GET_STORE, .address = held->address};
     struct broker_message socket = {.request = BROKER_GET_SOCKET, .address = held->address};
 
-    int error = call(&park, &held->park);
+    int error = call(&store, &held->store);
     if (error)
         return error;
-    /* From here on, a new broker gets the park back. */
+    /* From here on, a new broker gets the store back. */
     self.socket_count++;
     error = call(&socket, &held->socket);
     if (error) {
         self.socket_count--;
-        descriptor_close(held->park);
+        descriptor_close(held->store);
         return error;
     }
     if (!fabric_socket_is_steered(held->socket))

@@ -46,7 +46,7 @@ struct broker_message;
 struct fabric_manager {
     /* Gets the datagrams for QP 1. `listener` is the handle of the binding that a request matches, or 0. */
     void (*receive)(const struct datagram *datagram, uint32_t listener);
-    /* Tells a new broker every binding and will. */
+    /* Tells a new broker every binding and record. */
     void (*restore)(void);
 };
 

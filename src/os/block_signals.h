@@ -3,12 +3,13 @@
 
 #include <signal.h>
 
-struct muffle {
+struct blocked_signals {
     sigset_t mask, pending; /* as they were before */
 };
 
-struct muffle muffle_begin(void);
-void muffle_end(const struct muffle *muffle);
+struct blocked_signals block_signals(void);
+void unblock_signals(const struct blocked_signals *blocked);
 
 /* Until the enclosing block ends, such a write only fails, with EPIPE or EFBIG. errno must still say so then. */
-#define MUFFLE_SCOPE() __attribute__((cleanup(muffle_end), unused)) const struct muffle muffled = muffle_begin()
+#define BLOCK_SIGNALS_SCOPE()                                                                                          \
+    __attribute__((cleanup(unblock_signals), unused)) const struct blocked_signals signals_blocked = block_signals()

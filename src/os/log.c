@@ -27,7 +27,7 @@ void log_print(enum log_level level, const char *format, ...)
         va_end(arguments);
         length = strlen(line);
         line[length++] = '\n';
-        MUFFLE_SCOPE();
+        BLOCK_SIGNALS_SCOPE();
         sys_write(STDERR_FILENO, line, length);
     }
     errno = saved_errno;

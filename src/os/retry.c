@@ -9,10 +9,10 @@
 /* Well within the second that a new broker waits for the clients of its predecessor. */
 #define PAUSE MILLISECONDS(250)
 
-static struct alarm timer = {.watch.fd = -1};
+static struct timer_fd timer = {.watch.fd = -1};
 static struct list waiting;
 
-static void ring(void)
+static void run_retries(void)
 {
     struct list due = waiting;
 
@@ -35,7 +35,7 @@ void retry_prepare(void)
     static struct fork_handler on_fork = {.child = forget_retries};
 
     control_on_fork(&on_fork);
-    alarm_open(&timer, ring);
+    timer_fd_open(&timer, run_retries);
 }
 
 void retry_later(struct retry *retry)
@@ -43,7 +43,7 @@ void retry_later(struct retry *retry)
     if (retry->node.linked)
         return;
     if (!waiting.first)
-        alarm_set(&timer, clock_now() + PAUSE);
+        timer_fd_set(&timer, clock_now() + PAUSE);
     list_append(&waiting, &retry->node);
 }
 

@@ -10,21 +10,21 @@
 static void timer_ready(struct watch *watch)
 {
     sys_read(watch->fd, &(uint64_t){0}, sizeof(uint64_t));
-    CONTAINER_OF(watch, struct alarm, watch)->ring();
+    CONTAINER_OF(watch, struct timer_fd, watch)->expired();
 }
 
-int alarm_open(struct alarm *alarm, void (*ring)(void))
+int timer_fd_open(struct timer_fd *timer, void (*expired)(void))
 {
     int fd = descriptor_adopt(timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC));
 
-    *alarm = (struct alarm){{fd, timer_ready}, ring};
-    int error = fd < 0 ? errno : watch_add(&alarm->watch);
+    *timer = (struct timer_fd){{fd, timer_ready}, expired};
+    int error = fd < 0 ? errno : watch_add(&timer->watch);
     if (error)
-        watch_close(&alarm->watch);
+        watch_close(&timer->watch);
     return error;
 }
 
-void alarm_set(const struct alarm *alarm, uint64_t time)
+void timer_fd_set(const struct timer_fd *timer, uint64_t time)
 {
-    timerfd_settime(alarm->watch.fd, TFD_TIMER_ABSTIME, &(struct itimerspec){.it_value = clock_timespec(time)}, NULL);
+    timerfd_settime(timer->watch.fd, TFD_TIMER_ABSTIME, &(struct itimerspec){.it_value = clock_timespec(time)}, NULL);
 }

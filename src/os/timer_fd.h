@@ -3,13 +3,13 @@
 
 #include "os/control.h"
 
-struct alarm {
-    struct watch watch; /* its descriptor is -1 after a failure to open */
-    void (*ring)(void); /* called with the control lock held */
+struct timer_fd {
+    struct watch watch;    /* its descriptor is -1 after a failure to open */
+    void (*expired)(void); /* called with the control lock held */
 };
 
 /* Returns 0 or an errno. Needs the control lock. */
-int alarm_open(struct alarm *alarm, void (*ring)(void));
+int timer_fd_open(struct timer_fd *timer, void (*expired)(void));
 
 /* Replaces any earlier time. Needs no lock. */
-void alarm_set(const struct alarm *alarm, uint64_t time);
+void timer_fd_set(const struct timer_fd *timer, uint64_t time);

@@ -15,7 +15,7 @@ struct buffer {
 };
 
 /* struct ibv_mr_init_attr. Older callers' ends sooner, so a member may be read only if `mask` announces it. */
-struct region_request {
+struct mr_request {
     size_t length;
     unsigned access;
     uint64_t mask, iova;
@@ -62,7 +62,7 @@ static bool holds(const struct buffer *buffer, const struct ibv_pd *pd, const vo
     return offset <= buffer->size && length <= buffer->size - offset;
 }
 
-static struct ibv_mr *register_region(struct ibv_pd *pd, const struct region_request *request, const char *verb)
+static struct ibv_mr *register_region(struct ibv_pd *pd, const struct mr_request *request, const char *verb)
 {
     if (request->mask & ~(uint64_t)(REQUEST_HAS_IOVA | REQUEST_HAS_ADDRESS | REQUEST_HAS_BUFFER))
         return REFUSE_NULL(EOPNOTSUPP, verb, "comp_mask may name only an address, an IOVA and a buffer");
@@ -74,7 +74,7 @@ static struct ibv_mr *register_region(struct ibv_pd *pd, const struct region_req
     return device_reg_mr(pd, request->address, request->length, iova, request->access);
 }
 
-EXPORT(struct ibv_mr *, ibv_reg_mr_ex, struct ibv_pd *pd, const struct region_request *request)
+EXPORT(struct ibv_mr *, ibv_reg_mr_ex, struct ibv_pd *pd, const struct mr_request *request)
 {
     return register_region(pd, request, "ibv_reg_mr_ex");
 }
@@ -82,7 +82,7 @@ EXPORT(struct ibv_mr *, ibv_reg_mr_ex, struct ibv_pd *pd, const struct region_re
 EXPORT(struct ibv_mr *, ibv_reg_buf_mr, struct ibv_pd *pd, const struct buffer *buffer, void *address, size_t length,
        int access)
 {
-    struct region_request request = {length, (unsigned)access, REQUEST_HAS_ADDRESS | REQUEST_HAS_BUFFER,
-                                     .address = address, .buffer = buffer};
+    struct mr_request request = {length, (unsigned)access, REQUEST_HAS_ADDRESS | REQUEST_HAS_BUFFER, .address = address,
+                                 .buffer = buffer};
     return register_region(pd, &request, "ibv_reg_buf_mr");
 }

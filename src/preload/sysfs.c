@@ -135,7 +135,7 @@ static int open_memfd(const struct node *node, int flags)
     int fd = memfd_create(name, MFD_ALLOW_SEALING | (flags & O_CLOEXEC ? MFD_CLOEXEC : 0));
     if (fd < 0)
         return -1;
-    MUFFLE_SCOPE();
+    BLOCK_SIGNALS_SCOPE();
     if (pwrite(fd, text, length, 0) < 0 || fchmod(fd, MARKED_MODE & ~S_IFMT) < 0 ||
         fcntl(fd, F_ADD_SEALS, F_SEAL_WRITE | F_SEAL_GROW | F_SEAL_SHRINK) < 0) {
         int error = errno;

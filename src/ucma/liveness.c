@@ -56,7 +56,7 @@ static void schedule(struct liveness *liveness, uint64_t time)
     if (time >= liveness->next_pass)
         return;
     liveness->next_pass = time;
-    alarm_set(&liveness->timer, time);
+    timer_fd_set(&liveness->timer, time);
 }
 
 static struct peer *find_peer(struct liveness *liveness, const struct gid *local, const struct gid *remote,
@@ -112,7 +112,7 @@ static void socket_ready(struct watch *watch)
 
 static bool has_room(struct liveness *liveness)
 {
-    if (liveness->timer.watch.fd < 0 && alarm_open(&liveness->timer, liveness->timer.ring))
+    if (liveness->timer.watch.fd < 0 && timer_fd_open(&liveness->timer, liveness->timer.expired))
         return false;
     return (long)liveness->peers_by_port.count < sysconf(_SC_OPEN_MAX) / SHARE_OF_DESCRIPTORS;
 }

@@ -12,7 +12,7 @@
 
 struct liveness {
     struct cm *cm;
-    struct alarm timer; /* opened on first use */
+    struct timer_fd timer; /* opened on first use */
     uint64_t next_pass;
     struct list listeners, peers;
     struct table peers_by_port;

@@ -25,7 +25,7 @@ enum { CATCH_UP_ROUNDS = 16 };
 static struct cm machine;
 static struct liveness liveness;
 static bool running;
-static struct alarm timer;
+static struct timer_fd timer;
 static uint64_t armed_for;
 
 static void log_message(const char *verb, const struct gid *peer, const struct cm_message *message)
@@ -45,12 +45,13 @@ static void send_message(struct cm *cm, const struct path *path, const struct cm
         unanswered_sent(path, clock_now());
 }
 
-static void set_will(struct cm *cm, const struct cm_will *will)
+static void set_record(struct cm *cm, const struct cm_record *record)
 {
-    fabric_tell(&(struct broker_message){.request = BROKER_SET_WILL, .will = *will});
+    fabric_tell(&(struct broker_message){.request = BROKER_SET_RECORD, .record = *record});
 }
 
-static const struct cm_operations operations = {.send = send_message, .report = incoming_report, .set_will = set_will};
+static const struct cm_operations operations = {
+    .send = send_message, .report = incoming_report, .set_record = set_record};
 
 void manager_schedule(void)
 {
@@ -62,7 +63,7 @@ void manager_schedule(void)
     if (deadline == NEVER || deadline >= armed_for)
         return;
     armed_for = deadline;
-    alarm_set(&timer, deadline);
+    timer_fd_set(&timer, deadline);
 }
 
 static void run_timers(void)
@@ -142,7 +143,7 @@ static void restore(void)
     if (!running)
         return;
     channels_each_id(address_restore);
-    cm_restate_wills(&machine);
+    cm_repeat_records(&machine);
 }
 
 int manager_start(struct device *device)
@@ -152,7 +153,7 @@ int manager_start(struct device *device)
     int error = device_start(device);
     if (error || running)
         return error;
-    error = alarm_open(&timer, run_timers);
+    error = timer_fd_open(&timer, run_timers);
     if (error)
         return error;
     cm_init(&machine, &operations, fabric_slot(), sys_random());

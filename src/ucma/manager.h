@@ -1,4 +1,4 @@
-/* Runs the state machine of cm/ in this process: its clock, its messages and its wills. */
+/* Runs the state machine of cm/ in this process: its clock, its messages and its records. */
 #pragma once
 
 #include "ucma/id.h"

@@ -9,7 +9,7 @@
 enum { MAX_SERVICE_LEVEL = 15 };
 
 /* InfiniBand's GIDs begin with 0xff. One that ends in an IPv4 group means it; others fold into 239.0.0.0/8. */
-struct gid address_ipv4_group(const struct gid *gid)
+struct gid gid_ipv4_group(const struct gid *gid)
 {
     struct gid group = gid_from_ipv4(gid->raw + 12);
     if (!gid_is_multicast(&group)) {
@@ -49,7 +49,7 @@ static int find_destination(const struct device *device, const struct ibv_ah_att
     if (attr->is_global)
         memcpy(&path->destination, &attr->grh.dgid, sizeof path->destination);
     if (gid_is_multicast(&path->destination) && gid_is_ipv4(&path->source))
-        path->destination = address_ipv4_group(&path->destination);
+        path->destination = gid_ipv4_group(&path->destination);
     if (gid_equal(&path->destination, &none)) {
         if (path->format == LINK_ROCE)
             return refuse_missing_gid(device, attr->is_global, verb);
@@ -111,7 +111,7 @@ int device_resolve_path(const struct device *device, const struct ibv_ah_attr *a
 
 static int destroy(struct object *object)
 {
-    return device_destroy_ah(&CONTAINER_OF(object, struct address_handle, object)->ibv);
+    return device_destroy_ah(&CONTAINER_OF(object, struct ah, object)->ibv);
 }
 
 static const struct object_class handle_class = {"address handle", OBJECT_AH, LIMIT_AH, destroy, NULL};
@@ -126,12 +126,12 @@ struct ibv_ah *device_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attr)
 
     if (device_resolve_path(device, attr, &path, "ibv_create_ah") || (errno = device_start(device)))
         return NULL;
-    struct address_handle *handle = OBJECT_NEW(struct address_handle, &handle_class, pd->context);
+    struct ah *handle = OBJECT_NEW(struct ah, &handle_class, pd->context);
     if (!handle)
         return NULL;
     handle->ibv = (struct ibv_ah){pd->context, pd, handle->object.handle};
     handle->path = path;
-    domain_of(pd)->object.users++;
+    pd_of(pd)->object.users++;
     engine_lock();
     engine_prepare_path(device, &path);
     engine_unlock();
@@ -143,8 +143,8 @@ int device_destroy_ah(struct ibv_ah *ah)
     CONTROL_SCOPE();
     if (object_check(ah, OBJECT_AH, "ibv_destroy_ah"))
         return errno;
-    domain_of(ah->pd)->object.users--;
-    OBJECT_DELETE(CONTAINER_OF(ah, struct address_handle, ibv));
+    pd_of(ah->pd)->object.users--;
+    OBJECT_DELETE(CONTAINER_OF(ah, struct ah, ibv));
     return 0;
 }
 

@@ -3,16 +3,16 @@
 
 #include "verbs/context.h"
 
-struct address_handle {
+struct ah {
     struct ibv_ah ibv;
     struct path path;
     struct object object;
 };
 
-static inline const struct path *address_path(struct ibv_ah *ah)
+static inline const struct path *ah_path(struct ibv_ah *ah)
 {
-    return &CONTAINER_OF(ah, struct address_handle, ibv)->path;
+    return &CONTAINER_OF(ah, struct ah, ibv)->path;
 }
 
 /* The IPv4 group that stands for a multicast GID on an IPv4 address. */
-struct gid address_ipv4_group(const struct gid *gid);
+struct gid gid_ipv4_group(const struct gid *gid);

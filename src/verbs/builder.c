@@ -17,19 +17,19 @@ bool builders_supported(const struct qp *qp, uint64_t operations)
     return operations == 0;
 }
 
-static struct queue_pair *pair_of(struct ibv_qp_ex *qp)
+static struct verbs_qp *pair_of(struct ibv_qp_ex *qp)
 {
-    return queue_pair_of(&qp->qp_base);
+    return verbs_qp_of(&qp->qp_base);
 }
 
 static void start(struct ibv_qp_ex *qp)
 {
-    struct queue_pair *pair = pair_of(qp);
+    struct verbs_qp *vqp = pair_of(qp);
 
-    pthread_mutex_lock(&pair->building.lock);
-    pair->building.wqe = NULL;
-    pair->building.count = 0;
-    pair->building.error = 0;
+    pthread_mutex_lock(&vqp->building.lock);
+    vqp->building.wqe = NULL;
+    vqp->building.count = 0;
+    vqp->building.error = 0;
 }
 
 static void abort_batch(struct ibv_qp_ex *qp)
@@ -38,21 +38,21 @@ static void abort_batch(struct ibv_qp_ex *qp)
 }
 
 /* A UD request's address comes in a call of its own, which the program may have left out. */
-static void check_last(struct queue_pair *pair)
+static void check_last(struct verbs_qp *vqp)
 {
-    const struct send_wqe *wqe = pair->building.wqe;
-    if (!pair->building.error && wqe && pair->qp.service == SERVICE_UD && wqe->datagram.path.hop_limit == 0)
-        pair->building.error = refuse(EINVAL, VERB, "a UD request needs ibv_wr_set_ud_addr");
+    const struct send_wqe *wqe = vqp->building.wqe;
+    if (!vqp->building.error && wqe && vqp->qp.service == SERVICE_UD && wqe->datagram.path.hop_limit == 0)
+        vqp->building.error = refuse(EINVAL, VERB, "a UD request needs ibv_wr_set_ud_addr");
 }
 
 static int complete(struct ibv_qp_ex *qp)
 {
-    struct queue_pair *pair = pair_of(qp);
+    struct verbs_qp *vqp = pair_of(qp);
 
-    check_last(pair);
-    lock_take(&pair->lock);
-    int error = pair->building.error ? pair->building.error : wqe_check_state(pair);
-    engine_post_and_unlock(pair, error ? 0 : pair->building.count);
+    check_last(vqp);
+    lock_take(&vqp->lock);
+    int error = vqp->building.error ? vqp->building.error : wqe_check_state(vqp);
+    engine_post_and_unlock(vqp, error ? 0 : vqp->building.count);
     abort_batch(qp);
     return error;
 }
@@ -60,32 +60,32 @@ static int complete(struct ibv_qp_ex *qp)
 /* The request that setters apply to, or NULL after an error. */
 static struct send_wqe *current(struct ibv_qp_ex *qp)
 {
-    struct queue_pair *pair = pair_of(qp);
-    if (!pair->building.error && !pair->building.wqe)
-        pair->building.error = refuse(EINVAL, VERB, "data or an address was set before any operation");
-    return pair->building.error ? NULL : pair->building.wqe;
+    struct verbs_qp *vqp = pair_of(qp);
+    if (!vqp->building.error && !vqp->building.wqe)
+        vqp->building.error = refuse(EINVAL, VERB, "data or an address was set before any operation");
+    return vqp->building.error ? NULL : vqp->building.wqe;
 }
 
 /* Only --check looks at a free slot, so only then does taking one need the QP's lock. */
-static int start_request(struct queue_pair *pair, unsigned opcode)
+static int start_request(struct verbs_qp *vqp, unsigned opcode)
 {
-    if (pair->checks)
-        lock_take(&pair->lock);
-    int error = wqe_start(pair, pair->building.count++, opcode, &pair->building.wqe);
-    if (pair->checks)
-        lock_give(&pair->lock);
+    if (vqp->checks)
+        lock_take(&vqp->lock);
+    int error = wqe_start(vqp, vqp->building.count++, opcode, &vqp->building.wqe);
+    if (vqp->checks)
+        lock_give(&vqp->lock);
     return error;
 }
 
 static struct send_wqe *add(struct ibv_qp_ex *qp, unsigned opcode, uint32_t immediate)
 {
-    struct queue_pair *pair = pair_of(qp);
+    struct verbs_qp *vqp = pair_of(qp);
 
-    check_last(pair);
-    if (!pair->building.error && !(pair->building.enabled & flag_of(opcode)))
-        pair->building.error = refuse(EINVAL, VERB, "%s is not in the QP's send_ops_flags", wr_table[opcode].name);
-    if (!pair->building.error)
-        pair->building.error = start_request(pair, opcode);
+    check_last(vqp);
+    if (!vqp->building.error && !(vqp->building.enabled & flag_of(opcode)))
+        vqp->building.error = refuse(EINVAL, VERB, "%s is not in the QP's send_ops_flags", wr_table[opcode].name);
+    if (!vqp->building.error)
+        vqp->building.error = start_request(vqp, opcode);
     struct send_wqe *wqe = current(qp);
     if (wqe) {
         wqe->wr_id = qp->wr_id;

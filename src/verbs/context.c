@@ -22,26 +22,26 @@ static const struct verbs_context operations = {
     .query_port = device_query_port,
     .query_device_ex = device_query_ex,
     .query_rt_values = device_query_clock,
-    .advise_mr = region_advise,
-    .alloc_dm = device_memory_alloc,
-    .free_dm = device_memory_free,
-    .reg_dm_mr = device_memory_register,
+    .advise_mr = mr_advise,
+    .alloc_dm = dm_alloc,
+    .free_dm = dm_free,
+    .reg_dm_mr = dm_register,
     .alloc_parent_domain = parent_domain_alloc,
     .alloc_td = thread_domain_alloc,
     .dealloc_td = thread_domain_dealloc,
-    .open_xrcd = xrc_domain_open,
-    .close_xrcd = xrc_domain_close,
+    .open_xrcd = xrcd_open,
+    .close_xrcd = xrcd_close,
     .create_cq_ex = cq_create_ex,
-    .create_qp_ex = queue_pair_create_ex,
-    .open_qp = queue_pair_open,
+    .create_qp_ex = verbs_qp_create_ex,
+    .open_qp = verbs_qp_open,
     .create_srq_ex = srq_create_ex,
     .get_srq_num = srq_get_number,
     .sz = sizeof(struct verbs_context),
     .context = {.ops = {._compat_query_device = device_query,
                         ._compat_query_port = query_port,
-                        .alloc_mw = window_alloc,
+                        .alloc_mw = mw_alloc,
                         .bind_mw = post_bind,
-                        .dealloc_mw = window_dealloc,
+                        .dealloc_mw = mw_dealloc,
                         .poll_cq = cq_poll,
                         .req_notify_cq = cq_request_notification,
                         .post_srq_recv = srq_post,
@@ -162,7 +162,7 @@ void device_ack_async_event(struct ibv_async_event *event)
         struct srq *srq = srq_of(event->element.srq);
         event_acknowledge(&srq->object.context->async, &srq->async_events, 1);
     } else {
-        struct queue_pair *pair = queue_pair_of(event->element.qp);
-        event_acknowledge(&pair->object.context->async, &pair->async_events, 1);
+        struct verbs_qp *vqp = verbs_qp_of(event->element.qp);
+        event_acknowledge(&vqp->object.context->async, &vqp->async_events, 1);
     }
 }

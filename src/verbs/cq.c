@@ -159,7 +159,7 @@ struct ibv_cq_ex *cq_create_ex(struct ibv_context *context, struct ibv_cq_init_a
     struct cq *cq = check_attributes(context, attr, flags) ? NULL : OBJECT_NEW(struct cq, &cq_class, context);
     if (!cq)
         return NULL;
-    cq->parent = attr->comp_mask & IBV_CQ_INIT_ATTR_MASK_PD ? domain_of(attr->parent_domain) : NULL;
+    cq->parent = attr->comp_mask & IBV_CQ_INIT_ATTR_MASK_PD ? pd_of(attr->parent_domain) : NULL;
     if (resize(cq, attr->cqe)) {
         OBJECT_DELETE(cq);
         return NULL;

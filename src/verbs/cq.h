@@ -33,7 +33,7 @@ struct cq {
     struct cq_entry current;
 
     struct object object;
-    struct domain *parent;
+    struct pd *parent;
     struct queue_memory memory;
     struct event_source async_events, completion_events;
 };

@@ -171,7 +171,7 @@ uint64_t device_counter(const struct device *device, enum counter counter)
     LIST_EACH (struct context, context, &device->contexts, node)
         LIST_EACH (struct object, object, &context->objects, node)
             if (object->class->kind == OBJECT_QP)
-                total += queue_pair_counter(CONTAINER_OF(object, struct queue_pair, object), counter);
+                total += verbs_qp_counter(CONTAINER_OF(object, struct verbs_qp, object), counter);
     return total;
 }
 

@@ -53,12 +53,12 @@ static int copy_out(void *to, struct ibv_dm *dm, uint64_t offset, size_t length)
 
 static int destroy(struct object *object)
 {
-    return device_memory_free(&CONTAINER_OF(object, struct device_memory, object)->ibv);
+    return dm_free(&CONTAINER_OF(object, struct device_memory, object)->ibv);
 }
 
 static const struct object_class memory_class = {"device memory", OBJECT_DM, LIMIT_OTHER, destroy, NULL};
 
-struct ibv_dm *device_memory_alloc(struct ibv_context *context, struct ibv_alloc_dm_attr *attr)
+struct ibv_dm *dm_alloc(struct ibv_context *context, struct ibv_alloc_dm_attr *attr)
 {
     CONTROL_SCOPE();
     if (attr->comp_mask || attr->length == 0 || attr->length > LIMIT_DEVICE_MEMORY ||
@@ -83,7 +83,7 @@ struct ibv_dm *device_memory_alloc(struct ibv_context *context, struct ibv_alloc
     return &memory->ibv;
 }
 
-int device_memory_free(struct ibv_dm *dm)
+int dm_free(struct ibv_dm *dm)
 {
     CONTROL_SCOPE();
     struct device_memory *memory = memory_of(dm);
@@ -98,8 +98,7 @@ int device_memory_free(struct ibv_dm *dm)
     return 0;
 }
 
-struct ibv_mr *device_memory_register(struct ibv_pd *pd, struct ibv_dm *dm, uint64_t offset, size_t length,
-                                      unsigned access)
+struct ibv_mr *dm_register(struct ibv_pd *pd, struct ibv_dm *dm, uint64_t offset, size_t length, unsigned access)
 {
     CONTROL_SCOPE();
     if (object_check(pd, OBJECT_PD, "ibv_reg_dm_mr") || object_check(dm, OBJECT_DM, "ibv_reg_dm_mr"))
@@ -108,11 +107,11 @@ struct ibv_mr *device_memory_register(struct ibv_pd *pd, struct ibv_dm *dm, uint
         return NULL;
     if (!(access & IBV_ACCESS_ZERO_BASED))
         return REFUSE_NULL(EINVAL, "ibv_reg_dm_mr", "access must include IBV_ACCESS_ZERO_BASED");
-    struct ibv_mr *mr = region_create(pd, memory_of(dm)->bytes + offset, length, 0, access);
+    struct ibv_mr *mr = mr_create(pd, memory_of(dm)->bytes + offset, length, 0, access);
     if (!mr)
         return NULL;
     mr->addr = NULL;
-    CONTAINER_OF(mr, struct region, ibv)->device_memory = &memory_of(dm)->object;
+    CONTAINER_OF(mr, struct mr, ibv)->device_memory = &memory_of(dm)->object;
     memory_of(dm)->object.users++;
     return mr;
 }

@@ -26,7 +26,7 @@ static struct key *map_key_block(void)
     return memory == MAP_FAILED ? NULL : memory;
 }
 
-struct key_table *region_keys(void)
+struct key_table *mr_keys(void)
 {
     if (keys.capacity)
         return &keys;
@@ -50,7 +50,7 @@ __attribute__((constructor)) static void use_libc_memcpy(void)
         memory_copy = (void *(*)(void *, const void *, size_t))copy;
 }
 
-void regions_after_fork(void)
+void mrs_after_fork(void)
 {
     key_table_unpin_all(&keys);
     keys.random ^= sys_random();
@@ -62,7 +62,7 @@ static int advise_pages(uintptr_t address, size_t length, int advice)
     return syscall(SYS_madvise, start, address - start + length, advice) ? errno : 0;
 }
 
-bool region_persist(void *memory, uint64_t length)
+bool mr_persist(void *memory, uint64_t length)
 {
     uintptr_t start = (uintptr_t)memory & ~(uintptr_t)(getpagesize() - 1);
 
@@ -116,21 +116,21 @@ static int check_memory(const char *verb, const struct grant *grant)
                   (unsigned long long)grant->length, (void *)grant->base);
 }
 
-static struct region *region_of(struct ibv_mr *mr)
+static struct mr *mr_of(struct ibv_mr *mr)
 {
-    return CONTAINER_OF(mr, struct region, ibv);
+    return CONTAINER_OF(mr, struct mr, ibv);
 }
 
-static int destroy_region(struct object *object)
+static int destroy_mr(struct object *object)
 {
-    return device_dereg_mr(&CONTAINER_OF(object, struct region, object)->ibv);
+    return device_dereg_mr(&CONTAINER_OF(object, struct mr, object)->ibv);
 }
 
-static const struct object_class region_class = {"memory region", OBJECT_MR, LIMIT_MR, destroy_region, NULL};
+static const struct object_class mr_class = {"memory region", OBJECT_MR, LIMIT_MR, destroy_mr, NULL};
 
-struct key *region_make_key(enum key_kind kind, const struct grant *grant)
+struct key *mr_make_key(enum key_kind kind, const struct grant *grant)
 {
-    struct key *block = region_keys() && key_table_wants_block(&keys) ? map_key_block() : NULL;
+    struct key *block = mr_keys() && key_table_wants_block(&keys) ? map_key_block() : NULL;
     if (block)
         key_table_add_block(&keys, block);
     struct key *key = keys.capacity ? key_create(&keys, kind, grant) : NULL;
@@ -144,28 +144,28 @@ static struct grant grant_for(struct ibv_pd *pd, void *address, size_t length, u
     return (struct grant){.iova = access & IBV_ACCESS_ZERO_BASED ? 0 : iova,
                           .length = length,
                           .base = (uintptr_t)address,
-                          .pd = domain_of(pd)->id,
+                          .pd = pd_of(pd)->id,
                           .rights = access};
 }
 
-struct ibv_mr *region_create(struct ibv_pd *pd, void *address, size_t length, uint64_t iova, unsigned access)
+struct ibv_mr *mr_create(struct ibv_pd *pd, void *address, size_t length, uint64_t iova, unsigned access)
 {
     CONTROL_SCOPE();
     struct grant grant = grant_for(pd, address, length, iova, access);
 
     if (check_access("ibv_reg_mr", access))
         return NULL;
-    struct region *region = OBJECT_NEW(struct region, &region_class, pd->context);
+    struct mr *region = OBJECT_NEW(struct mr, &mr_class, pd->context);
     if (!region)
         return NULL;
-    region->key = region_make_key(KEY_REGION, &grant);
+    region->key = mr_make_key(KEY_REGION, &grant);
     if (!region->key) {
         OBJECT_DELETE(region);
         return NULL;
     }
     region->ibv = (struct ibv_mr){pd->context,       pd, address, length, region->object.handle, region->key->value,
                                   region->key->value};
-    domain_of(pd)->object.users++;
+    pd_of(pd)->object.users++;
     return &region->ibv;
 }
 
@@ -176,10 +176,10 @@ struct ibv_mr *device_reg_mr(struct ibv_pd *pd, void *address, size_t length, ui
     struct grant grant = grant_for(pd, address, length, iova, access);
     if (check_access("ibv_reg_mr", access) || check_memory("ibv_reg_mr", &grant))
         return NULL;
-    return region_create(pd, address, length, iova, access);
+    return mr_create(pd, address, length, iova, access);
 }
 
-static int check_reregistration(const struct region *region, int flags, struct ibv_pd *pd, bool has_range, int access)
+static int check_reregistration(const struct mr *region, int flags, struct ibv_pd *pd, bool has_range, int access)
 {
     const char *verb = "ibv_rereg_mr";
 
@@ -187,7 +187,7 @@ static int check_reregistration(const struct region *region, int flags, struct i
         return refuse(EINVAL, verb, "flags %#x are empty or unknown", flags);
     if (flags & IBV_REREG_MR_CHANGE_TRANSLATION && !has_range)
         return refuse(EINVAL, verb, "IBV_REREG_MR_CHANGE_TRANSLATION needs addr and length");
-    if (!pd || domain_of(pd)->object.context != region->object.context)
+    if (!pd || pd_of(pd)->object.context != region->object.context)
         return refuse(EINVAL, verb, "pd is missing, or of another context");
     if (access && !(flags & IBV_REREG_MR_CHANGE_ACCESS))
         return refuse(EINVAL, verb, "access must be 0 without IBV_REREG_MR_CHANGE_ACCESS");
@@ -198,7 +198,7 @@ int device_rereg_mr(struct ibv_mr *mr, int flags, struct ibv_pd *pd, void *addre
 {
     CONTROL_SCOPE();
     const char *verb = "ibv_rereg_mr";
-    struct region *region = region_of(mr);
+    struct mr *region = mr_of(mr);
     bool moves = flags & IBV_REREG_MR_CHANGE_TRANSLATION;
 
     if (object_check(mr, OBJECT_MR, verb))
@@ -219,8 +219,8 @@ int device_rereg_mr(struct ibv_mr *mr, int flags, struct ibv_pd *pd, void *addre
         refuse(EBUSY, verb, "memory windows are bound to the region");
         return IBV_REREG_MR_ERR_CMD;
     }
-    domain_of(mr->pd)->object.users--;
-    domain_of(pd)->object.users++;
+    pd_of(mr->pd)->object.users--;
+    pd_of(pd)->object.users++;
     mr->pd = pd;
     mr->addr = (void *)grant.base;
     mr->length = grant.length;
@@ -230,14 +230,14 @@ int device_rereg_mr(struct ibv_mr *mr, int flags, struct ibv_pd *pd, void *addre
 int device_dereg_mr(struct ibv_mr *mr)
 {
     CONTROL_SCOPE();
-    struct region *region = region_of(mr);
+    struct mr *region = mr_of(mr);
 
     if (object_check(mr, OBJECT_MR, "ibv_dereg_mr"))
         return errno;
     if (!key_destroy(&keys, region->key))
         return refuse(EBUSY, "ibv_dereg_mr", "memory windows are bound to the region");
     check_deregistration(mr->lkey);
-    domain_of(mr->pd)->object.users--;
+    pd_of(mr->pd)->object.users--;
     if (region->device_memory)
         region->device_memory->users--;
     OBJECT_DELETE(region);
@@ -249,7 +249,7 @@ static int prefetch(struct ibv_pd *pd, enum ibv_advise_mr_advice advice, const s
     bool writable = advice == IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE;
     struct key_request request = {.key = sge->lkey,
                                   .rights = IBV_ACCESS_ON_DEMAND | (writable ? IBV_ACCESS_LOCAL_WRITE : 0),
-                                  .pd = domain_of(pd)->id,
+                                  .pd = pd_of(pd)->id,
                                   .address = sge->addr,
                                   .length = sge->length};
     struct diagnosis why;
@@ -268,8 +268,7 @@ static int prefetch(struct ibv_pd *pd, enum ibv_advise_mr_advice advice, const s
     return error == ENOMEM || error == EFAULT ? EFAULT : 0;
 }
 
-int region_advise(struct ibv_pd *pd, enum ibv_advise_mr_advice advice, uint32_t flags, struct ibv_sge *list,
-                  uint32_t count)
+int mr_advise(struct ibv_pd *pd, enum ibv_advise_mr_advice advice, uint32_t flags, struct ibv_sge *list, uint32_t count)
 {
     CONTROL_SCOPE();
     if (object_check(pd, OBJECT_PD, "ibv_advise_mr"))

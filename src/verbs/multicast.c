@@ -12,7 +12,7 @@ struct group {
     /* A GID that is not an IPv4 group is reached over both IP versions. */
     struct gid addresses[2];
     unsigned address_count;
-    struct queue_pair *members[LIMIT_GROUP_QPS];
+    struct verbs_qp *members[LIMIT_GROUP_QPS];
     unsigned member_count;
 };
 
@@ -35,7 +35,7 @@ static bool is_joined(unsigned device, const struct gid *address)
     return false;
 }
 
-void multicast_each(unsigned device, const struct gid *address, void (*visit)(struct queue_pair *pair, void *argument),
+void multicast_each(unsigned device, const struct gid *address, void (*visit)(struct verbs_qp *vqp, void *argument),
                     void *argument)
 {
     LIST_EACH (struct group, group, &groups, node) {
@@ -73,7 +73,7 @@ static struct group *add_group(struct device *device, const struct gid *gid)
     group->device = device;
     group->gid = *gid;
 
-    struct gid ipv4 = address_ipv4_group(gid);
+    struct gid ipv4 = gid_ipv4_group(gid);
     int error = join(group, &ipv4);
     if (!gid_is_ipv4(gid))
         join(group, gid);
@@ -97,35 +97,35 @@ static void remove_group(struct group *group)
     free(group);
 }
 
-static int member_index(const struct group *group, const struct queue_pair *pair)
+static int member_index(const struct group *group, const struct verbs_qp *vqp)
 {
     for (unsigned i = 0; i < group->member_count; i++)
-        if (group->members[i] == pair)
+        if (group->members[i] == vqp)
             return (int)i;
     return -1;
 }
 
-static int attach(struct queue_pair *pair, const struct gid *gid)
+static int attach(struct verbs_qp *vqp, const struct gid *gid)
 {
-    struct group *group = find_group(pair->device, gid);
-    if (!group && !(group = add_group(pair->device, gid)))
+    struct group *group = find_group(vqp->device, gid);
+    if (!group && !(group = add_group(vqp->device, gid)))
         return errno;
-    if (member_index(group, pair) >= 0)
+    if (member_index(group, vqp) >= 0)
         return 0;
     if (group->member_count == LIMIT_GROUP_QPS)
         return refuse(ENOMEM, "ibv_attach_mcast", "the group has reached the limit of %d QPs", LIMIT_GROUP_QPS);
-    group->members[group->member_count++] = pair;
-    pair->groups++;
+    group->members[group->member_count++] = vqp;
+    vqp->groups++;
     return 0;
 }
 
-static bool detach(struct group *group, struct queue_pair *pair)
+static bool detach(struct group *group, struct verbs_qp *vqp)
 {
-    int index = group ? member_index(group, pair) : -1;
+    int index = group ? member_index(group, vqp) : -1;
     if (index < 0)
         return false;
     group->members[index] = group->members[--group->member_count];
-    pair->groups--;
+    vqp->groups--;
     if (group->member_count == 0)
         remove_group(group);
     return true;
@@ -138,10 +138,10 @@ int device_attach_mcast(struct ibv_qp *qp, const union ibv_gid *gid, uint16_t li
 
     if (object_check(qp, OBJECT_QP, "ibv_attach_mcast"))
         return errno;
-    if (qp->qp_type != IBV_QPT_UD || !gid_is_multicast(group) || queue_pair_of(qp)->inherited)
+    if (qp->qp_type != IBV_QPT_UD || !gid_is_multicast(group) || verbs_qp_of(qp)->inherited)
         return refuse(EINVAL, "ibv_attach_mcast", "it needs a UD QP and a multicast GID");
     engine_lock();
-    int error = attach(queue_pair_of(qp), group);
+    int error = attach(verbs_qp_of(qp), group);
     engine_unlock_and_wake();
     return error;
 }
@@ -151,19 +151,19 @@ int device_detach_mcast(struct ibv_qp *qp, const union ibv_gid *gid, uint16_t li
     CONTROL_SCOPE();
     if (object_check(qp, OBJECT_QP, "ibv_detach_mcast"))
         return errno;
-    struct queue_pair *pair = queue_pair_resolve(qp);
+    struct verbs_qp *vqp = verbs_qp_resolve(qp);
 
     engine_lock();
-    bool detached = detach(find_group(pair->device, gid), pair);
+    bool detached = detach(find_group(vqp->device, gid), vqp);
     engine_unlock_and_wake();
-    return detached || pair->inherited ? 0 : refuse(EINVAL, "ibv_detach_mcast", "the QP is not attached to that group");
+    return detached || vqp->inherited ? 0 : refuse(EINVAL, "ibv_detach_mcast", "the QP is not attached to that group");
 }
 
-void multicast_detach_all(struct queue_pair *pair)
+void multicast_detach_all(struct verbs_qp *vqp)
 {
     engine_lock();
     LIST_EACH (struct group, group, &groups, node)
-        detach(group, pair);
+        detach(group, vqp);
     engine_unlock_and_wake();
 }
 

@@ -4,10 +4,10 @@
 #include "verbs/qp.h"
 
 /* Calls `visit` for each QP that is attached to the group at this IP address. Needs the engine's lock. */
-void multicast_each(unsigned device, const struct gid *address, void (*visit)(struct queue_pair *pair, void *argument),
+void multicast_each(unsigned device, const struct gid *address, void (*visit)(struct verbs_qp *vqp, void *argument),
                     void *argument);
 
 /* For a QP whose context is closing. */
-void multicast_detach_all(struct queue_pair *pair);
+void multicast_detach_all(struct verbs_qp *vqp);
 
 void multicast_after_fork(void);

@@ -19,9 +19,9 @@ static struct thread_domain *thread_domain_of(struct ibv_td *td)
     return CONTAINER_OF(td, struct thread_domain, ibv);
 }
 
-static int destroy_domain(struct object *object)
+static int destroy_pd(struct object *object)
 {
-    return device_dealloc_pd(&CONTAINER_OF(object, struct domain, object)->ibv);
+    return device_dealloc_pd(&CONTAINER_OF(object, struct pd, object)->ibv);
 }
 
 static int destroy_thread_domain(struct object *object)
@@ -29,14 +29,14 @@ static int destroy_thread_domain(struct object *object)
     return thread_domain_dealloc(&CONTAINER_OF(object, struct thread_domain, object)->ibv);
 }
 
-static const struct object_class pd_class = {"protection domain", OBJECT_PD, LIMIT_PD, destroy_domain, NULL};
-static const struct object_class parent_class = {"parent domain", OBJECT_PARENT_DOMAIN, LIMIT_PD, destroy_domain, NULL};
+static const struct object_class pd_class = {"protection domain", OBJECT_PD, LIMIT_PD, destroy_pd, NULL};
+static const struct object_class parent_class = {"parent domain", OBJECT_PARENT_DOMAIN, LIMIT_PD, destroy_pd, NULL};
 static const struct object_class td_class = {"thread domain", OBJECT_TD, LIMIT_OTHER, destroy_thread_domain, NULL};
 
 struct ibv_pd *device_alloc_pd(struct ibv_context *context)
 {
     CONTROL_SCOPE();
-    struct domain *domain = OBJECT_NEW(struct domain, &pd_class, context);
+    struct pd *domain = OBJECT_NEW(struct pd, &pd_class, context);
     if (!domain)
         return NULL;
     domain->id = domain->object.handle;
@@ -54,21 +54,21 @@ struct ibv_pd *parent_domain_alloc(struct ibv_context *context, struct ibv_paren
 
     if (object_check(attr->pd, OBJECT_PD, verb) || (attr->td && object_check(attr->td, OBJECT_TD, verb)))
         return NULL;
-    if (attr->pd->context != context || domain_of(attr->pd)->parent.pd || attr->comp_mask & ~known ||
+    if (attr->pd->context != context || pd_of(attr->pd)->parent.pd || attr->comp_mask & ~known ||
         (allocates && !(attr->alloc && attr->free)))
         return REFUSE_NULL(EINVAL, verb, "pd, comp_mask or an allocator is not valid");
-    struct domain *domain = OBJECT_NEW(struct domain, &parent_class, context);
+    struct pd *domain = OBJECT_NEW(struct pd, &parent_class, context);
     if (!domain)
         return NULL;
     domain->ibv = *attr->pd;
     domain->object.handle = attr->pd->handle;
-    domain->id = domain_of(attr->pd)->id;
+    domain->id = pd_of(attr->pd)->id;
     domain->parent.pd = attr->pd;
     domain->parent.td = attr->td;
     domain->parent.alloc = allocates ? attr->alloc : NULL;
     domain->parent.free = allocates ? attr->free : NULL;
     domain->parent.pd_context = attr->comp_mask & IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT ? attr->pd_context : NULL;
-    domain_of(attr->pd)->object.users++;
+    pd_of(attr->pd)->object.users++;
     if (attr->td)
         thread_domain_of(attr->td)->object.users++;
     return &domain->ibv;
@@ -77,21 +77,21 @@ struct ibv_pd *parent_domain_alloc(struct ibv_context *context, struct ibv_paren
 int device_dealloc_pd(struct ibv_pd *pd)
 {
     CONTROL_SCOPE();
-    struct domain *domain = domain_of(pd);
+    struct pd *domain = pd_of(pd);
 
     if (object_check(pd, OBJECT_PD, "ibv_dealloc_pd"))
         return errno;
     if (object_check_unused(&domain->object, "ibv_dealloc_pd"))
         return EBUSY;
     if (domain->parent.pd)
-        domain_of(domain->parent.pd)->object.users--;
+        pd_of(domain->parent.pd)->object.users--;
     if (domain->parent.td)
         thread_domain_of(domain->parent.td)->object.users--;
     OBJECT_DELETE(domain);
     return 0;
 }
 
-bool queue_memory_alloc(struct queue_memory *memory, struct domain *domain, size_t size)
+bool queue_memory_alloc(struct queue_memory *memory, struct pd *domain, size_t size)
 {
     *memory = (struct queue_memory){IBV_ALLOCATOR_USE_DEFAULT, domain};
     if (domain && domain->parent.alloc)
@@ -105,7 +105,7 @@ bool queue_memory_alloc(struct queue_memory *memory, struct domain *domain, size
 
 void queue_memory_free(struct queue_memory *memory)
 {
-    struct domain *domain = memory->allocator;
+    struct pd *domain = memory->allocator;
     if (!domain)
         free(memory->bytes);
     else if (memory->bytes)

@@ -4,14 +4,14 @@
 #include "verbs/context.h"
 
 /* A parent domain is one of these too, and shares its protection domain's `id`. */
-struct domain {
+struct pd {
     struct ibv_pd ibv;
     struct object object;
     uint32_t id;
     struct ibv_parent_domain_init_attr parent;
 };
 
-struct xrc_domain {
+struct xrcd {
     struct ibv_xrcd ibv;
     struct object object;
     uint32_t id; /* equal for handles of the same file */
@@ -21,24 +21,24 @@ struct xrc_domain {
     struct list_node node;
 };
 
-static inline struct domain *domain_of(struct ibv_pd *pd)
+static inline struct pd *pd_of(struct ibv_pd *pd)
 {
-    return CONTAINER_OF(pd, struct domain, ibv);
+    return CONTAINER_OF(pd, struct pd, ibv);
 }
 
-static inline struct xrc_domain *xrc_domain_of(struct ibv_xrcd *xrcd)
+static inline struct xrcd *xrcd_of(struct ibv_xrcd *xrcd)
 {
-    return CONTAINER_OF(xrcd, struct xrc_domain, ibv);
+    return CONTAINER_OF(xrcd, struct xrcd, ibv);
 }
 
 /* The memory of a queue, which comes from a parent domain's allocator if there is one. */
 struct queue_memory {
     void *bytes;
-    struct domain *allocator;
+    struct pd *allocator;
 };
 
 /* `domain` may be NULL. False, with errno set, if there is no memory. */
-bool queue_memory_alloc(struct queue_memory *memory, struct domain *domain, size_t size);
+bool queue_memory_alloc(struct queue_memory *memory, struct pd *domain, size_t size);
 void queue_memory_free(struct queue_memory *memory);
 
 struct ibv_pd *parent_domain_alloc(struct ibv_context *context, struct ibv_parent_domain_init_attr *attr);
@@ -46,5 +46,5 @@ struct ibv_td *thread_domain_alloc(struct ibv_context *context, struct ibv_td_in
 int thread_domain_dealloc(struct ibv_td *td);
 
 /* xrc_domain.c */
-struct ibv_xrcd *xrc_domain_open(struct ibv_context *context, struct ibv_xrcd_init_attr *attr);
-int xrc_domain_close(struct ibv_xrcd *xrcd);
+struct ibv_xrcd *xrcd_open(struct ibv_context *context, struct ibv_xrcd_init_attr *attr);
+int xrcd_close(struct ibv_xrcd *xrcd);

@@ -8,22 +8,22 @@
 
 enum { KNOWN_FLAGS = IBV_SEND_FENCE | IBV_SEND_SIGNALED | IBV_SEND_SOLICITED, KEY_TAG_MASK = 0xff };
 
-int wqe_check_state(struct queue_pair *pair)
+int wqe_check_state(struct verbs_qp *vqp)
 {
-    if (pair->inherited)
-        return refuse(EINVAL, VERB, "QP %#x belongs to the parent process", pair->qp.number);
-    if (!qp_accepts_sends(&pair->qp))
-        return refuse(EINVAL, VERB, "QP %#x is in %s; take it to RTS before sending", pair->qp.number,
-                      state_name(pair->qp.state));
+    if (vqp->inherited)
+        return refuse(EINVAL, VERB, "QP %#x belongs to the parent process", vqp->qp.number);
+    if (!qp_accepts_sends(&vqp->qp))
+        return refuse(EINVAL, VERB, "QP %#x is in %s; take it to RTS before sending", vqp->qp.number,
+                      state_name(vqp->qp.state));
     return 0;
 }
 
 /* Some programs post until they are refused, so this is said once for each QP. */
-static int refuse_full(struct queue_pair *pair)
+static int refuse_full(struct verbs_qp *vqp)
 {
-    const struct qp *qp = &pair->qp;
+    const struct qp *qp = &vqp->qp;
 
-    if (atomic_exchange(&pair->told_full, true))
+    if (atomic_exchange(&vqp->told_full, true))
         return errno = ENOMEM;
     return refuse(ENOMEM, VERB,
                   "the send queue of QP %#x is full (max_send_wr is %u). A slot is freed only when a completion at or "
@@ -32,9 +32,9 @@ static int refuse_full(struct queue_pair *pair)
                   qp->signal_all ? "poll sooner" : "set IBV_SEND_SIGNALED often enough, and poll");
 }
 
-int wqe_start(struct queue_pair *pair, uint32_t ahead, unsigned opcode, struct send_wqe **wqe)
+int wqe_start(struct verbs_qp *vqp, uint32_t ahead, unsigned opcode, struct send_wqe **wqe)
 {
-    const struct qp *qp = &pair->qp;
+    const struct qp *qp = &vqp->qp;
 
     if (!qp_supports(qp, opcode))
         return refuse(EINVAL, VERB, "QP %#x is %s, which does not have opcode %u (%s)", qp->number,
@@ -42,21 +42,21 @@ int wqe_start(struct queue_pair *pair, uint32_t ahead, unsigned opcode, struct s
                       opcode < WR_OPCODE_COUNT && wr_table[opcode].name ? wr_table[opcode].name : "unsupported");
     *wqe = send_queue_vacancy(&qp->sq, ahead);
     if (!*wqe)
-        return refuse_full(pair);
-    if (pair->checks)
-        check_slot_claimed(pair->checks, qp->sq.posted + ahead);
+        return refuse_full(vqp);
+    if (vqp->checks)
+        check_slot_claimed(vqp->checks, qp->sq.posted + ahead);
     static const struct send_wqe blank; /* copying it is several times faster than the `rep stos` of a literal */
     **wqe = *(const volatile struct send_wqe *)&blank;
     (*wqe)->opcode = (uint8_t)opcode;
     return 0;
 }
 
-int wqe_set_list(struct queue_pair *pair, struct send_wqe *wqe, const struct ibv_sge *list, size_t count)
+int wqe_set_list(struct verbs_qp *vqp, struct send_wqe *wqe, const struct ibv_sge *list, size_t count)
 {
     uint64_t length = 0;
 
-    if (count > pair->qp.sq.ring.max_sge)
-        return refuse(EINVAL, VERB, "num_sge is %d, but max_send_sge is %u", (int)count, pair->qp.sq.ring.max_sge);
+    if (count > vqp->qp.sq.ring.max_sge)
+        return refuse(EINVAL, VERB, "num_sge is %d, but max_send_sge is %u", (int)count, vqp->qp.sq.ring.max_sge);
     for (size_t i = 0; i < count; i++) {
         wqe->sges[i] = list[i];
         length += list[i].length;
@@ -66,13 +66,13 @@ int wqe_set_list(struct queue_pair *pair, struct send_wqe *wqe, const struct ibv
     return 0;
 }
 
-int wqe_add_inline(struct queue_pair *pair, struct send_wqe *wqe, const void *data, size_t length)
+int wqe_add_inline(struct verbs_qp *vqp, struct send_wqe *wqe, const void *data, size_t length)
 {
-    if (length > pair->qp.sq.max_inline - wqe->length)
+    if (length > vqp->qp.sq.max_inline - wqe->length)
         return refuse(EINVAL, VERB,
                       "the inline data has %zu bytes, but max_inline_data is %u; ask ibv_create_qp for more, or leave "
                       "out IBV_SEND_INLINE",
-                      wqe->length + length, pair->qp.sq.max_inline);
+                      wqe->length + length, vqp->qp.sq.max_inline);
     if (length)
         memcpy((uint8_t *)wqe->sges + wqe->length, data, length);
     wqe->flags |= IBV_SEND_INLINE;
@@ -80,12 +80,12 @@ int wqe_add_inline(struct queue_pair *pair, struct send_wqe *wqe, const void *da
     return 0;
 }
 
-int wqe_set_destination(struct queue_pair *pair, struct send_wqe *wqe, struct ibv_ah *ah, uint32_t qp_number,
+int wqe_set_destination(struct verbs_qp *vqp, struct send_wqe *wqe, struct ibv_ah *ah, uint32_t qp_number,
                         uint32_t qkey)
 {
-    if (!ah || CONTAINER_OF(ah, struct address_handle, ibv)->object.context->device != pair->device)
+    if (!ah || CONTAINER_OF(ah, struct ah, ibv)->object.context->device != vqp->device)
         return refuse(EINVAL, VERB, "a UD request needs an address handle of the QP's device");
-    wqe->datagram.path = *address_path(ah);
+    wqe->datagram.path = *ah_path(ah);
     wqe->datagram.qp_number = qp_number & QPN_MASK;
     wqe->datagram.qkey = qkey;
     return 0;
@@ -107,23 +107,23 @@ int wqe_set_bind(struct send_wqe *wqe, const struct ibv_mw *mw, enum ibv_mw_type
     return 0;
 }
 
-static int set_data(struct queue_pair *pair, struct send_wqe *wqe, const struct ibv_send_wr *wr)
+static int set_data(struct verbs_qp *vqp, struct send_wqe *wqe, const struct ibv_send_wr *wr)
 {
     if (!(wr->send_flags & IBV_SEND_INLINE) || wr_table[wqe->opcode].traits & WR_SCATTERS || wr->num_sge < 0)
-        return wqe_set_list(pair, wqe, wr->sg_list, (size_t)wr->num_sge);
+        return wqe_set_list(vqp, wqe, wr->sg_list, (size_t)wr->num_sge);
     int error = 0;
     for (int i = 0; i < wr->num_sge && !error; i++)
-        error = wqe_add_inline(pair, wqe, (const void *)(uintptr_t)wr->sg_list[i].addr, wr->sg_list[i].length);
+        error = wqe_add_inline(vqp, wqe, (const void *)(uintptr_t)wr->sg_list[i].addr, wr->sg_list[i].length);
     return error;
 }
 
-static int fill(struct queue_pair *pair, uint32_t ahead, const struct ibv_send_wr *wr, enum ibv_mw_type window_type)
+static int fill(struct verbs_qp *vqp, uint32_t ahead, const struct ibv_send_wr *wr, enum ibv_mw_type window_type)
 {
     struct send_wqe *wqe = NULL;
 
     if (wr->opcode == (enum ibv_wr_opcode)WR_FLUSH)
         return refuse(EINVAL, VERB, "FLUSH is posted with ibv_wr_flush");
-    int error = wqe_start(pair, ahead, wr->opcode, &wqe);
+    int error = wqe_start(vqp, ahead, wr->opcode, &wqe);
     if (error)
         return error;
     wqe->wr_id = wr->wr_id;
@@ -134,10 +134,10 @@ static int fill(struct queue_pair *pair, uint32_t ahead, const struct ibv_send_w
     if (wr->opcode == IBV_WR_LOCAL_INV)
         return 0;
 
-    if (pair->qp.service == SERVICE_XRC)
+    if (vqp->qp.service == SERVICE_XRC)
         wqe->srq_number = wr->qp_type.xrc.remote_srqn;
-    if (pair->qp.service == SERVICE_UD) {
-        error = wqe_set_destination(pair, wqe, wr->wr.ud.ah, wr->wr.ud.remote_qpn, wr->wr.ud.remote_qkey);
+    if (vqp->qp.service == SERVICE_UD) {
+        error = wqe_set_destination(vqp, wqe, wr->wr.ud.ah, wr->wr.ud.remote_qpn, wr->wr.ud.remote_qkey);
     } else if (wr->opcode == IBV_WR_ATOMIC_CMP_AND_SWP || wr->opcode == IBV_WR_ATOMIC_FETCH_AND_ADD) {
         bool swaps = wr->opcode == IBV_WR_ATOMIC_CMP_AND_SWP;
         wqe->remote.address = wr->wr.atomic.remote_addr;
@@ -148,30 +148,30 @@ static int fill(struct queue_pair *pair, uint32_t ahead, const struct ibv_send_w
         wqe->remote.address = wr->wr.rdma.remote_addr;
         wqe->remote.rkey = wr->wr.rdma.rkey;
     }
-    return error ? error : set_data(pair, wqe, wr);
+    return error ? error : set_data(vqp, wqe, wr);
 }
 
-static int post_list(struct queue_pair *pair, struct ibv_send_wr **wr, enum ibv_mw_type window_type)
+static int post_list(struct verbs_qp *vqp, struct ibv_send_wr **wr, enum ibv_mw_type window_type)
 {
     uint32_t count = 0;
 
-    if (pair->building.extended)
-        pthread_mutex_lock(&pair->building.lock);
-    lock_take(&pair->lock);
-    int error = wqe_check_state(pair);
-    while (*wr && !error && !(error = fill(pair, count, *wr, window_type))) {
+    if (vqp->building.extended)
+        pthread_mutex_lock(&vqp->building.lock);
+    lock_take(&vqp->lock);
+    int error = wqe_check_state(vqp);
+    while (*wr && !error && !(error = fill(vqp, count, *wr, window_type))) {
         *wr = (*wr)->next;
         count++;
     }
-    engine_post_and_unlock(pair, count);
-    if (pair->building.extended)
-        pthread_mutex_unlock(&pair->building.lock);
+    engine_post_and_unlock(vqp, count);
+    if (vqp->building.extended)
+        pthread_mutex_unlock(&vqp->building.lock);
     return error;
 }
 
 int post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad_wr)
 {
-    int error = post_list(queue_pair_resolve(qp), &wr, IBV_MW_TYPE_2);
+    int error = post_list(verbs_qp_resolve(qp), &wr, IBV_MW_TYPE_2);
     if (error && bad_wr)
         *bad_wr = wr;
     return error;
@@ -183,7 +183,7 @@ int post_bind(struct ibv_qp *qp, struct ibv_mw *mw, struct ibv_mw_bind *bind)
                              .opcode = IBV_WR_BIND_MW,
                              .send_flags = bind->send_flags,
                              .bind_mw = {mw, ibv_inc_rkey(mw->rkey), bind->bind_info}};
-    int error = post_list(queue_pair_resolve(qp), &(struct ibv_send_wr *){&wr}, IBV_MW_TYPE_1);
+    int error = post_list(verbs_qp_resolve(qp), &(struct ibv_send_wr *){&wr}, IBV_MW_TYPE_1);
     if (!error)
         mw->rkey = wr.bind_mw.rkey;
     return error;
@@ -207,18 +207,18 @@ static int refuse_receive(const struct qp *qp, int error, const struct ibv_recv_
 
 int post_receive(struct ibv_qp *qp, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad_wr)
 {
-    struct queue_pair *pair = queue_pair_resolve(qp);
+    struct verbs_qp *vqp = verbs_qp_resolve(qp);
     const struct ibv_recv_wr *first = wr;
-    int error = pair->inherited && wr ? EINVAL : 0;
+    int error = vqp->inherited && wr ? EINVAL : 0;
 
-    lock_take(&pair->lock);
-    while (wr && !error && !(error = qp_post_receive(&pair->qp, wr)))
+    lock_take(&vqp->lock);
+    while (wr && !error && !(error = qp_post_receive(&vqp->qp, wr)))
         wr = wr->next;
-    if (pair->checks)
-        check_receives(pair->checks, first, wr);
+    if (vqp->checks)
+        check_receives(vqp->checks, first, wr);
     if (error)
-        refuse_receive(&pair->qp, error, wr);
-    lock_give(&pair->lock);
+        refuse_receive(&vqp->qp, error, wr);
+    lock_give(&vqp->lock);
     if (error && bad_wr)
         *bad_wr = wr;
     return error;

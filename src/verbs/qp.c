@@ -15,14 +15,14 @@
 struct opened_handle {
     struct ibv_qp ibv;
     struct object object;
-    struct queue_pair *pair;
+    struct verbs_qp *vqp;
 };
 
-static int destroy_pair(struct object *object)
+static int destroy_qp(struct object *object)
 {
-    struct queue_pair *pair = CONTAINER_OF(object, struct queue_pair, object);
-    multicast_detach_all(pair);
-    return device_destroy_qp(&pair->ibv);
+    struct verbs_qp *vqp = CONTAINER_OF(object, struct verbs_qp, object);
+    multicast_detach_all(vqp);
+    return device_destroy_qp(&vqp->ibv);
 }
 
 static int destroy_handle(struct object *object)
@@ -33,18 +33,18 @@ static int destroy_handle(struct object *object)
 /* The child's copy can only be queried and destroyed. The engine has forgotten it. */
 static void inherit(struct object *object)
 {
-    struct queue_pair *pair = CONTAINER_OF(object, struct queue_pair, object);
+    struct verbs_qp *vqp = CONTAINER_OF(object, struct verbs_qp, object);
 
-    lock_reset(&pair->lock);
-    pthread_mutex_init(&pair->building.lock, NULL);
-    pair->inherited = true;
-    pair->groups = 0;
-    pair->qp.state = IBV_QPS_ERR;
-    pair->async_events.acknowledged = pair->async_events.delivered;
-    memset(pair->counters, 0, sizeof pair->counters);
+    lock_reset(&vqp->lock);
+    pthread_mutex_init(&vqp->building.lock, NULL);
+    vqp->inherited = true;
+    vqp->groups = 0;
+    vqp->qp.state = IBV_QPS_ERR;
+    vqp->async_events.acknowledged = vqp->async_events.delivered;
+    memset(vqp->counters, 0, sizeof vqp->counters);
 }
 
-static const struct object_class pair_class = {"QP", OBJECT_QP, LIMIT_QP, destroy_pair, inherit};
+static const struct object_class qp_class = {"QP", OBJECT_QP, LIMIT_QP, destroy_qp, inherit};
 static const struct object_class handle_class = {"QP handle", OBJECT_QP_HANDLE, LIMIT_OTHER, destroy_handle, NULL};
 
 static bool sends(enum ibv_qp_type type)
@@ -58,9 +58,9 @@ static bool receives(enum ibv_qp_type type)
 }
 
 /* An XRC target has no use for a PD, but librdmacm reads back the one that it gave. */
-static struct domain *domain_used_by(const struct queue_pair *pair)
+static struct pd *pd_used_by(const struct verbs_qp *vqp)
 {
-    return sends(pair->ibv.qp_type) ? domain_of(pair->ibv.pd) : NULL;
+    return sends(vqp->ibv.qp_type) ? pd_of(vqp->ibv.pd) : NULL;
 }
 
 /* `field` names the member of the attributes that holds the object. */
@@ -100,7 +100,7 @@ static int check_objects(struct ibv_context *context, const struct ibv_qp_init_a
     if (check_member(context, init->recv_cq, OBJECT_CQ, "recv_cq") ||
         (init->srq && check_member(context, init->srq, OBJECT_SRQ, "srq")))
         return errno;
-    if (init->srq && srq_of(init->srq)->xrc_domain)
+    if (init->srq && srq_of(init->srq)->xrcd)
         return refuse(EINVAL, VERB, "srq is for XRC");
     return 0;
 }
@@ -126,104 +126,105 @@ static int settle_sizes(struct ibv_qp_cap *cap, const struct ibv_qp_init_attr_ex
     return 0;
 }
 
-static void count_uses(struct queue_pair *pair, int change)
+static void count_uses(struct verbs_qp *vqp, int change)
 {
     struct object *used[] = {
-        domain_used_by(pair) ? &domain_used_by(pair)->object : NULL, pair->send_cq ? &pair->send_cq->object : NULL,
-        pair->receive_cq ? &pair->receive_cq->object : NULL,         pair->srq ? &pair->srq->object : NULL,
-        pair->xrc_domain ? &pair->xrc_domain->object : NULL,
+        pd_used_by(vqp) ? &pd_used_by(vqp)->object : NULL,
+        vqp->send_cq ? &vqp->send_cq->object : NULL,
+        vqp->receive_cq ? &vqp->receive_cq->object : NULL,
+        vqp->srq ? &vqp->srq->object : NULL,
+        vqp->xrcd ? &vqp->xrcd->object : NULL,
     };
     for (size_t i = 0; i < ARRAY_SIZE(used); i++)
         if (used[i])
             used[i]->users += (uint32_t)change;
 }
 
-static void connect_objects(struct queue_pair *pair, struct ibv_context *context,
-                            const struct ibv_qp_init_attr_ex *init)
+static void connect_objects(struct verbs_qp *vqp, struct ibv_context *context, const struct ibv_qp_init_attr_ex *init)
 {
     enum ibv_qp_type type = init->qp_type;
 
-    pair->ibv = (struct ibv_qp){.context = context,
-                                .qp_context = init->qp_context,
-                                .pd = init->comp_mask & IBV_QP_INIT_ATTR_PD ? init->pd : NULL,
-                                .send_cq = sends(type) ? init->send_cq : NULL,
-                                .recv_cq = receives(type) ? init->recv_cq : NULL,
-                                .srq = receives(type) ? init->srq : NULL,
-                                .handle = pair->object.handle,
-                                .qp_type = type};
-    pair->device = context_of(context)->device;
-    pair->send_cq = pair->ibv.send_cq ? cq_of(pair->ibv.send_cq) : NULL;
-    pair->receive_cq = pair->ibv.recv_cq ? cq_of(pair->ibv.recv_cq) : NULL;
-    pair->srq = pair->ibv.srq ? srq_of(pair->ibv.srq) : NULL;
-    pair->xrc_domain = sends(type) ? NULL : xrc_domain_of(init->xrcd);
-    pair->async_events.element = &pair->ibv;
-    pair->route.lane = pair->send_cq ? pair->send_cq->lane : 0;
-    count_uses(pair, 1);
+    vqp->ibv = (struct ibv_qp){.context = context,
+                               .qp_context = init->qp_context,
+                               .pd = init->comp_mask & IBV_QP_INIT_ATTR_PD ? init->pd : NULL,
+                               .send_cq = sends(type) ? init->send_cq : NULL,
+                               .recv_cq = receives(type) ? init->recv_cq : NULL,
+                               .srq = receives(type) ? init->srq : NULL,
+                               .handle = vqp->object.handle,
+                               .qp_type = type};
+    vqp->device = context_of(context)->device;
+    vqp->send_cq = vqp->ibv.send_cq ? cq_of(vqp->ibv.send_cq) : NULL;
+    vqp->receive_cq = vqp->ibv.recv_cq ? cq_of(vqp->ibv.recv_cq) : NULL;
+    vqp->srq = vqp->ibv.srq ? srq_of(vqp->ibv.srq) : NULL;
+    vqp->xrcd = sends(type) ? NULL : xrcd_of(init->xrcd);
+    vqp->async_events.element = &vqp->ibv;
+    vqp->route.lane = vqp->send_cq ? vqp->send_cq->lane : 0;
+    count_uses(vqp, 1);
 }
 
-static int set_up(struct queue_pair *pair, const struct ibv_qp_init_attr_ex *init, const struct ibv_qp_cap *cap)
+static int set_up(struct verbs_qp *vqp, const struct ibv_qp_init_attr_ex *init, const struct ibv_qp_cap *cap)
 {
-    struct qp *qp = &pair->qp;
-    struct domain *domain = domain_used_by(pair);
+    struct qp *qp = &vqp->qp;
+    struct pd *domain = pd_used_by(vqp);
 
-    if (!(qp->keys = region_keys()) ||
-        !queue_memory_alloc(&pair->send_memory, domain,
+    if (!(qp->keys = mr_keys()) ||
+        !queue_memory_alloc(&vqp->send_memory, domain,
                             send_queue_layout(&qp->sq, cap->max_send_wr, cap->max_send_sge, cap->max_inline_data)) ||
-        !queue_memory_alloc(&pair->receive_memory, domain,
+        !queue_memory_alloc(&vqp->receive_memory, domain,
                             receive_queue_layout(&qp->rq, cap->max_recv_wr, cap->max_recv_sge)))
         return ENOMEM;
-    qp->sq.ring.entries = pair->send_memory.bytes;
-    qp->rq.ring.entries = pair->receive_memory.bytes;
+    qp->sq.ring.entries = vqp->send_memory.bytes;
+    qp->rq.ring.entries = vqp->receive_memory.bytes;
     qp->ops = observe_operations();
     qp->pd = domain ? domain->id : 0;
     qp->type = init->qp_type;
     qp->signal_all = init->sq_sig_all;
-    qp->shares_receives = pair->srq;
-    qp->mtu = device_mtu(pair->device);
+    qp->shares_receives = vqp->srq;
+    qp->mtu = device_mtu(vqp->device);
     qp_reset(qp);
-    pair->observed = observe_is_on();
-    pair->checks = checks_new(pair, NULL);
+    vqp->observed = observe_is_on();
+    vqp->checks = checks_new(vqp, NULL);
 
     if (init->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) {
         if (!builders_supported(qp, init->send_ops_flags))
             return refuse(EOPNOTSUPP, VERB, "send_ops_flags has an operation that this type of QP does not");
-        pair->building.extended = true;
-        pair->building.enabled = init->send_ops_flags;
-        builders_install(&pair->builders);
+        vqp->building.extended = true;
+        vqp->building.enabled = init->send_ops_flags;
+        builders_install(&vqp->builders);
     }
-    return engine_add_qp(pair);
+    return engine_add_qp(vqp);
 }
 
-static void release(struct queue_pair *pair)
+static void release(struct verbs_qp *vqp)
 {
-    checks_free(pair->checks);
-    queue_memory_free(&pair->send_memory);
-    queue_memory_free(&pair->receive_memory);
-    count_uses(pair, -1);
+    checks_free(vqp->checks);
+    queue_memory_free(&vqp->send_memory);
+    queue_memory_free(&vqp->receive_memory);
+    count_uses(vqp, -1);
     for (enum counter counter = 0; counter < COUNTER_COUNT; counter++)
-        counter_add(pair->device->index, counter, pair->counters[counter]);
-    OBJECT_DELETE(pair);
+        counter_add(vqp->device->index, counter, vqp->counters[counter]);
+    OBJECT_DELETE(vqp);
 }
 
-struct ibv_qp *queue_pair_create_ex(struct ibv_context *context, struct ibv_qp_init_attr_ex *init)
+struct ibv_qp *verbs_qp_create_ex(struct ibv_context *context, struct ibv_qp_init_attr_ex *init)
 {
     CONTROL_SCOPE();
     struct ibv_qp_cap cap;
 
     if (check_objects(context, init) || settle_sizes(&cap, init) || (errno = device_start(context_of(context)->device)))
         return NULL;
-    struct queue_pair *pair = OBJECT_NEW(struct queue_pair, &pair_class, context);
-    if (!pair)
+    struct verbs_qp *vqp = OBJECT_NEW(struct verbs_qp, &qp_class, context);
+    if (!vqp)
         return NULL;
-    connect_objects(pair, context, init);
-    int error = set_up(pair, init, &cap);
+    connect_objects(vqp, context, init);
+    int error = set_up(vqp, init, &cap);
     if (error) {
-        release(pair);
+        release(vqp);
         errno = error;
         return NULL;
     }
     init->cap = cap;
-    return &pair->ibv;
+    return &vqp->ibv;
 }
 
 struct ibv_qp *device_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *init)
@@ -237,12 +238,12 @@ struct ibv_qp *device_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *init
                                            .sq_sig_all = init->sq_sig_all,
                                            .comp_mask = IBV_QP_INIT_ATTR_PD,
                                            .pd = pd};
-    struct ibv_qp *qp = queue_pair_create_ex(pd->context, &extended);
+    struct ibv_qp *qp = verbs_qp_create_ex(pd->context, &extended);
     init->cap = extended.cap;
     return qp;
 }
 
-struct ibv_qp *queue_pair_open(struct ibv_context *context, struct ibv_qp_open_attr *attr)
+struct ibv_qp *verbs_qp_open(struct ibv_context *context, struct ibv_qp_open_attr *attr)
 {
     CONTROL_SCOPE();
     const uint32_t needed = IBV_QP_OPEN_ATTR_NUM | IBV_QP_OPEN_ATTR_XRCD | IBV_QP_OPEN_ATTR_TYPE;
@@ -252,8 +253,8 @@ struct ibv_qp *queue_pair_open(struct ibv_context *context, struct ibv_qp_open_a
         return REFUSE_NULL(EINVAL, "ibv_open_qp", "it needs the number, xrcd and type of an XRC target");
     if (object_check(attr->xrcd, OBJECT_XRCD, "ibv_open_qp"))
         return NULL;
-    struct queue_pair *pair = engine_find_qp(attr->qp_num);
-    if (!pair || !pair->xrc_domain || pair->xrc_domain->id != xrc_domain_of(attr->xrcd)->id)
+    struct verbs_qp *vqp = engine_find_qp(attr->qp_num);
+    if (!vqp || !vqp->xrcd || vqp->xrcd->id != xrcd_of(attr->xrcd)->id)
         return REFUSE_NULL(EINVAL, "ibv_open_qp", "this process has no XRC target %#x in that domain", attr->qp_num);
     struct opened_handle *handle = OBJECT_NEW(struct opened_handle, &handle_class, context);
     if (!handle)
@@ -262,60 +263,60 @@ struct ibv_qp *queue_pair_open(struct ibv_context *context, struct ibv_qp_open_a
                                   .qp_context = attr->comp_mask & IBV_QP_OPEN_ATTR_CONTEXT ? attr->qp_context : NULL,
                                   .handle = handle->object.handle,
                                   .qp_num = attr->qp_num,
-                                  .state = pair->ibv.state,
+                                  .state = vqp->ibv.state,
                                   .qp_type = attr->qp_type};
-    handle->pair = pair;
-    pair->object.users++;
+    handle->vqp = vqp;
+    vqp->object.users++;
     return &handle->ibv;
 }
 
-struct queue_pair *queue_pair_resolve(struct ibv_qp *qp)
+struct verbs_qp *verbs_qp_resolve(struct ibv_qp *qp)
 {
     /* Only XRC targets are opened, and they take no posts. So the data path never pays for the look-up. */
     if (qp->qp_type != IBV_QPT_XRC_RECV)
-        return queue_pair_of(qp);
+        return verbs_qp_of(qp);
     const struct object *object = object_find(qp);
     if (object && object->class == &handle_class)
-        return CONTAINER_OF(qp, struct opened_handle, ibv)->pair;
-    return queue_pair_of(qp);
+        return CONTAINER_OF(qp, struct opened_handle, ibv)->vqp;
+    return verbs_qp_of(qp);
 }
 
 struct ibv_qp_ex *device_qp_to_qp_ex(struct ibv_qp *qp)
 {
-    struct queue_pair *pair = queue_pair_resolve(qp);
-    return qp == &pair->ibv && pair->building.extended ? &pair->builders.known : NULL;
+    struct verbs_qp *vqp = verbs_qp_resolve(qp);
+    return qp == &vqp->ibv && vqp->building.extended ? &vqp->builders.known : NULL;
 }
 
-uint64_t queue_pair_counter(struct queue_pair *pair, enum counter counter)
+uint64_t verbs_qp_counter(struct verbs_qp *vqp, enum counter counter)
 {
     /* A signal handler that exits may have interrupted the lock's holder. */
     struct timespec limit = clock_timespec(clock_read(CLOCK_REALTIME) + MILLISECONDS(10));
-    bool locked = lock_take_until(&pair->lock, &limit);
-    uint64_t value = pair->counters[counter];
+    bool locked = lock_take_until(&vqp->lock, &limit);
+    uint64_t value = vqp->counters[counter];
     if (locked)
-        lock_give(&pair->lock);
+        lock_give(&vqp->lock);
     return value;
 }
 
 /* Gives up one handle. Returns the QP, now cut off from all traffic, if that was its last. */
-static struct queue_pair *close_handle(struct ibv_qp *qp)
+static struct verbs_qp *close_handle(struct ibv_qp *qp)
 {
-    struct queue_pair *pair = queue_pair_resolve(qp);
+    struct verbs_qp *vqp = verbs_qp_resolve(qp);
 
-    if (qp == &pair->ibv) {
-        pair->abandoned = true;
+    if (qp == &vqp->ibv) {
+        vqp->abandoned = true;
     } else {
-        pair->object.users--;
+        vqp->object.users--;
         OBJECT_DELETE(CONTAINER_OF(qp, struct opened_handle, ibv));
     }
-    if (!pair->abandoned || pair->object.users)
+    if (!vqp->abandoned || vqp->object.users)
         return NULL;
     /* The engine has forgotten an inherited QP, and one whose destroy was cancelled while it waited. */
-    if (engine_find_qp(pair->qp.number) == pair)
-        engine_remove_qp(pair);
-    cq_purge(pair->send_cq, pair->qp.number);
-    cq_purge(pair->receive_cq, pair->qp.number);
-    return pair;
+    if (engine_find_qp(vqp->qp.number) == vqp)
+        engine_remove_qp(vqp);
+    cq_purge(vqp->send_cq, vqp->qp.number);
+    cq_purge(vqp->receive_cq, vqp->qp.number);
+    return vqp;
 }
 
 int device_destroy_qp(struct ibv_qp *qp)
@@ -325,16 +326,16 @@ int device_destroy_qp(struct ibv_qp *qp)
     const struct context *handle_context = object_find(qp)->context;
 
     control_lock();
-    bool attached = queue_pair_resolve(qp)->groups;
-    struct queue_pair *pair = attached ? NULL : close_handle(qp);
+    bool attached = verbs_qp_resolve(qp)->groups;
+    struct verbs_qp *vqp = attached ? NULL : close_handle(qp);
     control_unlock();
-    if (!pair)
+    if (!vqp)
         return attached ? refuse(EBUSY, "ibv_destroy_qp", "the QP is still attached to a multicast group") : 0;
 
-    struct context *context = pair->object.context;
-    event_source_retire(&context->async, &pair->async_events, !context->closing);
+    struct context *context = vqp->object.context;
+    event_source_retire(&context->async, &vqp->async_events, !context->closing);
     CONTROL_SCOPE();
-    release(pair);
+    release(vqp);
     /* An XRC target may have been all that kept a closed context. */
     if (context != handle_context && context->closing)
         device_close(&context->verbs.context);

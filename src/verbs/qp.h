@@ -24,7 +24,7 @@ struct waiting_room {
     struct list_node node;
 };
 
-struct queue_pair {
+struct verbs_qp {
     union {
         struct ibv_qp ibv;
         struct qp_builders builders;
@@ -32,7 +32,7 @@ struct queue_pair {
     struct device *device;
     struct cq *send_cq, *receive_cq;
     struct srq *srq;
-    struct xrc_domain *xrc_domain;
+    struct xrcd *xrcd;
     bool observed; /* by --log trace or --check */
     struct checks *checks;
     _Atomic bool told_full;
@@ -82,27 +82,27 @@ struct queue_pair {
     struct event_source async_events;
 };
 
-static inline struct queue_pair *queue_pair_of(struct ibv_qp *qp)
+static inline struct verbs_qp *verbs_qp_of(struct ibv_qp *qp)
 {
-    return CONTAINER_OF(qp, struct queue_pair, ibv);
+    return CONTAINER_OF(qp, struct verbs_qp, ibv);
 }
 
-static inline struct queue_pair *queue_pair_around(struct qp *qp)
+static inline struct verbs_qp *verbs_qp_around(struct qp *qp)
 {
-    return CONTAINER_OF(qp, struct queue_pair, qp);
+    return CONTAINER_OF(qp, struct verbs_qp, qp);
 }
 
 /* queue_pair.c */
 
-struct ibv_qp *queue_pair_create_ex(struct ibv_context *context, struct ibv_qp_init_attr_ex *init);
-struct ibv_qp *queue_pair_open(struct ibv_context *context, struct ibv_qp_open_attr *attr);
+struct ibv_qp *verbs_qp_create_ex(struct ibv_context *context, struct ibv_qp_init_attr_ex *init);
+struct ibv_qp *verbs_qp_open(struct ibv_context *context, struct ibv_qp_open_attr *attr);
 /* The QP behind a handle from either of those. */
-struct queue_pair *queue_pair_resolve(struct ibv_qp *qp);
-uint64_t queue_pair_counter(struct queue_pair *pair, enum counter counter);
+struct verbs_qp *verbs_qp_resolve(struct ibv_qp *qp);
+uint64_t verbs_qp_counter(struct verbs_qp *vqp, enum counter counter);
 
 /* host.c */
 
-extern const struct transport_ops host_operations;
+extern const struct transport_ops verbs_qp_ops;
 
 /* post.c */
 
@@ -111,14 +111,14 @@ int post_receive(struct ibv_qp *qp, struct ibv_recv_wr *wr, struct ibv_recv_wr *
 int post_bind(struct ibv_qp *qp, struct ibv_mw *mw, struct ibv_mw_bind *bind);
 
 /* The steps of filling a request, for both ways of posting. Each int is 0 or an errno that has been explained. */
-int wqe_start(struct queue_pair *pair, uint32_t ahead, unsigned opcode, struct send_wqe **wqe);
-int wqe_set_list(struct queue_pair *pair, struct send_wqe *wqe, const struct ibv_sge *list, size_t count);
-int wqe_add_inline(struct queue_pair *pair, struct send_wqe *wqe, const void *data, size_t length);
-int wqe_set_destination(struct queue_pair *pair, struct send_wqe *wqe, struct ibv_ah *ah, uint32_t qp_number,
+int wqe_start(struct verbs_qp *vqp, uint32_t ahead, unsigned opcode, struct send_wqe **wqe);
+int wqe_set_list(struct verbs_qp *vqp, struct send_wqe *wqe, const struct ibv_sge *list, size_t count);
+int wqe_add_inline(struct verbs_qp *vqp, struct send_wqe *wqe, const void *data, size_t length);
+int wqe_set_destination(struct verbs_qp *vqp, struct send_wqe *wqe, struct ibv_ah *ah, uint32_t qp_number,
                         uint32_t qkey);
 int wqe_set_bind(struct send_wqe *wqe, const struct ibv_mw *mw, enum ibv_mw_type type, uint32_t rkey,
                  const struct ibv_mw_bind_info *info);
-int wqe_check_state(struct queue_pair *pair);
+int wqe_check_state(struct verbs_qp *vqp);
 
 /* builder.c */
 

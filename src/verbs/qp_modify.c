@@ -78,15 +78,15 @@ static const char *allowed_values(int mask)
     }
 }
 
-static int check(struct queue_pair *pair, const struct ibv_qp_attr *attr, int mask)
+static int check(struct verbs_qp *vqp, const struct ibv_qp_attr *attr, int mask)
 {
     static const char *const complaints[] = {
         [REFUSED_MISSING] = "also needs", [REFUSED_EXTRA] = "does not allow", [REFUSED_VALUE] = "has a bad value for"};
-    const struct qp *qp = &pair->qp;
+    const struct qp *qp = &vqp->qp;
     struct modify_refusal refusal;
     char names[192];
 
-    if (pair->inherited)
+    if (vqp->inherited)
         return refuse(EINVAL, VERB, "QP %#x belongs to the parent process", qp->number);
     if (qp_may_modify(qp, attr, mask, &refusal))
         return 0;
@@ -108,40 +108,40 @@ struct new_path {
     struct peer *peer;
 };
 
-static int open_path(struct new_path *new, struct queue_pair *pair, const struct ibv_ah_attr *attr, uint32_t dest_qp)
+static int open_path(struct new_path *new, struct verbs_qp *vqp, const struct ibv_ah_attr *attr, uint32_t dest_qp)
 {
-    if (device_resolve_path(pair->device, attr, &new->path, VERB))
+    if (device_resolve_path(vqp->device, attr, &new->path, VERB))
         return EINVAL;
     if (gid_is_multicast(&new->path.destination))
         return refuse(EINVAL, VERB, "a connected QP cannot have a multicast destination");
-    engine_prepare_path(pair->device, &new->path);
+    engine_prepare_path(vqp->device, &new->path);
     new->peer = peer_get(&new->path, dest_qp);
     return new->peer ? 0 : errno;
 }
 
-static void note_transition(struct queue_pair *pair, enum ibv_qp_state to)
+static void note_transition(struct verbs_qp *vqp, enum ibv_qp_state to)
 {
-    trace_state(&pair->qp, to);
+    trace_state(&vqp->qp, to);
     if (to == IBV_QPS_RTR)
-        pair->trouble.disconnected = false;
+        vqp->trouble.disconnected = false;
     if (to != IBV_QPS_RESET)
         return;
-    explain_reset(pair);
-    if (pair->checks)
-        checks_reset(pair->checks);
+    explain_reset(vqp);
+    if (vqp->checks)
+        checks_reset(vqp->checks);
 }
 
-static int modify(struct queue_pair *pair, const struct ibv_qp_attr *attr, int mask)
+static int modify(struct verbs_qp *vqp, const struct ibv_qp_attr *attr, int mask)
 {
-    struct qp *qp = &pair->qp;
+    struct qp *qp = &vqp->qp;
     uint32_t dest_qp = mask & IBV_QP_DEST_QPN ? attr->dest_qp_num : qp->attr.dest_qp_num;
     struct new_path primary = {0}, alternate = {0};
 
-    int error = check(pair, attr, mask);
+    int error = check(vqp, attr, mask);
     if (!error && mask & IBV_QP_AV)
-        error = open_path(&primary, pair, &attr->ah_attr, dest_qp);
+        error = open_path(&primary, vqp, &attr->ah_attr, dest_qp);
     if (!error && mask & IBV_QP_ALT_PATH)
-        error = open_path(&alternate, pair, &attr->alt_ah_attr, dest_qp);
+        error = open_path(&alternate, vqp, &attr->alt_ah_attr, dest_qp);
     if (error) {
         peer_put(primary.peer);
         return error;
@@ -150,24 +150,24 @@ static int modify(struct queue_pair *pair, const struct ibv_qp_attr *attr, int m
     /* The peer has had its completions, whatever becomes of this QP. */
     qp_respond(qp, true);
     if (primary.peer)
-        peer_put(peer_connect(pair, primary.peer));
+        peer_put(peer_connect(vqp, primary.peer));
     if (alternate.peer) {
-        peer_put(pair->alternate_peer);
-        pair->alternate_peer = alternate.peer;
+        peer_put(vqp->alternate_peer);
+        vqp->alternate_peer = alternate.peer;
     }
     if (qp->service == SERVICE_UD && qp->state <= IBV_QPS_INIT)
-        qp->mtu = device_mtu(pair->device);
+        qp->mtu = device_mtu(vqp->device);
     if (mask & IBV_QP_STATE)
-        note_transition(pair, attr->qp_state);
+        note_transition(vqp, attr->qp_state);
     if (mask & IBV_QP_STATE && attr->qp_state == IBV_QPS_RESET) {
-        cq_purge(pair->send_cq, qp->number);
-        cq_purge(pair->receive_cq, qp->number);
+        cq_purge(vqp->send_cq, qp->number);
+        cq_purge(vqp->receive_cq, qp->number);
     }
     qp_modify(qp, attr, mask, &primary.path, &alternate.path);
     if (qp->state == IBV_QPS_RESET)
-        peer_disconnect(pair);
+        peer_disconnect(vqp);
     else
-        engine_transmit(pair, clock_now());
+        engine_transmit(vqp, clock_now());
     return 0;
 }
 
@@ -185,14 +185,14 @@ int device_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask)
     GUARD_SCOPE();
     if (object_check(qp, OBJECT_QP, VERB))
         return errno;
-    struct queue_pair *pair = queue_pair_resolve(qp);
+    struct verbs_qp *vqp = verbs_qp_resolve(qp);
 
     engine_lock();
-    lock_take(&pair->lock);
-    int error = modify(pair, attr, mask & ~ignored_attributes(qp->qp_type));
+    lock_take(&vqp->lock);
+    int error = modify(vqp, attr, mask & ~ignored_attributes(qp->qp_type));
     if (!error && mask & IBV_QP_STATE)
         qp->state = attr->qp_state;
-    lock_give(&pair->lock);
+    lock_give(&vqp->lock);
     engine_unlock();
     return error;
 }
@@ -201,16 +201,16 @@ int device_query_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask, struc
 {
     if (object_check(qp, OBJECT_QP, "ibv_query_qp"))
         return errno;
-    struct queue_pair *pair = queue_pair_resolve(qp);
+    struct verbs_qp *vqp = verbs_qp_resolve(qp);
 
-    lock_take(&pair->lock);
-    qp_query(&pair->qp, attr);
+    lock_take(&vqp->lock);
+    qp_query(&vqp->qp, attr);
     if (qp->qp_type == IBV_QPT_UD)
-        attr->path_mtu = mtu_code(pair->qp.mtu);
+        attr->path_mtu = mtu_code(vqp->qp.mtu);
     if (mask & IBV_QP_STATE)
         qp->state = attr->qp_state;
-    lock_give(&pair->lock);
-    *init = (struct ibv_qp_init_attr){qp->qp_context, qp->send_cq, qp->recv_cq,        qp->srq,
-                                      attr->cap,      qp->qp_type, pair->qp.signal_all};
+    lock_give(&vqp->lock);
+    *init = (struct ibv_qp_init_attr){qp->qp_context, qp->send_cq, qp->recv_cq,       qp->srq,
+                                      attr->cap,      qp->qp_type, vqp->qp.signal_all};
     return 0;
 }

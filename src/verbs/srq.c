@@ -21,10 +21,10 @@ static void inherit(struct object *object)
 
 static const struct object_class srq_class = {"shared receive queue", OBJECT_SRQ, LIMIT_SRQ, destroy, inherit};
 
-struct srq *srq_find(const struct xrc_domain *domain, uint32_t number)
+struct srq *srq_find(const struct xrcd *domain, uint32_t number)
 {
     struct srq *srq = TABLE_FIND(&xrc_queues, number, struct srq, number);
-    return srq && srq->xrc_domain->id == domain->id ? srq : NULL;
+    return srq && srq->xrcd->id == domain->id ? srq : NULL;
 }
 
 /* Moves the receives to a new ring. */
@@ -33,7 +33,7 @@ static int resize(struct srq *srq, uint32_t max_wr, uint32_t max_sge)
     struct receive_queue queue;
     struct queue_memory memory;
 
-    if (!queue_memory_alloc(&memory, domain_of(srq->ibv.pd), receive_queue_layout(&queue, max_wr, max_sge)))
+    if (!queue_memory_alloc(&memory, pd_of(srq->ibv.pd), receive_queue_layout(&queue, max_wr, max_sge)))
         return ENOMEM;
     queue.ring.entries = memory.bytes;
     lock_take(&srq->lock);
@@ -78,8 +78,8 @@ static void join_xrc_domain(struct srq *srq, const struct ibv_srq_init_attr_ex *
     uint64_t state = sys_random(); /* the same every time, where getrandom is refused */
     uint32_t number;
 
-    srq->xrc_domain = xrc_domain_of(init->xrcd);
-    srq->xrc_domain->object.users++;
+    srq->xrcd = xrcd_of(init->xrcd);
+    srq->xrcd->object.users++;
     srq->cq = cq_of(init->cq);
     srq->cq->object.users++;
     do
@@ -105,10 +105,10 @@ struct ibv_srq *srq_create_ex(struct ibv_context *context, struct ibv_srq_init_a
         OBJECT_DELETE(srq);
         return NULL;
     }
-    srq->pd = domain_of(init->pd)->id;
+    srq->pd = pd_of(init->pd)->id;
     srq->async_events.element = &srq->ibv;
     srq->checks = checks_new(NULL, srq);
-    domain_of(init->pd)->object.users++;
+    pd_of(init->pd)->object.users++;
     if (is_xrc)
         join_xrc_domain(srq, init);
     return &srq->ibv;
@@ -127,7 +127,7 @@ int srq_get_number(struct ibv_srq *ibv, uint32_t *number)
 {
     if (object_check(ibv, OBJECT_SRQ, "ibv_get_srq_num"))
         return errno;
-    if (!srq_of(ibv)->xrc_domain)
+    if (!srq_of(ibv)->xrcd)
         return refuse(EOPNOTSUPP, "ibv_get_srq_num", "only an XRC SRQ has a number");
     *number = (uint32_t)srq_of(ibv)->number.key;
     return 0;
@@ -192,9 +192,9 @@ int device_destroy_srq(struct ibv_srq *ibv)
     CONTROL_SCOPE();
     checks_free(srq->checks);
     queue_memory_free(&srq->memory);
-    domain_of(ibv->pd)->object.users--;
-    if (srq->xrc_domain) {
-        srq->xrc_domain->object.users--;
+    pd_of(ibv->pd)->object.users--;
+    if (srq->xrcd) {
+        srq->xrcd->object.users--;
         srq->cq->object.users--;
     }
     OBJECT_DELETE(srq);

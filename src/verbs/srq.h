@@ -12,7 +12,7 @@ struct srq {
     uint32_t limit;
 
     uint32_t pd;
-    struct xrc_domain *xrc_domain; /* NULL for a plain one, as is `cq` */
+    struct xrcd *xrcd; /* NULL for a plain one, as is `cq` */
     struct cq *cq;
     struct table_node number;
     struct checks *checks;
@@ -37,4 +37,4 @@ bool srq_take(struct srq *srq, struct receive_wqe *out);
 bool srq_is_empty(struct srq *srq);
 
 /* The XRC SRQ with this number in this domain, or NULL. Needs the engine's lock or the control lock. */
-struct srq *srq_find(const struct xrc_domain *domain, uint32_t number);
+struct srq *srq_find(const struct xrcd *domain, uint32_t number);

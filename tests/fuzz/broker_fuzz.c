@@ -21,7 +21,7 @@
 enum { CLIENTS = 3, MAX_STEPS = 60 };
 
 static struct far_end {
-    int connection, channel, park, claim;
+    int connection, channel, store, claim;
     uint32_t slot;
 } clients[CLIENTS];
 
@@ -48,7 +48,7 @@ static void hang_up(struct far_end *client)
 {
     descriptor_close(client->connection);
     descriptor_close(client->channel);
-    descriptor_close(client->park);
+    descriptor_close(client->store);
     descriptor_close(client->claim);
     *client = (struct far_end){-1, -1, -1, -1, client->slot};
 }
@@ -64,7 +64,7 @@ static void read_replies(struct far_end *client)
         if (reply.request == BROKER_JOIN && !reply.error)
             client->slot = reply.slot;
         int unwanted = -1, *place = reply.request == BROKER_OPEN_CHANNEL ? &client->channel
-                                    : reply.request == BROKER_GET_PARK   ? &client->park
+                                    : reply.request == BROKER_GET_STORE  ? &client->store
                                     : reply.request == BROKER_JOIN       ? &client->claim
                                                                          : &unwanted;
         descriptor_close(*place);
@@ -84,12 +84,12 @@ static void fill_request(struct broker_message *message)
         message->binding.port = (uint16_t)take(3);
         message->binding.address = take_address();
         message->binding.flags = take(8);
-    } else if (message->request == BROKER_SET_WILL) {
-        message->will.path.source = take_address();
-        message->will.path.destination = take_address();
-        message->will.local_id = take_id();
-        message->will.remote_id = take_id();
-        message->will.duties = take(8);
+    } else if (message->request == BROKER_SET_RECORD) {
+        message->record.path.source = take_address();
+        message->record.path.destination = take_address();
+        message->record.local_id = take_id();
+        message->record.remote_id = take_id();
+        message->record.duties = take(8);
     } else {
         message->address.gid = take_address();
     }
@@ -97,8 +97,8 @@ static void fill_request(struct broker_message *message)
 
 static void send_request(struct far_end *client)
 {
-    struct broker_message message = {.version = BROKER_VERSION, .request = take(BROKER_SET_WILL + 2)};
-    const int descriptors[] = {-1, client->park, client->channel, client->claim};
+    struct broker_message message = {.version = BROKER_VERSION, .request = take(BROKER_SET_RECORD + 2)};
+    const int descriptors[] = {-1, client->store, client->channel, client->claim};
 
     fill_request(&message);
     uint32_t how = take(32);
@@ -167,7 +167,7 @@ static void step(struct far_end *client, uint32_t action)
         hang_up(client);
     } else {
         watch_dispatch();
-        estate_tick(clock_now());
+        orphans_tick(clock_now());
         read_replies(client);
     }
 }
@@ -191,7 +191,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     watch_dispatch();
     /* Time only moves on, from one input to the next too. */
     static uint64_t later;
-    for (uint64_t due = clock_now(); due != NEVER; due = estate_tick(later))
+    for (uint64_t due = clock_now(); due != NEVER; due = orphans_tick(later))
         later = MAX(later, due);
     watch_dispatch();
     groups_close_unused(later, 0);

@@ -36,9 +36,9 @@ static void report(struct cm_connection *connection, enum cm_event event, const 
     REQUIRE(*(struct cm_connection **)connection->owner == connection);
 }
 
-static void set_will(struct cm *cm, const struct cm_will *will)
+static void set_record(struct cm *cm, const struct cm_record *record)
 {
-    REQUIRE(cm_id_slot(will->local_id) == cm->slot);
+    REQUIRE(cm_id_slot(record->local_id) == cm->slot);
 }
 
 static void deliver(struct flight flight)
@@ -114,14 +114,14 @@ static void step(uint32_t action)
         now += MILLISECONDS(1) << take(20);
         for (struct cm *cm = managers; cm < managers + 2; cm++) {
             cm_expire(cm, now);
-            cm_restate_wills(cm);
+            cm_repeat_records(cm);
         }
     }
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
-    static const struct cm_operations operations = {send_message, report, set_will};
+    static const struct cm_operations operations = {send_message, report, set_record};
 
     input = (struct input){data, size};
     now = sent = delivered = 0;

@@ -52,7 +52,7 @@ static void report(struct cm_connection *connection, enum cm_event event, const 
     ((struct user *)connection->owner)->ended = true;
 }
 
-static void set_will(struct cm *cm, const struct cm_will *will)
+static void set_record(struct cm *cm, const struct cm_record *record)
 {
 }
 
@@ -151,7 +151,7 @@ static void step(struct far_end *end, uint32_t action)
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
-    static const struct cm_operations operations = {send_message, report, set_will};
+    static const struct cm_operations operations = {send_message, report, set_record};
     CONTROL_SCOPE();
     REQUIRE(watch_descriptor() >= 0);
 

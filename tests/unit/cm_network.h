@@ -33,7 +33,7 @@ static struct network {
     uint64_t longest_delay;
     struct flight flights[MAX_IN_FLIGHT];
     unsigned flight_count;
-    struct cm_will last_will;
+    struct cm_record last_record;
 } net;
 
 static const struct path forward = {.source = {{[10] = 0xff, 0xff, 10, 0, 0, 1}},
@@ -64,15 +64,15 @@ static inline void net_report(struct cm_connection *connection, enum cm_event ev
         user->message = *message;
 }
 
-static inline void net_set_will(struct cm *cm, const struct cm_will *will)
+static inline void net_set_record(struct cm *cm, const struct cm_record *record)
 {
-    assert_int_equal(cm_id_slot(will->local_id), cm->slot);
-    net.last_will = *will;
+    assert_int_equal(cm_id_slot(record->local_id), cm->slot);
+    net.last_record = *record;
 }
 
 static inline void net_start(uint64_t seed)
 {
-    static const struct cm_operations operations = {net_send, net_report, net_set_will};
+    static const struct cm_operations operations = {net_send, net_report, net_set_record};
 
     net.now = net.longest_delay = net.loss = net.duplication = net.flight_count = 0;
     net.random = seed;

@@ -333,16 +333,16 @@ static void flood_of_refused_requests_takes_bounded_memory(void **state)
     assert_int_equal(net.passive.connection_count, 0);
 }
 
-static void carry_out(struct cm_will will)
+static void carry_out(struct cm_record record)
 {
-    for (enum will_duty duty = WILL_DISCONNECT; duty <= WILL_REJECT; duty <<= 1) {
-        struct cm_message message = cm_will_message(&will, duty);
-        if (will.duties & duty)
-            net_deliver(&will.path, &message);
+    for (enum record_duty duty = RECORD_DISCONNECT; duty <= RECORD_REJECT; duty <<= 1) {
+        struct cm_message message = cm_record_message(&record, duty);
+        if (record.duties & duty)
+            net_deliver(&record.path, &message);
     }
 }
 
-static void will_ends_the_peer_at_every_stage(void **state)
+static void record_ends_the_peer_at_every_stage(void **state)
 {
     void (*const stages[])(void) = {reach_request, reach_reply, reach_established};
 
@@ -352,20 +352,20 @@ static void will_ends_the_peer_at_every_stage(void **state)
         cm_destroy(&net.passive);
         net_start(i);
         stages[i / 2]();
-        cm_restate_wills(client_dies ? &net.active : &net.passive);
-        carry_out(net.last_will);
+        cm_repeat_records(client_dies ? &net.active : &net.passive);
+        carry_out(net.last_record);
         expect_last(client_dies ? &server : &client, i / 2 == 2 ? CM_EVENT_DISCONNECTED : CM_EVENT_REJECTED);
     }
 }
 
-static void survivors_will_gives_that_of_its_peer(void **state)
+static void survivors_record_gives_that_of_its_peer(void **state)
 {
     reach_established();
-    cm_restate_wills(&net.passive);
-    carry_out(cm_will_of_peer(&net.last_will));
+    cm_repeat_records(&net.passive);
+    carry_out(cm_record_of_peer(&net.last_record));
     expect_last(&server, CM_EVENT_DISCONNECTED);
     cm_disconnect(server.connection, net.now);
-    assert_int_equal(net.last_will.duties & (WILL_DISCONNECT | WILL_REJECT), 0);
+    assert_int_equal(net.last_record.duties & (RECORD_DISCONNECT | RECORD_REJECT), 0);
 }
 
 static void ack_timeout_adds_logarithms(void **state)
@@ -444,8 +444,8 @@ int main(void)
         TEST(sidr_is_admitted_once_and_its_answer_repeated),
         TEST(abandoned_sidr_request_is_refused),
         TEST(flood_of_refused_requests_takes_bounded_memory),
-        TEST(will_ends_the_peer_at_every_stage),
-        TEST(survivors_will_gives_that_of_its_peer),
+        TEST(record_ends_the_peer_at_every_stage),
+        TEST(survivors_record_gives_that_of_its_peer),
         TEST(ack_timeout_adds_logarithms),
         TEST(ports_are_shared_as_on_linux),
     };

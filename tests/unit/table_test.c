@@ -45,28 +45,28 @@ static void table_finds_every_copy_of_a_key_as_it_grows_and_empties(void **state
 
 static void timers_come_out_in_order_after_moves_and_stops(void **state)
 {
-    static struct cm_timer each[COUNT];
-    struct cm_timers timers = {0};
+    static struct heap_node each[COUNT];
+    struct heap timers = {0};
     uint64_t random = 1, last = 0;
     unsigned running = 0;
 
-    assert_true(cm_timers_reserve(&timers, COUNT));
+    assert_true(heap_reserve(&timers, COUNT));
     for (unsigned i = 0; i < 10 * COUNT; i++) {
-        struct cm_timer *timer = &each[random_next(&random) % COUNT];
+        struct heap_node *timer = &each[random_next(&random) % COUNT];
         if (i % 3)
-            cm_timer_start(&timers, timer, random_next(&random) % 1000);
+            heap_set(&timers, timer, random_next(&random) % 1000);
         else
-            cm_timer_stop(&timers, timer);
+            heap_remove(&timers, timer);
     }
     for (unsigned i = 0; i < COUNT; i++)
         running += each[i].position != 0;
-    for (struct cm_timer *timer; (timer = cm_timers_first(&timers)); running--) {
+    for (struct heap_node *timer; (timer = heap_first(&timers)); running--) {
         assert_true(timer->due >= last);
         last = timer->due;
-        cm_timer_stop(&timers, timer);
+        heap_remove(&timers, timer);
     }
     assert_int_equal(running, 0);
-    cm_timers_reserve(&timers, 0);
+    heap_reserve(&timers, 0);
 }
 
 int main(void)

@@ -16,8 +16,8 @@ int check_at_exit(int status);
 
 /* queues.c */
 
-/* NULL without --check, or without memory. `pair` is NULL for an SRQ, and `srq` for a QP. */
-struct checks *checks_new(struct queue_pair *pair, struct srq *srq);
+/* NULL without --check, or without memory. `vqp` is NULL for an SRQ, and `srq` for a QP. */
+struct checks *checks_new(struct verbs_qp *vqp, struct srq *srq);
 /* Forgets the posted work of a locked QP that is being reset. */
 void checks_reset(struct checks *checks);
 void checks_free(struct checks *checks);
@@ -37,8 +37,8 @@ void check_deregistration(uint32_t lkey);
 /* The send queue's slot for this index is about to be overwritten. Needs the QP's lock. */
 void check_slot_claimed(struct checks *checks, uint32_t index);
 /* As observe_posts. */
-void check_sends(struct queue_pair *pair, uint32_t count);
+void check_sends(struct verbs_qp *vqp, uint32_t count);
 /* The program is about to be given these completions. */
 void check_polled(const struct ibv_wc *wc, uint32_t count);
 /* A request is about to be delivered to this QP, which is not locked. */
-void check_peer_spoke(struct queue_pair *pair);
+void check_peer_spoke(struct verbs_qp *vqp);

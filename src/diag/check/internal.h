@@ -12,7 +12,7 @@ struct send_record {
 };
 
 struct checks {
-    struct queue_pair *pair;
+    struct verbs_qp *vqp;
     struct srq *srq;
     struct key_table *keys;
 
@@ -34,7 +34,7 @@ struct checks {
 
 static inline struct send_record *send_record_at(const struct checks *checks, uint32_t index)
 {
-    return &checks->sends[index & checks->pair->qp.sq.ring.mask];
+    return &checks->sends[index & checks->vqp->qp.sq.ring.mask];
 }
 
 /* Notes that the send with this index is the queue's latest to use a region. */
@@ -54,5 +54,5 @@ void finding_print(const struct text *text, const char *label, const struct site
                    const struct site *second);
 
 /* The QP is being destroyed. */
-void objects_excuse_spare_cq(const struct queue_pair *pair);
+void objects_excuse_spare_cq(const struct verbs_qp *vqp);
 void objects_check_at_exit(void);

@@ -30,10 +30,10 @@ void check_object_made(struct object *object)
 }
 
 /* A QP that only sends must still name a receive CQ. Forgetting that one loses nothing. */
-void objects_excuse_spare_cq(const struct queue_pair *pair)
+void objects_excuse_spare_cq(const struct verbs_qp *vqp)
 {
-    if (pair->receive_cq && pair->receive_cq != pair->send_cq && pair->receive_cq->object.origin)
-        pair->receive_cq->object.origin->excused = pair->qp.sq.posted && !pair->qp.rq.posted;
+    if (vqp->receive_cq && vqp->receive_cq != vqp->send_cq && vqp->receive_cq->object.origin)
+        vqp->receive_cq->object.origin->excused = vqp->qp.sq.posted && !vqp->qp.rq.posted;
 }
 
 /* The target of one-sided requests cannot know when its peers are done, so exiting is a fair way to tear down. */
@@ -44,10 +44,10 @@ static bool only_serves(struct context *context)
     LIST_EACH (struct object, object, &context->objects, node) {
         if (object->class->kind != OBJECT_QP)
             continue;
-        const struct queue_pair *pair = CONTAINER_OF(object, struct queue_pair, object);
-        if (pair->qp.sq.posted || pair->qp.rq.posted || pair->srq)
+        const struct verbs_qp *vqp = CONTAINER_OF(object, struct verbs_qp, object);
+        if (vqp->qp.sq.posted || vqp->qp.rq.posted || vqp->srq)
             return false;
-        served |= pair->qp.responder.started;
+        served |= vqp->qp.responder.started;
     }
     return served;
 }

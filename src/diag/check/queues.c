@@ -74,13 +74,13 @@ static void forget_work(struct checks *checks)
     release_lock();
 }
 
-struct checks *checks_new(struct queue_pair *pair, struct srq *srq)
+struct checks *checks_new(struct verbs_qp *vqp, struct srq *srq)
 {
-    struct checks *checks = settings()->check && region_keys() ? calloc(1, sizeof *checks) : NULL;
+    struct checks *checks = settings()->check && mr_keys() ? calloc(1, sizeof *checks) : NULL;
     if (!checks)
         return NULL;
-    *checks = (struct checks){.pair = pair, .srq = srq, .keys = region_keys()};
-    if (pair && !(checks->sends = calloc(pair->qp.sq.ring.mask + 1UL, sizeof *checks->sends))) {
+    *checks = (struct checks){.vqp = vqp, .srq = srq, .keys = mr_keys()};
+    if (vqp && !(checks->sends = calloc(vqp->qp.sq.ring.mask + 1UL, sizeof *checks->sends))) {
         free(checks);
         return NULL;
     }
@@ -90,15 +90,15 @@ struct checks *checks_new(struct queue_pair *pair, struct srq *srq)
 void checks_reset(struct checks *checks)
 {
     forget_work(checks);
-    checks->settled = checks->signalled_end = checks->pair->qp.sq.posted;
+    checks->settled = checks->signalled_end = checks->vqp->qp.sq.posted;
 }
 
 void checks_free(struct checks *checks)
 {
     if (!checks)
         return;
-    if (checks->pair)
-        objects_excuse_spare_cq(checks->pair);
+    if (checks->vqp)
+        objects_excuse_spare_cq(checks->vqp);
     forget_work(checks);
     free(checks->sends);
     free(checks);
@@ -168,7 +168,7 @@ static bool claim(const struct buffer *fresh, struct buffer *old)
 
     /* Posting one buffer again under the same wr_id, as benchmarks do, shows that its contents do not matter. */
     while ((found = tfind(fresh, &buffers, compare_buffers))) {
-        bool inherited = (*found)->owner->pair && (*found)->owner->pair->inherited;
+        bool inherited = (*found)->owner->vqp && (*found)->owner->vqp->inherited;
         if (!inherited && ((*found)->start != fresh->start || (*found)->wr_id != fresh->wr_id)) {
             *old = **found;
             return true;
@@ -190,7 +190,7 @@ static bool claim(const struct buffer *fresh, struct buffer *old)
 static uintptr_t locate(const struct checks *checks, const struct ibv_sge *sge)
 {
     struct key_request request = {.key = sge->lkey,
-                                  .pd = checks->pair ? checks->pair->qp.pd : checks->srq->pd,
+                                  .pd = checks->vqp ? checks->vqp->qp.pd : checks->srq->pd,
                                   .address = sge->addr,
                                   .length = sge->length};
     struct key *key = key_pin(checks->keys, &request, &(struct diagnosis){0});
@@ -206,7 +206,7 @@ static void check_receive(struct checks *checks, const struct ibv_recv_wr *wr, c
     struct buffer fresh = {.wr_id = wr->wr_id, .owner = checks, .site = *site}, old;
     /* UD receives often share the room for the GRH. An SRQ's may be UD's if they start with exactly that. */
     bool is_datagram =
-        checks->pair ? checks->pair->qp.service == SERVICE_UD : wr->num_sge > 1 && wr->sg_list[0].length == GRH_SIZE;
+        checks->vqp ? checks->vqp->qp.service == SERVICE_UD : wr->num_sge > 1 && wr->sg_list[0].length == GRH_SIZE;
     uint32_t to_skip = is_datagram ? GRH_SIZE : 0;
     bool overlaps = false;
 
@@ -269,20 +269,20 @@ static void report_deregistration(uint32_t lkey, const struct text *work, const 
 /* Work on a queue that nothing can reach any more is only waiting to be thrown away. */
 static void check_use(const struct use *use, uint32_t lkey, bool receive_waits)
 {
-    struct queue_pair *pair = use->owner->pair;
+    struct verbs_qp *vqp = use->owner->vqp;
     struct text work = {0};
     struct site posted = use->receive_site;
-    bool live = !pair && use->owner->srq->object.users, send_waits = false;
+    bool live = !vqp && use->owner->srq->object.users, send_waits = false;
 
-    if (pair) {
-        lock_take(&pair->lock);
-        live = pair->qp.state != IBV_QPS_ERR && !pair->trouble.disconnected;
+    if (vqp) {
+        lock_take(&vqp->lock);
+        live = vqp->qp.state != IBV_QPS_ERR && !vqp->trouble.disconnected;
         send_waits = use->sent && send_is_in_use(use->owner, use->send);
         if (send_waits) {
-            text_add_request(&work, send_queue_at(&pair->qp.sq, use->send));
+            text_add_request(&work, send_queue_at(&vqp->qp.sq, use->send));
             posted = send_record_at(use->owner, use->send)->site;
         }
-        lock_give(&pair->lock);
+        lock_give(&vqp->lock);
     }
     if (!live || !(send_waits || receive_waits))
         return;
@@ -291,7 +291,7 @@ static void check_use(const struct use *use, uint32_t lkey, bool receive_waits)
         text_add_id(&work, use->wr_id);
         text_add(&work, ")");
     }
-    text_add(&work, pair ? " on QP 0x%x" : " on an SRQ", pair ? pair->qp.number : 0);
+    text_add(&work, vqp ? " on QP 0x%x" : " on an SRQ", vqp ? vqp->qp.number : 0);
     report_deregistration(lkey, &work, &posted);
 }
 

@@ -156,7 +156,7 @@ static int append_to_pipe(int fd, struct iovec *parts, int count)
 
 static int append(const struct pcapng *file, struct iovec *parts, int count, long size)
 {
-    MUFFLE_SCOPE();
+    BLOCK_SIGNALS_SCOPE();
     errno = file->regular ? append_to_file(file, parts, count, size) : append_to_pipe(file->fd, parts, count);
     return errno;
 }

@@ -35,7 +35,7 @@ static uint64_t link_free_at; /* under a rate cap */
 static uint64_t armed_for = NEVER;
 
 /* The control lock covers these. */
-static struct alarm timer = {.watch.fd = -1};
+static struct timer_fd timer = {.watch.fd = -1};
 static char spec_text[MAX_FAULT_TEXT + sizeof ",seed=18446744073709551615"];
 static bool configured;
 
@@ -47,7 +47,7 @@ static void unlock(uint64_t now)
         stage_in_use = false;
     if (due < armed_for && (due = MAX(due, now + TIMER_GAP)) < armed_for) {
         armed_for = due;
-        alarm_set(&timer, due);
+        timer_fd_set(&timer, due);
     }
     pthread_mutex_unlock(&lock);
 }
@@ -64,7 +64,7 @@ static void release_due(void)
 
 static int start_timer(void)
 {
-    return timer.watch.fd >= 0 ? 0 : alarm_open(&timer, release_due);
+    return timer.watch.fd >= 0 ? 0 : timer_fd_open(&timer, release_due);
 }
 
 static bool set_faults(const char *text, uint64_t default_seed, struct fault_error *error)

@@ -86,7 +86,7 @@ static void disconnect(struct shm_watch *watch)
 /* Sealed, so that the reader cannot be made to fault by a change of size. */
 static int make_ring_file(void)
 {
-    MUFFLE_SCOPE();
+    BLOCK_SIGNALS_SCOPE();
     int fd = descriptor_adopt((int)syscall(SYS_memfd_create, "uroce-ring", MFD_CLOEXEC | MFD_ALLOW_SEALING));
     if (fd >= 0 && (syscall(SYS_ftruncate, fd, sizeof(struct ring)) ||
                     syscall(SYS_fcntl, fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL))) {
