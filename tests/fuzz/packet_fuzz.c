@@ -7,8 +7,8 @@
 
 #include "input.h"
 #include "link/shm/shm.h"
-#include "sim/host.h"
 #include "transport/internal.h"
+#include "unit/host.h"
 #include "wire/icrc.h"
 
 enum { ZONE_SIZE = 8192, LARGE_SIZE = 300 << 10, GAP = 64, CANARY = 0xa5, QUEUE_SIZE = 512, MAX_STEPS = 200 };

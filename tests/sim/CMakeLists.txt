@@ -1,6 +1,3 @@
-add_library(test_host STATIC host.c)
-target_link_libraries(test_host PUBLIC transport)
-
 add_executable(sim link.c main.c model.c workload.c world.c)
 target_link_libraries(sim test_host)
 add_test(NAME sim COMMAND sim --reach 1 300)

@@ -1,7 +1,7 @@
 /* Two hosts and a link between them, in virtual time. Everything follows from one seed. */
 #pragma once
 
-#include "host.h"
+#include "unit/host.h"
 
 enum { MAX_CONNECTIONS = 4, MAX_REQUESTS = 60, MAX_LENGTH = 3 << 20, ARENA_SIZE = 24 << 20, LINK_SLOTS = 1 << 15 };
 

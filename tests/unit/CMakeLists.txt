@@ -1,3 +1,6 @@
+add_library(test_host STATIC host.c)
+target_link_libraries(test_host PUBLIC transport)
+
 add_library(script STATIC script.c)
 target_link_libraries(script PUBLIC test_host cmocka)
 add_custom_target(unit_tests)

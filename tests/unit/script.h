@@ -8,7 +8,7 @@
 
 #include <cmocka.h>
 
-#include "sim/host.h"
+#include "host.h"
 #include "wire/aeth.h"
 #include "wire/ask.h"
 
