@@ -199,7 +199,7 @@ static void open_sides(void)
         side->link_room = UINT32_MAX;
         tid_context_init(&side->host.tid, window, i);
         side->host.tid.min_length = options & 8 ? TID_MIN_LENGTH : 64;
-        side->endpoint.qp.extensions.context = type == IBV_QPT_RC && !(options & 16) ? &side->host.tid : NULL;
+        tid_attach(&side->endpoint.qp, type == IBV_QPT_RC && !(options & 16) ? &side->host.tid : NULL);
         lay_out(side, side->endpoint.qp.number);
         attr.dest_qp_num = 0x10011U << !i;
         REQUIRE(endpoint_advance(&side->endpoint, attr, IBV_QPS_RTS));

@@ -149,6 +149,7 @@ void endpoint_open(struct endpoint *endpoint, struct host *host, enum ibv_qp_typ
 void endpoint_close(struct endpoint *endpoint)
 {
     qp_reset(&endpoint->qp);
+    tid_detach(&endpoint->qp);
     free(endpoint->qp.sq.ring.entries);
     free(endpoint->qp.rq.ring.entries);
     free(endpoint->srq.ring.entries);

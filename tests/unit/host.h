@@ -2,6 +2,7 @@
 #pragma once
 
 #include "transport/qp.h"
+#include "transport/tid/tid.h"
 
 enum {
     HOST_PD = 7,

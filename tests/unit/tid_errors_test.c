@@ -178,7 +178,7 @@ static void open_side(uint8_t index, enum mishap mishap, bool extensions)
     endpoint_open(&side->endpoint, &side->host, IBV_QPT_RC, index ? PEER_QP : OUR_QP, 8, false);
     side->endpoint.emit = emit;
     side->endpoint.complete = complete;
-    qp->extensions.context = extensions ? &side->host.tid : NULL;
+    tid_attach(qp, extensions ? &side->host.tid : NULL);
     if (index) {
         attr.path_mtu += (mishap == LARGER_MTU) - (mishap == SMALLER_MTU);
         attr.max_dest_rd_atomic *= mishap != NO_READ_RESOURCES;

@@ -19,7 +19,7 @@ enum { LARGE = 3 * MTU + 13, PEER_JOB_KEY = 0x2b, PEER_FLOW_PSN = 0xabcde << 11,
 static void start(void)
 {
     script_open(IBV_QPT_RC, false);
-    QP->extensions.context = &script.host.tid;
+    tid_attach(QP, &script.host.tid);
     script.host.tid.min_length = LARGE;
     script.attr.rnr_retry = 0;
     script_connect();

@@ -15,6 +15,17 @@ void tid_context_init(struct tid_context *context, uint32_t budget, uint64_t see
     context->seed = seed;
 }
 
+void tid_attach(struct qp *qp, struct tid_context *context)
+{
+    qp->extensions.context = context;
+}
+
+void tid_detach(struct qp *qp)
+{
+    tid_release(qp);
+    qp->extensions.context = NULL;
+}
+
 static struct tid *state_of(struct qp *qp)
 {
     struct extensions *extensions = &qp->extensions;

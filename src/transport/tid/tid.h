@@ -8,6 +8,7 @@
 
 #include "transport/congestion.h"
 
+struct qp;
 struct tid;
 
 enum { TID_FLOWS = 32, TID_MIN_LENGTH = 256 << 10, TID_MAX_WRITES = 8 };
@@ -25,6 +26,11 @@ struct tid_context {
 };
 
 void tid_context_init(struct tid_context *context, uint32_t budget, uint64_t seed);
+
+/* Lets an RC QP that has no extension offer OPFN and TID RDMA. With a NULL context it stays plain. */
+void tid_attach(struct qp *qp, struct tid_context *context);
+/* For a QP that has been reset or has failed, and before it is freed. It need not have been attached. */
+void tid_detach(struct qp *qp);
 
 enum opfn_state { OPFN_UNHEARD, OPFN_SILENT, OPFN_ANNOUNCED, OPFN_ASKED, OPFN_AGREED, OPFN_DECLINED };
 
