@@ -28,13 +28,17 @@ static size_t make_address(struct sockaddr_un *address, uint16_t port, const cha
     return offsetof(struct sockaddr_un, sun_path) + 1 + strlen(address->sun_path + 1);
 }
 
+int local_socket(void)
+{
+    return descriptor_adopt(sys_socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK, 0));
+}
+
 /* `call` is SYS_bind or SYS_connect. */
-static int open_named(long call, uint16_t port, const char *name)
+static int apply_name(int fd, long call, uint16_t port, const char *name)
 {
     struct sockaddr_un address;
     size_t size = make_address(&address, port, name);
 
-    int fd = descriptor_adopt(sys_socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK, 0));
     if (fd < 0 || syscall(call, fd, &address, size) < 0)
         return close_and_fail(fd);
     return fd;
@@ -54,12 +58,17 @@ static int keep_if_trusted(int fd, struct ucred *peer)
     return close_and_fail(fd);
 }
 
-int local_listen(uint16_t port, const char *name)
+int local_listen_on(int fd, uint16_t port, const char *name)
 {
-    int fd = open_named(SYS_bind, port, name);
+    fd = apply_name(fd, SYS_bind, port, name);
     if (fd < 0 || syscall(SYS_listen, fd, SOMAXCONN) < 0)
         return close_and_fail(fd);
     return fd;
+}
+
+int local_listen(uint16_t port, const char *name)
+{
+    return local_listen_on(local_socket(), port, name);
 }
 
 bool local_has_name(int fd, uint16_t port, const char *name)
@@ -71,7 +80,7 @@ bool local_has_name(int fd, uint16_t port, const char *name)
 
 int local_connect(uint16_t port, const char *name, struct ucred *peer)
 {
-    return keep_if_trusted(open_named(SYS_connect, port, name), peer);
+    return keep_if_trusted(apply_name(local_socket(), SYS_connect, port, name), peer);
 }
 
 int local_accept(int listener, struct ucred *peer)

@@ -13,6 +13,10 @@
 /* EADDRINUSE if the name is taken. */
 int local_listen(uint16_t port, const char *name);
 
+/* The same in two steps. The second needs no new descriptor, and closes `fd` if it fails. */
+int local_socket(void);
+int local_listen_on(int fd, uint16_t port, const char *name);
+
 bool local_has_name(int fd, uint16_t port, const char *name);
 
 /* ECONNREFUSED if nobody listens; EACCES, with `peer` filled in, if an untrusted user does. `peer` may be NULL. */
