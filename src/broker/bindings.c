@@ -28,7 +28,7 @@ static int choose_port(struct cm_binding *binding)
     for (uint32_t i = 0; i < EPHEMERAL_PORTS; i++) {
         binding->port = (uint16_t)(FIRST_EPHEMERAL_PORT + (start + i) % EPHEMERAL_PORTS);
         if (!table_find(&ports, cm_service_id(binding->space, binding->port)) &&
-            !slots_absent_listener(binding->space, binding->port))
+            !slots_listener_not_rejoined(binding->space, binding->port))
             return 0;
     }
     return EADDRNOTAVAIL;
@@ -118,13 +118,13 @@ bool binding_port_is_open(uint16_t space, uint16_t port)
     return false;
 }
 
-bool binding_await_listener(uint16_t space, uint16_t port, uint64_t now, uint64_t patience)
+bool binding_await_listener(uint16_t space, uint16_t port, uint64_t now, uint64_t timeout)
 {
     TABLE_EACH (struct record, record, &ports, cm_service_id(space, port), by_port) {
         if (record->binding.flags & BINDING_LISTENING)
             continue;
         if (!record->awaited_until)
-            record->awaited_until = now + patience;
+            record->awaited_until = now + timeout;
         if (now < record->awaited_until)
             return true;
     }

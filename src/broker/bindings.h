@@ -15,5 +15,5 @@ struct client *binding_find_listener(uint16_t space, uint16_t port, const struct
 /* Whether anybody listens on the port, at any address. */
 bool binding_port_is_open(uint16_t space, uint16_t port);
 
-/* Whether the port is bound but not listening, and `patience` has not passed since that was first asked. */
-bool binding_await_listener(uint16_t space, uint16_t port, uint64_t now, uint64_t patience);
+/* Whether the port is bound but not listening, and `timeout` has not passed since that was first asked. */
+bool binding_await_listener(uint16_t space, uint16_t port, uint64_t now, uint64_t timeout);

@@ -18,7 +18,7 @@
 
 #define LINGER MILLISECONDS(2000)
 
-static void shed_signals_and_scheduling(void)
+static void reset_signals_and_scheduling(void)
 {
     sigset_t none;
     for (int number = 1; number < NSIG; number++)
@@ -33,13 +33,13 @@ static void shed_signals_and_scheduling(void)
 }
 
 /* Returns the listener that came as standard input. */
-static int shed_inheritance(void)
+static int reset_inherited_state(void)
 {
     closefrom(STDIN_FILENO + 1);
     int listener = descriptor_adopt(STDIN_FILENO);
     for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
         open("/dev/null", O_RDWR);
-    shed_signals_and_scheduling();
+    reset_signals_and_scheduling();
     prctl(PR_SET_NAME, "uroce-broker");
     /* Listening again makes this process the one that SO_PEERCRED names. */
     return chdir("/") == 0 && listen(listener, SOMAXCONN) == 0 ? listener : -1;
@@ -48,7 +48,7 @@ static int shed_inheritance(void)
 static int get_listener(void)
 {
     if (local_has_name(STDIN_FILENO, settings()->port, BROKER_NAME))
-        return shed_inheritance();
+        return reset_inherited_state();
     return local_listen(settings()->port, BROKER_NAME);
 }
 
@@ -70,15 +70,15 @@ static void serve(void)
         uint64_t deadline = slots_tick(now);
         uint64_t next_orphan = orphans_tick(now), next_accept = clients_tick(now);
         deadline = MIN(deadline, MIN(next_orphan, next_accept));
-        /* An absent process may hold sockets that could not be opened again. */
-        if (!slots_any_absent() && next_orphan == NEVER) {
+        /* A process that has yet to rejoin may hold sockets that could not be opened again. */
+        if (!slots_any_not_rejoined() && next_orphan == NEVER) {
             uint64_t next_group = groups_close_unused(now, LINGER);
             deadline = MIN(deadline, next_group);
         }
 
-        bool stranger_waits = clients_take_stranger();
-        bool idle = !clients_any() && !slots_any_absent();
-        if (idle && stranger_waits)
+        bool another_fabric_waits = clients_take_refusal();
+        bool idle = !clients_any() && !slots_any_not_rejoined();
+        if (idle && another_fabric_waits)
             return;
         /* A program that never used the device leaves nothing behind. */
         uint64_t linger = reservations_are_over() && !slots_ever_used() ? 0 : LINGER;
@@ -104,7 +104,7 @@ int broker_main(void)
         log_print(LOG_ERROR, "cannot be the broker of port %u: %s", settings()->port, strerror(error));
         return 1;
     }
-    slots_find_survivors(clock_now());
+    slots_begin_recovery(clock_now());
     serve();
     /* The next broker must find the port free, so the name goes last. */
     groups_close_unused(clock_now(), 0);

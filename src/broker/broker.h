@@ -3,6 +3,6 @@
 
 /*
  * Serves the fabric of UROCE_PORT until it has been without clients for a while, and returns the exit status. If
- * standard input is a listening socket, that is the broker's, and the process sheds all else that it inherited.
+ * standard input is a listening socket, that is the broker's, and the process drops all else that it inherited.
  */
 int broker_main(void);

@@ -22,7 +22,7 @@ enum { MAX_RECORDS = 1 << 18, READ_BUDGET = 64, CHANNEL_BUFFER = 2 << 20 };
 static struct watch listener;
 static uint64_t listen_again_at = NEVER;
 static unsigned client_count;
-static bool stranger_came;
+static bool has_refused;
 
 static void remove_client(struct client *client)
 {
@@ -37,16 +37,16 @@ static void remove_client(struct client *client)
         bindings_drop_all(client);
         orphans_adopt(client);
     }
-    stranger_came |= client->is_stranger;
+    has_refused |= client->is_refused;
     client_count--;
     free(client);
 }
 
-static void turn_away(struct client *client)
+static void refuse_version(struct client *client)
 {
     struct broker_message refusal = {.version = BROKER_VERSION, .error = EPROTO};
     local_send(client->connection.fd, &refusal, sizeof refusal, -1);
-    client->is_stranger = true;
+    client->is_refused = true;
 }
 
 static void connection_ready(struct watch *watch)
@@ -63,7 +63,7 @@ static void connection_ready(struct watch *watch)
         if (size != sizeof message || message.version != BROKER_VERSION) {
             descriptor_close(passed);
             if (size > 0)
-                turn_away(client);
+                refuse_version(client);
             remove_client(client);
             return;
         }
@@ -150,9 +150,9 @@ static void listener_ready(struct watch *watch)
         /* A member of our group that was not given --group hangs up without a word. */
         struct client *client = client_add(connection);
         if (client)
-            client->is_stranger = peer.uid != geteuid();
+            client->is_refused = peer.uid != geteuid();
     } else if (errno == EACCES) {
-        stranger_came = true;
+        has_refused = true;
     } else if (errno != EAGAIN) {
         /* Out of descriptors: the listener would stay readable, and the loop would spin. */
         watch_remove(watch);
@@ -178,9 +178,9 @@ bool clients_any(void)
     return client_count > 0;
 }
 
-bool clients_take_stranger(void)
+bool clients_take_refusal(void)
 {
-    bool came = stranger_came;
-    stranger_came = false;
+    bool came = has_refused;
+    has_refused = false;
     return came;
 }

@@ -17,7 +17,7 @@ struct client {
     unsigned record_count; /* of both */
     bool uses_cm;          /* it has had one */
     bool checks_icrc;
-    bool is_stranger; /* it does not share our group or version, as far as we know */
+    bool is_refused; /* it does not share our group or version, as far as we know */
 };
 
 /* Returns 0 or an errno. */
@@ -44,7 +44,7 @@ bool client_charge(struct client *client);
 bool clients_any(void);
 
 /* Whether another user, group or version has been turned away since the last call. */
-bool clients_take_stranger(void);
+bool clients_take_refusal(void);
 
 /* Returns the next deadline. */
 uint64_t clients_tick(uint64_t now);

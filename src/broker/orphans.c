@@ -55,12 +55,12 @@ static struct entry *add_entry(struct client *client, const struct cm_record *re
     entry->record = *record;
     move_to(entry, client ? &client->records : &queues[0]);
     table_insert(&ids, &entry->by_id, record->local_id);
-    if (client && record->duties & RECORD_PASSIVE)
+    if (client && record->flags & RECORD_PASSIVE)
         table_insert(&requests, &entry->by_request, cm_peer_key(&record->path.destination, record->remote_id));
     return entry;
 }
 
-static bool is_sound(const struct client *client, const struct cm_record *record)
+static bool is_valid(const struct client *client, const struct cm_record *record)
 {
     uint8_t global;
     memcpy(&global, &record->path.global, sizeof global);
@@ -75,7 +75,7 @@ void orphans_set_record(struct client *client, const struct cm_record *record)
             break;
         }
     }
-    if (record->duties & (RECORD_DISCONNECT | RECORD_REJECT) && is_sound(client, record))
+    if (record->flags & (RECORD_DISCONNECT | RECORD_REJECT) && is_valid(client, record))
         add_entry(client, record);
 }
 
@@ -88,14 +88,14 @@ void orphans_adopt(struct client *client)
     }
 }
 
-static bool names_dead_neighbour(const struct cm_record *record, bool older_than_broker)
+static bool local_peer_is_dead(const struct cm_record *record, bool older_than_broker)
 {
     uint8_t slot = cm_id_slot(record->remote_id);
     bool is_dead = slot_is_vacant(slot) || (older_than_broker && slot_was_given_out(slot));
     return record->remote_id && is_dead && group_find(&record->path.destination);
 }
 
-void orphans_find_unrecorded(const struct client *latecomer)
+void orphans_find_unrecorded(const struct client *rejoined)
 {
     for (unsigned slot = FIRST_SLOT; slot <= LAST_SLOT; slot++) {
         struct client *client = slot_owner((uint8_t)slot);
@@ -103,7 +103,7 @@ void orphans_find_unrecorded(const struct client *latecomer)
             continue;
         LIST_EACH (struct entry, entry, &client->records, node) {
             struct cm_record of_peer = cm_record_of_peer(&entry->record);
-            if (names_dead_neighbour(&entry->record, client == latecomer) && !table_find(&ids, of_peer.local_id))
+            if (local_peer_is_dead(&entry->record, client == rejoined) && !table_find(&ids, of_peer.local_id))
                 add_entry(NULL, &of_peer);
         }
     }
@@ -122,7 +122,7 @@ void orphans_acknowledge(const struct gid *peer, const struct cm_message *drep)
     TABLE_EACH (struct entry, entry, &ids, drep->remote_id, by_id)
         if (!entry->client && entry->record.remote_id == drep->local_id &&
             gid_equal(&entry->record.path.destination, peer))
-            entry->record.duties &= ~(uint32_t)RECORD_DISCONNECT;
+            entry->record.flags &= ~(uint32_t)RECORD_DISCONNECT;
 }
 
 static void wait_in_queue(struct entry *entry, unsigned sends, uint64_t now)
@@ -131,24 +131,24 @@ static void wait_in_queue(struct entry *entry, unsigned sends, uint64_t now)
     move_to(entry, &queues[sends]);
 }
 
-static bool names_neighbour_that_is_behind(const struct cm_record *record)
+static bool local_peer_is_behind(const struct cm_record *record)
 {
-    const struct client *neighbour = slot_owner(cm_id_slot(record->remote_id));
-    return neighbour && group_find(&record->path.destination) && client_is_behind(neighbour);
+    const struct client *peer = slot_owner(cm_id_slot(record->remote_id));
+    return peer && group_find(&record->path.destination) && client_is_behind(peer);
 }
 
-static void carry_out(struct entry *entry, unsigned sends, uint64_t now)
+static void send_messages(struct entry *entry, unsigned sends, uint64_t now)
 {
     bool any = false, is_last = sends + 1 == SENDS;
 
     /* A stopped process may have had no room for any of the earlier sends. */
-    if (is_last && names_neighbour_that_is_behind(&entry->record)) {
+    if (is_last && local_peer_is_behind(&entry->record)) {
         wait_in_queue(entry, sends, now);
         return;
     }
-    for (enum record_duty duty = RECORD_DISCONNECT; duty <= RECORD_REJECT; duty <<= 1) {
-        if (entry->record.duties & duty) {
-            struct cm_message message = cm_record_message(&entry->record, duty);
+    for (enum record_flag flag = RECORD_DISCONNECT; flag <= RECORD_REJECT; flag <<= 1) {
+        if (entry->record.flags & flag) {
+            struct cm_message message = cm_record_message(&entry->record, flag);
             router_send(&entry->record.path, &message);
             any = true;
         }
@@ -170,7 +170,7 @@ uint64_t orphans_tick(uint64_t now)
                 deadline = MIN(deadline, entry->due);
                 break;
             }
-            carry_out(entry, sends, now);
+            send_messages(entry, sends, now);
             if (--budget == 0)
                 next_burst = now + BURST_INTERVAL;
         }

@@ -1,4 +1,4 @@
-/* The clients' records: kept while they live, and carried out when they die. */
+/* The clients' connection records. When a client dies, the broker ends its connections from them. */
 #pragma once
 
 #include "broker/client.h"
@@ -9,10 +9,10 @@ void orphans_set_record(struct client *client, const struct cm_record *record);
 void orphans_adopt(struct client *client);
 
 /*
- * Tells clients of their peers on this host that died while no broker had their records. `latecomer` is NULL, or a
+ * Tells clients of their peers on this host that died while no broker had their records. `rejoined` is NULL, or a
  * client that has just rejoined, so that all its connections are older than this broker.
  */
-void orphans_find_unrecorded(const struct client *latecomer);
+void orphans_find_unrecorded(const struct client *rejoined);
 
 /* The client that has a connection for this REQ already, or NULL. */
 struct client *orphans_find_request(const struct gid *peer, uint32_t remote_id);

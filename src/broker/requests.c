@@ -13,11 +13,11 @@
 #include "os/clock.h"
 #include "os/descriptor.h"
 
-static int greet(struct client *client, struct broker_message *message, int *given)
+static int answer_first_request(struct client *client, struct broker_message *message, int *given)
 {
     /* Every client can read the others' packets, so all must have agreed to the same group. */
-    client->is_stranger = message->group != trust_group() + 1;
-    if (client->is_stranger)
+    client->is_refused = message->group != trust_group() + 1;
+    if (client->is_refused)
         return BROKER_OTHER_GROUP;
     client->checks_icrc = message->checks_icrc;
     if (message->request == BROKER_SYNC)
@@ -31,13 +31,13 @@ static int greet(struct client *client, struct broker_message *message, int *giv
     return error;
 }
 
-static int give_from_group(const struct client *client, const struct broker_message *message, int *given)
+static int answer_from_group(const struct client *client, const struct broker_message *message, int *given)
 {
     if (slots_recovering())
         return EAGAIN;
     struct group *group = group_join(&message->address, client->slot, -1);
     if (!group)
-        return errno == EADDRINUSE && slots_any_absent() ? EBUSY : errno;
+        return errno == EADDRINUSE && slots_any_not_rejoined() ? EBUSY : errno;
     *given = message->request == BROKER_GET_STORE ? dup(group->store) : group_socket(group, client->slot);
     return *given < 0 ? errno : 0;
 }
@@ -48,7 +48,7 @@ static int bind_port(struct client *client, struct cm_binding *binding)
 
     if (is_new && slots_recovering())
         return EAGAIN;
-    if (is_new && slots_absent_listener(binding->space, binding->port))
+    if (is_new && slots_listener_not_rejoined(binding->space, binding->port))
         return EADDRINUSE;
     return binding_set(client, binding);
 }
@@ -57,13 +57,13 @@ static int bind_port(struct client *client, struct cm_binding *binding)
 static int answer(struct client *client, struct broker_message *message, int *given)
 {
     if (!client->slot)
-        return greet(client, message, given);
+        return answer_first_request(client, message, given);
     switch (message->request) {
     case BROKER_OPEN_CHANNEL:
         return client_open_channel(client, given);
     case BROKER_GET_STORE:
     case BROKER_GET_SOCKET:
-        return give_from_group(client, message, given);
+        return answer_from_group(client, message, given);
     case BROKER_BIND:
         return bind_port(client, &message->binding);
     case BROKER_SYNC:
@@ -85,7 +85,7 @@ static void reply(struct client *client, struct broker_message *message)
     local_send(client->connection.fd, message, sizeof *message, -1);
 }
 
-static void take_note(struct client *client, struct broker_message *message)
+static void serve_unanswered(struct client *client, struct broker_message *message)
 {
     if (message->request == BROKER_RESTORED)
         slot_restored(client->slot, clock_now());
@@ -114,5 +114,5 @@ void request_serve(struct client *client, struct broker_message *message, int pa
     if (message->request <= BROKER_SYNC)
         reply(client, message);
     else if (client->slot)
-        take_note(client, message);
+        serve_unanswered(client, message);
 }

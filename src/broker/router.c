@@ -86,7 +86,7 @@ static bool listener_may_return(uint64_t service)
     uint16_t space = (uint16_t)(service >> 16), port = (uint16_t)service;
 
     /* For the same reason qperf gets away with telling its client the port between binding and listening. */
-    return slots_recovering() || listener_was_closed(service) || slots_absent_listener(space, port) ||
+    return slots_recovering() || listener_was_closed(service) || slots_listener_not_rejoined(space, port) ||
            binding_await_listener(space, port, clock_now(), REOPEN_TIME);
 }
 

@@ -8,7 +8,7 @@
 #include "os/descriptor.h"
 #include "os/settings.h"
 
-/* Recovery ends this long after the last survivor has reported. */
+/* Recovery ends this long after the last client has rejoined. */
 #define RECOVERY_TIME MILLISECONDS(1000)
 #define PROBE_INTERVAL MILLISECONDS(100)
 
@@ -18,11 +18,11 @@ enum { SPARE_SLOTS = 8 };
 static struct slot {
     struct client *owner;
     uint64_t released_at;
-    bool absent, given_out;
+    bool not_rejoined, given_out;
 } slots[256];
 
 static bool ever_used;
-static unsigned absent_count;
+static unsigned not_rejoined_count;
 static uint64_t recovery_ends, next_probe; /* the first is 0 outside recovery */
 
 static int claim_name(unsigned slot)
@@ -33,8 +33,8 @@ static int claim_name(unsigned slot)
 }
 
 /*
- * Takes the result of an attempt to claim a name. One that failed because clients have all our descriptors shows
- * nobody to be dead. Without clients that shortage would never end.
+ * Takes the result of an attempt to claim a name. If we are out of descriptors the name may be held, so it counts as
+ * held. With no clients that shortage would never end, so then it counts as free.
  */
 static bool was_held(int claim)
 {
@@ -47,12 +47,12 @@ static bool name_is_held(unsigned slot)
     return was_held(claim_name(slot));
 }
 
-bool slots_absent_listener(uint16_t space, uint16_t port)
+bool slots_listener_not_rejoined(uint16_t space, uint16_t port)
 {
     char name[CLAIM_NAME_SIZE];
 
-    for (unsigned slot = FIRST_SLOT; absent_count && slot <= LAST_SLOT; slot++) {
-        if (!slots[slot].absent || slots[slot].owner)
+    for (unsigned slot = FIRST_SLOT; not_rejoined_count && slot <= LAST_SLOT; slot++) {
+        if (!slots[slot].not_rejoined || slots[slot].owner)
             continue;
         snprintf(name, sizeof name, LISTENER_NAME_FORMAT, slot, space, port);
         if (was_held(local_listen(settings()->port, name)))
@@ -61,17 +61,20 @@ bool slots_absent_listener(uint16_t space, uint16_t port)
     return false;
 }
 
-static void set_absent(unsigned slot, bool absent)
+static void set_not_rejoined(unsigned slot, bool not_rejoined)
 {
-    absent_count += (unsigned)absent - slots[slot].absent;
-    slots[slot].absent = absent;
+    if (slots[slot].not_rejoined)
+        not_rejoined_count--;
+    if (not_rejoined)
+        not_rejoined_count++;
+    slots[slot].not_rejoined = not_rejoined;
 }
 
-void slots_find_survivors(uint64_t now)
+void slots_begin_recovery(uint64_t now)
 {
     for (unsigned slot = FIRST_SLOT; slot <= LAST_SLOT; slot++)
-        set_absent(slot, name_is_held(slot));
-    recovery_ends = absent_count ? now + RECOVERY_TIME : 0;
+        set_not_rejoined(slot, name_is_held(slot));
+    recovery_ends = not_rejoined_count ? now + RECOVERY_TIME : 0;
 }
 
 bool slots_recovering(void)
@@ -79,9 +82,9 @@ bool slots_recovering(void)
     return recovery_ends != 0;
 }
 
-bool slots_any_absent(void)
+bool slots_any_not_rejoined(void)
 {
-    return absent_count > 0;
+    return not_rejoined_count > 0;
 }
 
 bool slots_ever_used(void)
@@ -97,11 +100,11 @@ static void assign(struct client *client, unsigned slot)
 }
 
 /* Of the few lowest slots that are free, the one that has been so the longest; or 0. */
-static unsigned choose_slot(const bool *passed_over)
+static unsigned choose_slot(const bool *skipped)
 {
     unsigned best = 0;
     for (unsigned slot = FIRST_SLOT, seen = 0; slot <= LAST_SLOT && seen < SPARE_SLOTS; slot++) {
-        if (!slot_is_vacant((uint8_t)slot) || passed_over[slot])
+        if (!slot_is_vacant((uint8_t)slot) || skipped[slot])
             continue;
         seen++;
         if (!best || slots[slot].released_at < slots[best].released_at)
@@ -112,9 +115,9 @@ static unsigned choose_slot(const bool *passed_over)
 
 int slot_allocate(struct client *client, int *claim)
 {
-    bool passed_over[ARRAY_SIZE(slots)] = {false};
+    bool skipped[ARRAY_SIZE(slots)] = {false};
 
-    for (unsigned slot; (slot = choose_slot(passed_over)); passed_over[slot] = true) {
+    for (unsigned slot; (slot = choose_slot(skipped)); skipped[slot] = true) {
         *claim = claim_name(slot);
         if (*claim >= 0) {
             assign(client, slot);
@@ -139,9 +142,9 @@ int slot_reclaim(struct client *client, uint32_t slot)
 
 void slot_restored(uint8_t slot, uint64_t now)
 {
-    if (!slots[slot].absent)
+    if (!slots[slot].not_rejoined)
         return;
-    set_absent(slot, false);
+    set_not_rejoined(slot, false);
     if (slots_recovering())
         recovery_ends = now + RECOVERY_TIME;
     else
@@ -150,7 +153,7 @@ void slot_restored(uint8_t slot, uint64_t now)
 
 bool slot_is_restored(uint8_t slot)
 {
-    return !slots[slot].absent;
+    return !slots[slot].not_rejoined;
 }
 
 void slot_release(uint8_t slot, uint64_t now)
@@ -166,7 +169,7 @@ struct client *slot_owner(uint8_t slot)
 
 bool slot_is_vacant(uint8_t slot)
 {
-    return !slots[slot].owner && !slots[slot].absent;
+    return !slots[slot].owner && !slots[slot].not_rejoined;
 }
 
 bool slot_was_given_out(uint8_t slot)
@@ -174,29 +177,29 @@ bool slot_was_given_out(uint8_t slot)
     return slots[slot].given_out;
 }
 
-/* Returns whether an absent slot's process has died. */
-static bool probe_absent(uint64_t now)
+/* Returns whether a process has died before it rejoined. */
+static bool probe_not_rejoined(uint64_t now)
 {
-    unsigned before = absent_count;
+    unsigned before = not_rejoined_count;
     for (unsigned slot = FIRST_SLOT; slot <= LAST_SLOT; slot++) {
-        if (slots[slot].absent && !slots[slot].owner && !name_is_held(slot)) {
-            set_absent(slot, false);
+        if (slots[slot].not_rejoined && !slots[slot].owner && !name_is_held(slot)) {
+            set_not_rejoined(slot, false);
             slots[slot].released_at = now;
         }
     }
     next_probe = now + PROBE_INTERVAL;
-    return absent_count < before;
+    return not_rejoined_count < before;
 }
 
 uint64_t slots_tick(uint64_t now)
 {
-    bool changed = absent_count && now >= next_probe && probe_absent(now);
+    bool changed = not_rejoined_count && now >= next_probe && probe_not_rejoined(now);
 
-    if (slots_recovering() && (!absent_count || now >= recovery_ends)) {
+    if (slots_recovering() && (!not_rejoined_count || now >= recovery_ends)) {
         recovery_ends = 0;
         changed = true;
     }
     if (changed)
         orphans_find_unrecorded(NULL);
-    return absent_count ? next_probe : NEVER;
+    return not_rejoined_count ? next_probe : NEVER;
 }

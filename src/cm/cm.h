@@ -124,7 +124,7 @@ uint64_t cm_deadline(const struct cm *cm);
 /* A connection whose REQ or SIDR_REQ to this address has had no answer at all, or NULL. It searches them all. */
 const struct cm_connection *cm_find_unanswered(const struct cm *cm, const struct gid *address);
 
-/* Repeats every record that has duties. */
+/* Repeats the record of every connection that is open. */
 void cm_repeat_records(struct cm *cm);
 
 /* The code of a QP's ACK timeout, from those of the path's round trip and of the responder's delay. */

@@ -62,7 +62,7 @@ void connection_free(struct cm_connection *connection)
     free(connection);
 }
 
-static uint32_t duties_in(enum cm_state state)
+static uint32_t flags_in(enum cm_state state)
 {
     switch (state) {
     case CM_REQ_SENT:
@@ -88,26 +88,26 @@ static void send_record(const struct cm_connection *connection)
                                .remote_id = connection->remote_id,
                                .local_qpn = cm_local_qpn(connection),
                                .remote_qpn = cm_remote_qpn(connection),
-                               .duties = duties_in(connection->state) | (connection->passive ? RECORD_PASSIVE : 0)};
+                               .flags = flags_in(connection->state) | (connection->passive ? RECORD_PASSIVE : 0)};
     connection->cm->operations->set_record(connection->cm, &record);
 }
 
 void cm_repeat_records(struct cm *cm)
 {
     LIST_EACH (struct cm_connection, connection, &cm->connections, node)
-        if (duties_in(connection->state))
+        if (flags_in(connection->state))
             send_record(connection);
 }
 
 void connection_enter(struct cm_connection *connection, enum cm_state state)
 {
-    bool duties_change = duties_in(state) != duties_in(connection->state) || state == CM_REP_RECEIVED;
+    bool flags_change = flags_in(state) != flags_in(connection->state) || state == CM_REP_RECEIVED;
 
     connection->state = state;
     heap_remove(&connection->cm->timers, &connection->timer);
     if (state > CM_ESTABLISHED)
         table_remove(&connection->cm->peer_qps, &connection->by_peer_qp);
-    if (duties_change)
+    if (flags_change)
         send_record(connection);
 }
 

@@ -1,12 +1,12 @@
-/* What must be said to a connection's peer if its process dies. */
+/* A connection record: what the broker must send to the connection's peer if its process dies. */
 #pragma once
 
 #include "wire/mad.h"
 
-enum record_duty {
+enum record_flag {
     RECORD_DISCONNECT = 1,
     RECORD_REJECT = 2,
-    RECORD_PASSIVE = 4, /* not a duty: the peer sent the REQ */
+    RECORD_PASSIVE = 4, /* the peer sent the REQ; this one stands for no message */
 };
 
 struct cm_record {
@@ -14,12 +14,12 @@ struct cm_record {
     uint64_t guid;
     uint32_t local_id, remote_id; /* the remote one is 0 until the peer has answered */
     uint32_t local_qpn, remote_qpn;
-    uint32_t duties;
+    uint32_t flags;
     uint32_t zero; /* in place of padding, which valgrind would report when this is sent */
 };
 
-/* The message for RECORD_DISCONNECT or RECORD_REJECT. With both duties, the DREQ goes first. */
-struct cm_message cm_record_message(const struct cm_record *record, enum record_duty duty);
+/* The message for RECORD_DISCONNECT or RECORD_REJECT. With both flags, the DREQ goes first. */
+struct cm_message cm_record_message(const struct cm_record *record, enum record_flag flag);
 
 /* What the peer's record for this connection must have been. */
 struct cm_record cm_record_of_peer(const struct cm_record *record);

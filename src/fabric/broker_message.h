@@ -43,7 +43,7 @@ enum broker_request {
     BROKER_RESTORE_STORE, /* carries the store of `address` */
     BROKER_RESTORED,      /* ends what a client gives back after BROKER_REJOIN */
     BROKER_UNBIND,        /* drops the binding with the handle of `binding` */
-    BROKER_SET_RECORD,    /* makes or replaces `record`, or drops it if it has no duties */
+    BROKER_SET_RECORD,    /* makes or replaces `record`, or drops it if it has no messages to send */
     BROKER_KEEP_CAPTURE,  /* carries the capture file, to be mended when the client has gone */
     BROKER_RESERVE,       /* carries the pidfd of a process to stay for (broker/reservation.h) */
 };

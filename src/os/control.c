@@ -81,9 +81,9 @@ bool control_try_lock(void)
     return enter_if(depth || pthread_mutex_trylock(&mutex) == 0);
 }
 
-bool control_lock_within(uint64_t patience)
+bool control_lock_within(uint64_t timeout)
 {
-    struct timespec limit = clock_timespec(clock_read(CLOCK_REALTIME) + patience);
+    struct timespec limit = clock_timespec(clock_read(CLOCK_REALTIME) + timeout);
 
     return enter_if(depth || pthread_mutex_timedlock(&mutex, &limit) == 0);
 }

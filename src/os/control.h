@@ -12,7 +12,7 @@
 void control_lock(void);
 bool control_try_lock(void);
 /* The holder may be waiting for the broker, or for a lock that a thread held when a signal made it call exit. */
-bool control_lock_within(uint64_t patience);
+bool control_lock_within(uint64_t timeout);
 void control_unlock(void);
 
 void control_scope_end(const int *unused);

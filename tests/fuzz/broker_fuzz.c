@@ -89,7 +89,7 @@ static void fill_request(struct broker_message *message)
         message->record.path.destination = take_address();
         message->record.local_id = take_id();
         message->record.remote_id = take_id();
-        message->record.duties = take(8);
+        message->record.flags = take(8);
     } else {
         message->address.gid = take_address();
     }

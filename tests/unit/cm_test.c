@@ -333,11 +333,11 @@ static void flood_of_refused_requests_takes_bounded_memory(void **state)
     assert_int_equal(net.passive.connection_count, 0);
 }
 
-static void carry_out(struct cm_record record)
+static void send_messages(struct cm_record record)
 {
-    for (enum record_duty duty = RECORD_DISCONNECT; duty <= RECORD_REJECT; duty <<= 1) {
-        struct cm_message message = cm_record_message(&record, duty);
-        if (record.duties & duty)
+    for (enum record_flag flag = RECORD_DISCONNECT; flag <= RECORD_REJECT; flag <<= 1) {
+        struct cm_message message = cm_record_message(&record, flag);
+        if (record.flags & flag)
             net_deliver(&record.path, &message);
     }
 }
@@ -353,7 +353,7 @@ static void record_ends_the_peer_at_every_stage(void **state)
         net_start(i);
         stages[i / 2]();
         cm_repeat_records(client_dies ? &net.active : &net.passive);
-        carry_out(net.last_record);
+        send_messages(net.last_record);
         expect_last(client_dies ? &server : &client, i / 2 == 2 ? CM_EVENT_DISCONNECTED : CM_EVENT_REJECTED);
     }
 }
@@ -362,10 +362,10 @@ static void survivors_record_gives_that_of_its_peer(void **state)
 {
     reach_established();
     cm_repeat_records(&net.passive);
-    carry_out(cm_record_of_peer(&net.last_record));
+    send_messages(cm_record_of_peer(&net.last_record));
     expect_last(&server, CM_EVENT_DISCONNECTED);
     cm_disconnect(server.connection, net.now);
-    assert_int_equal(net.last_record.duties & (RECORD_DISCONNECT | RECORD_REJECT), 0);
+    assert_int_equal(net.last_record.flags & (RECORD_DISCONNECT | RECORD_REJECT), 0);
 }
 
 static void ack_timeout_adds_logarithms(void **state)
