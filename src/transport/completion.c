@@ -72,7 +72,7 @@ void enter_error(struct qp *qp)
     if (qp->state == IBV_QPS_ERR)
         return;
     qp->state = IBV_QPS_ERR;
-    answers_discard(qp);
+    responder_discard_responses(qp);
     flush_all(qp);
 }
 
@@ -96,7 +96,7 @@ void fail_send(struct qp *qp, enum ibv_wc_status status, const struct packet *re
     qp->state = qp_is_reliable(qp) ? IBV_QPS_ERR : IBV_QPS_SQE;
     complete_send(qp, status);
     if (qp_is_reliable(qp)) {
-        answers_discard(qp);
+        responder_discard_responses(qp);
         flush_all(qp);
     } else {
         flush_sends(qp);

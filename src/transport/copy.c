@@ -6,7 +6,7 @@
 /* libc makes large copies with `rep movsb`, which is half as fast when the lines are in another core's cache. */
 #define WIDE __attribute__((target("avx2")))
 
-enum { CACHE_LINE = 64, WRITE_AHEAD = 2048, STRANDS = 4, MIN_STRAND = 4096 };
+enum { CACHE_LINE = 64, WRITE_AHEAD = 2048, STREAMS = 4, MIN_STREAM = 4096 };
 
 WIDE static inline void copy_line(uint8_t *to, const uint8_t *from)
 {
@@ -28,14 +28,14 @@ WIDE static size_t copy_ascending(uint8_t *to, const uint8_t *from, size_t size)
 }
 
 /* Each strand has a hardware prefetcher of its own, which reads from memory a quarter faster than one does. */
-WIDE static size_t copy_in_strands(uint8_t *to, const uint8_t *from, size_t size)
+WIDE static size_t copy_in_streams(uint8_t *to, const uint8_t *from, size_t size)
 {
-    size_t strand = size / STRANDS / CACHE_LINE * CACHE_LINE;
+    size_t stream = size / STREAMS / CACHE_LINE * CACHE_LINE;
 
-    for (size_t line = 0; line < strand; line += CACHE_LINE)
-        for (size_t at = line; at < STRANDS * strand; at += strand)
+    for (size_t line = 0; line < stream; line += CACHE_LINE)
+        for (size_t at = line; at < STREAMS * stream; at += stream)
             copy_line(to + at, from + at);
-    return STRANDS * strand;
+    return STREAMS * stream;
 }
 
 WIDE static size_t copy_past_cache(uint8_t *to, const uint8_t *from, size_t size)
@@ -61,8 +61,8 @@ void copy_wide(enum copy_style style, uint8_t *to, const uint8_t *from, size_t s
         memory_copy(to, from, at);
         if (style == COPY_PAST_CACHE)
             at += copy_past_cache(to + at, from + at, size - at);
-        else if (style == COPY_ANY_ORDER && size >= (size_t)STRANDS * MIN_STRAND)
-            at += copy_in_strands(to + at, from + at, size - at);
+        else if (style == COPY_ANY_ORDER && size >= (size_t)STREAMS * MIN_STREAM)
+            at += copy_in_streams(to + at, from + at, size - at);
         else
             at += copy_ascending(to + at, from + at, size - at);
     }

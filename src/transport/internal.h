@@ -31,9 +31,9 @@ static inline bool wqe_has(const struct send_wqe *wqe, unsigned traits)
     return wr_table[wqe->opcode].traits & traits;
 }
 
-static inline uint32_t answers_outstanding(const struct requester *requester)
+static inline uint32_t rd_atomics_outstanding(const struct requester *requester)
 {
-    return requester->answers_next - requester->answers_oldest;
+    return requester->rd_atomic_next - requester->rd_atomic_oldest;
 }
 
 /* Adapters keep this limit as a logarithm, so 0 acts as 1. */
@@ -97,19 +97,19 @@ void retry_rewind(struct qp *qp, uint64_t now);
 void retry_repair(struct qp *qp, uint64_t now);
 __attribute__((cold)) void retry_after_rnr(struct qp *qp, const struct packet *nak, uint64_t now);
 
-/* response.c */
+/* completer.c */
 
-void requester_receive(struct qp *qp, struct packet *response, uint64_t now);
+void completer_receive(struct qp *qp, struct packet *response, uint64_t now);
 
 /* The peer has spoken of the converted request with this opcode and PSN; or has finished it, and those before it. */
-void requester_hear(struct qp *qp, unsigned wr_opcode, uint32_t psn, bool finished, uint64_t now);
+void completer_note_tid(struct qp *qp, unsigned wr_opcode, uint32_t psn, bool finished, uint64_t now);
 
 /* message.c: checks and placement of SENDs and WRITEs, for RC and UC alike */
 
 enum cause check_opcode_order(struct qp *qp, const struct packet *packet);
 enum cause check_qp_rights(struct qp *qp, uint32_t rights);
 /* Finds the protection domain for the request that `packet` starts. */
-enum cause message_find_domain(struct qp *qp, const struct packet *packet);
+enum cause message_find_pd(struct qp *qp, const struct packet *packet);
 enum cause message_take_receive(struct qp *qp);
 /* Fills and releases a span. */
 enum cause message_write(struct qp *qp, struct span *span, const void *data, unsigned placing);
@@ -126,17 +126,17 @@ void responder_receive(struct qp *qp, const struct path *path, struct packet *re
 /* Fails the QP for the reason in `qp->why`, and owes the peer the NAK that goes with it. */
 __attribute__((cold)) void responder_refuse(struct qp *qp, uint32_t psn, const struct packet *request);
 
-/* answer.c */
+/* responder_send.c */
 
 /* Records the request at the expected PSN and queues its response. */
-struct answer *answer_add(struct qp *qp, enum operation operation, uint32_t packets);
+struct responder_resource *resource_add(struct qp *qp, enum operation operation, uint32_t packets);
 /* Whether a new request would push out a record whose response has never been sent. */
-bool answers_are_full(const struct qp *qp);
+bool resources_are_full(const struct qp *qp);
 /* Queues the response to a duplicate again, if there is a record of it. */
-void answer_repeat(struct qp *qp, const struct packet *duplicate);
-void answers_discard(struct qp *qp);
+void responder_replay(struct qp *qp, const struct packet *duplicate);
+void responder_discard_responses(struct qp *qp);
 /* The key or memory of an accepted READ has gone, as `qp->why` says. */
-void answer_fail_read(struct qp *qp, uint32_t psn, bool repeated);
+void responder_fail_read(struct qp *qp, uint32_t psn, bool repeated);
 
 /* unreliable.c */
 
@@ -146,12 +146,12 @@ void ud_receive(struct qp *qp, const struct path *path, const struct packet *pac
 /* tid/opfn.c */
 
 /* Puts the hidden request in front of the send queue, which must have nothing outstanding. */
-void opfn_ask(struct qp *qp);
+void opfn_request(struct qp *qp);
 /* The same for an empty WRITE or READ, which any peer can answer and so show whether it has the bit. */
-void opfn_greet(struct qp *qp, uint8_t wr_opcode);
+void opfn_probe(struct qp *qp, uint8_t wr_opcode);
 bool opfn_is_request(const struct qp *qp, const struct packet *request);
 /* Takes the peer's parameters, from its request or its reply, and returns ours, or a refusal. */
-uint64_t opfn_settle(struct qp *qp, uint64_t parameters);
+uint64_t opfn_negotiate(struct qp *qp, uint64_t parameters);
 
 /* tid/: all that plain RC knows of it */
 

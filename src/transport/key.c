@@ -80,7 +80,7 @@ void key_table_unpin_all(struct key_table *table)
  * Takes the entry for a change and returns its former state. Both this and pin() write one word and then read the
  * other, sequentially consistent, so at least one of them sees the other.
  */
-static enum key_state seize(const struct key_table *table, struct key *key)
+static enum key_state begin_change(const struct key_table *table, struct key *key)
 {
     uint32_t state;
     while ((state = atomic_exchange(&key->state, KEY_CHANGING)) == KEY_CHANGING)
@@ -131,7 +131,7 @@ struct key *key_create(struct key_table *table, enum key_kind kind, const struct
     else
         return NULL;
     struct key *key = entry_at(table, index);
-    seize(table, key);
+    begin_change(table, key);
     uint32_t new_tag = (key->value + 1 + (uint32_t)(random_next(&table->random) % TAG_MASK)) & TAG_MASK;
     key->value = scramble(table, index, 0) << TAG_BITS | new_tag;
     key->kind = kind;
@@ -153,7 +153,7 @@ bool key_destroy(struct key_table *table, struct key *key)
     /* Seizing fails the accesses of that moment, so a refusal that is certain comes first. */
     if (key->windows)
         return false;
-    enum key_state state = seize(table, key);
+    enum key_state state = begin_change(table, key);
     if (key->windows) {
         publish(key, state);
         return false;
@@ -168,7 +168,7 @@ bool key_regrant(struct key_table *table, struct key *key, const struct grant *g
 {
     if (key->windows)
         return false;
-    seize(table, key);
+    begin_change(table, key);
     bool allowed = key->windows == 0;
     if (allowed)
         key->grant = *grant;
@@ -317,7 +317,7 @@ enum cause key_bind(struct key_table *table, const struct window_bind *bind, uin
     if (bind->length && !(region = claim_region(table, bind, pd, why)))
         return why->cause;
 
-    enum key_state state = seize(table, window);
+    enum key_state state = begin_change(table, window);
     enum cause cause = check_window(window, state, bind, pd);
     if (cause) {
         if (region)
@@ -362,7 +362,7 @@ enum cause key_invalidate(struct key_table *table, const struct key_request *req
     enum cause cause = check_invalidation(key, pin(key), request, remote);
     key_unpin(key);
     if (!cause) {
-        enum key_state state = seize(table, key);
+        enum key_state state = begin_change(table, key);
         cause = check_invalidation(key, state, request, remote);
         if (!cause)
             unbind(key);

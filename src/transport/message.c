@@ -18,7 +18,7 @@ enum cause check_qp_rights(struct qp *qp, uint32_t rights)
     return CAUSE_NONE;
 }
 
-enum cause message_find_domain(struct qp *qp, const struct packet *packet)
+enum cause message_find_pd(struct qp *qp, const struct packet *packet)
 {
     struct responder *responder = &qp->responder;
 

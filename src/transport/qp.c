@@ -67,7 +67,7 @@ bool qp_emit_bare(struct qp *qp, const struct packet *packet)
     return qp->ops->emit(qp, &qp->path, packet, &nothing) == 1;
 }
 
-static bool comes_back_along(const struct path *arrival, const struct path *ours)
+static bool is_reverse_path(const struct path *arrival, const struct path *ours)
 {
     return gid_equal(&arrival->source, &ours->destination) && gid_equal(&arrival->destination, &ours->source);
 }
@@ -75,14 +75,14 @@ static bool comes_back_along(const struct path *arrival, const struct path *ours
 static enum cause check_address(struct qp *qp, const struct path *path, const struct packet *packet,
                                 struct diagnosis *why)
 {
-    if (qp->attr.path_mig_state == IBV_MIG_ARMED && packet->migrated && comes_back_along(path, &qp->alternate_path))
+    if (qp->attr.path_mig_state == IBV_MIG_ARMED && packet->migrated && is_reverse_path(path, &qp->alternate_path))
         qp_migrate(qp);
-    if (!comes_back_along(path, &qp->path))
+    if (!is_reverse_path(path, &qp->path))
         return diagnose(why, CAUSE_ADDRESS, 0, 0);
     return CAUSE_NONE;
 }
 
-static bool speaks_tid(const struct qp *qp, const struct packet *packet)
+static bool is_valid_tid_packet(const struct qp *qp, const struct packet *packet)
 {
     return opcode_has(packet->opcode, HAS_KDETH) && qp->extensions.state == OPFN_AGREED &&
            packet->kdeth.version == KDETH_VERSION && packet->kdeth.job_key == qp_job_key(qp);
@@ -91,7 +91,7 @@ static bool speaks_tid(const struct qp *qp, const struct packet *packet)
 /* The checks whose failure the sender never hears of. */
 static enum cause admit(struct qp *qp, const struct path *path, const struct packet *packet, struct diagnosis *why)
 {
-    uint8_t service = speaks_tid(qp, packet) ? SERVICE_RC : packet->opcode & SERVICE_MASK;
+    uint8_t service = is_valid_tid_packet(qp, packet) ? SERVICE_RC : packet->opcode & SERVICE_MASK;
     bool is_response = opcode_has(packet->opcode, IS_RESPONSE);
 
     if (qp->state < (is_response ? IBV_QPS_RTS : IBV_QPS_RTR) || qp->state == IBV_QPS_ERR)
@@ -153,15 +153,15 @@ void qp_receive(struct qp *qp, const struct path *path, struct packet *packet, b
     if (is_cnp)
         return;
     /* The ICRC does not cover the bit, so only the newest packet's counts. */
-    if (qp->extensions.context && qp->extensions.state <= OPFN_ANNOUNCED)
-        qp->extensions.state = packet->opfn ? OPFN_ANNOUNCED : OPFN_SILENT;
+    if (qp->extensions.context && qp->extensions.state <= OPFN_OFFERED)
+        qp->extensions.state = packet->opfn ? OPFN_OFFERED : OPFN_NOT_OFFERED;
     /* Of TID RDMA's packets, only the two requests are in the PSN sequence. */
     if (opcode_has(packet->opcode, HAS_KDETH) && !opcode_has(packet->opcode, HAS_RETH)) {
         tid_receive(qp, packet, marked, now);
         return;
     }
     if (opcode_has(packet->opcode, IS_RESPONSE)) {
-        requester_receive(qp, packet, now);
+        completer_receive(qp, packet, now);
         return;
     }
     if (qp->service == SERVICE_UD) {

@@ -61,8 +61,8 @@ struct requester {
     uint64_t run_end; /* past `next` if the link took only part of the last run */
 
     /* Where each outstanding READ, atomic or the like ends. A large READ goes out as several. */
-    uint64_t answer_ends[MAX_RD_ATOMIC];
-    uint32_t answers_oldest, answers_next;
+    uint64_t rd_atomic_ends[MAX_RD_ATOMIC];
+    uint32_t rd_atomic_oldest, rd_atomic_next;
 
     /* Credits, in messages that take a receive. */
     uint32_t receives_begun, receives_acknowledged, receive_limit;
@@ -75,19 +75,19 @@ struct requester {
 
     uint64_t heard_at, retry_at, probe_at, rnr_at; /* deadlines are NEVER while they do not run */
     uint64_t probe_end;                            /* of the unanswered probe, or 0 */
-    uint64_t last_stray;                           /* the newest response seen beyond a gap */
-    uint64_t kept;        /* bit i: the oldest READ's packet i places past `unacknowledged` is in place */
-    uint64_t repair_end;  /* of the part of that READ which was last asked for again */
-    uint32_t foreign_psn; /* of a response about nothing that we sent */
+    uint64_t last_beyond_gap;                      /* the newest response seen beyond a gap */
+    uint64_t placed_ahead;  /* bit i: the oldest READ's packet i places past `unacknowledged` is in place */
+    uint64_t repair_end;    /* of the part of that READ which was last asked for again */
+    uint32_t unmatched_psn; /* of a response about nothing that we sent */
     uint8_t retries, rnr_retries, probes;
     uint64_t empty_read_end; /* of the newest READ of no bytes */
     bool peer_sets_migrated; /* adapters do, and rxe does not */
     bool suspects_tail;      /* the last progress was a probe's answer, and went no further */
-    bool probe_due, rewound, one_packet, heard_foreign;
+    bool probe_due, rewound, one_packet, saw_unmatched;
 };
 
 /* An accepted request whose response carries data, or must be repeated exactly. */
-struct answer {
+struct responder_resource {
     uint64_t address; /* or an atomic's result */
     uint32_t rkey, length, pd;
     uint32_t psn, packets, msn;
@@ -118,8 +118,8 @@ struct responder {
     bool cnp_owed, becn_owed;
     uint64_t cnp_at;
 
-    uint32_t answers_next, answers_unsent; /* the newest MAX_RD_ATOMIC are kept */
-    struct answer answers[MAX_RD_ATOMIC];
+    uint32_t resources_next, resources_unsent; /* the newest MAX_RD_ATOMIC are kept */
+    struct responder_resource resources[MAX_RD_ATOMIC];
     struct receive_wqe receive;
 };
 
@@ -213,7 +213,8 @@ static inline bool qp_has_grants(const struct qp *qp)
 /* Whether qp_respond has more than a plain ACK to send. */
 static inline bool qp_owes_response(const struct qp *qp)
 {
-    return qp->responder.answers_unsent || qp->responder.nak_owed || qp->responder.cnp_owed || qp->extensions.owes_data;
+    return qp->responder.resources_unsent || qp->responder.nak_owed || qp->responder.cnp_owed ||
+           qp->extensions.owes_data;
 }
 
 static inline bool qp_has_requests(const struct qp *qp)

@@ -21,7 +21,7 @@ enum wr_trait {
     WR_ON_UC = 1 << 4,
     WR_ON_UD = 1 << 5,
     WR_ON_XRC = 1 << 6,
-    WR_CONVERTED = 1 << 7,
+    WR_TID = 1 << 7,
 };
 
 struct wr_info {

@@ -44,7 +44,7 @@ static bool could_break_rxe(const struct requester *requester, const struct send
 {
     bool is_empty = wqe->length == 0 && opcode_has(wr_table[wqe->opcode].opcode, HAS_RETH);
     return !requester->peer_sets_migrated &&
-           (is_empty ? answers_outstanding(requester) : requester->unacknowledged < requester->empty_read_end);
+           (is_empty ? rd_atomics_outstanding(requester) : requester->unacknowledged < requester->empty_read_end);
 }
 
 static bool may_begin(const struct qp *qp, const struct send_wqe *wqe)
@@ -55,7 +55,7 @@ static bool may_begin(const struct qp *qp, const struct send_wqe *wqe)
         return false;
     if (wqe_has(wqe, WR_LOCAL))
         return qp->sq.oldest == qp->sq.fresh;
-    if (wqe->flags & IBV_SEND_FENCE && answers_outstanding(requester))
+    if (wqe->flags & IBV_SEND_FENCE && rd_atomics_outstanding(requester))
         return false;
     if (could_break_rxe(requester, wqe))
         return false;
@@ -142,7 +142,7 @@ static int emit(struct qp *qp, const struct send_wqe *wqe, uint64_t psn, uint64_
     uint32_t first = (uint32_t)(psn - wqe->first_psn), count = (uint32_t)(end - psn), offset = first * qp->mtu;
     struct packet run;
 
-    if (wqe_has(wqe, WR_CONVERTED))
+    if (wqe_has(wqe, WR_TID))
         return tid_send_request(qp, wqe);
     describe(qp, wqe, &run);
     if (wqe->opcode == IBV_WR_RDMA_READ) {
@@ -162,12 +162,12 @@ static int emit(struct qp *qp, const struct send_wqe *wqe, uint64_t psn, uint64_
 }
 
 /* A repeated request must end where the first did, or the responder will not match it to its record. */
-static uint64_t answer_end_after(const struct requester *requester, uint64_t psn)
+static uint64_t rd_atomic_end_after(const struct requester *requester, uint64_t psn)
 {
-    uint32_t index = requester->answers_oldest;
-    while (requester->answer_ends[index % MAX_RD_ATOMIC] <= psn)
+    uint32_t index = requester->rd_atomic_oldest;
+    while (requester->rd_atomic_ends[index % MAX_RD_ATOMIC] <= psn)
         index++;
-    return requester->answer_ends[index % MAX_RD_ATOMIC];
+    return requester->rd_atomic_ends[index % MAX_RD_ATOMIC];
 }
 
 /* How many of `wanted` packets the window lets out now. It waits rather than cut a run into crumbs. */
@@ -186,7 +186,7 @@ static enum step plan_run(const struct qp *qp, const struct send_wqe *wqe, uint6
 {
     const struct requester *requester = &qp->requester;
     uint64_t psn = requester->next, wanted = wqe->end_psn - psn;
-    bool answered = wqe_has(wqe, WR_ANSWERED), repeated = psn < requester->highest;
+    bool is_rd_atomic = wqe_has(wqe, WR_ANSWERED), repeated = psn < requester->highest;
     uint64_t in_flight = psn - requester->unacknowledged;
 
     /* The rest of a run holds its ack request, without which the window would never open again. */
@@ -197,20 +197,20 @@ static enum step plan_run(const struct qp *qp, const struct send_wqe *wqe, uint6
     if (in_flight * qp_charge_unit(qp) >= qp->congestion->max_window || (requester->one_packet && in_flight))
         return STEP_WAIT;
     /* Its data has a budget of its own, and tid_admit has counted it. */
-    if (wqe_has(wqe, WR_CONVERTED)) {
+    if (wqe_has(wqe, WR_TID)) {
         *end = wqe->end_psn;
         return STEP_SENT;
     }
-    if (answered && !repeated && answers_outstanding(requester) >= rd_atomic_limit(qp))
+    if (is_rd_atomic && !repeated && rd_atomics_outstanding(requester) >= rd_atomic_limit(qp))
         return STEP_WAIT;
-    if (answered && repeated)
-        wanted = answer_end_after(requester, psn) - psn;
-    else if (!answered)
+    if (is_rd_atomic && repeated)
+        wanted = rd_atomic_end_after(requester, psn) - psn;
+    else if (!is_rd_atomic)
         wanted = MIN(wanted, requester->one_packet ? 1 : qp_packets(qp, TURN_BYTES));
 
-    unsigned runs = answered ? MIN(rd_atomic_limit(qp), RUNS_PER_WINDOW) : RUNS_PER_WINDOW;
+    unsigned runs = is_rd_atomic ? MIN(rd_atomic_limit(qp), RUNS_PER_WINDOW) : RUNS_PER_WINDOW;
     uint32_t count = window_allows(qp, wanted, runs);
-    *end = psn + (answered && repeated ? wanted : count);
+    *end = psn + (is_rd_atomic && repeated ? wanted : count);
     return count ? STEP_SENT : STEP_WINDOW_FULL;
 }
 
@@ -232,14 +232,14 @@ static enum step send_run(struct qp *qp, struct send_wqe *wqe, uint64_t now)
     qp->sq.cursor += requester->next == wqe->end_psn;
     if (qp_is_reliable(qp)) {
         if (psn < requester->highest)
-            qp->ops->count(qp, wqe_has(wqe, WR_CONVERTED) ? COUNTER_TID_PROBES : COUNTER_RESENT_PACKETS,
+            qp->ops->count(qp, wqe_has(wqe, WR_TID) ? COUNTER_TID_PROBES : COUNTER_RESENT_PACKETS,
                            wqe_has(wqe, WR_ANSWERED) ? 1 : (uint32_t)(MIN(requester->next, requester->highest) - psn));
         else if (wqe_has(wqe, WR_ANSWERED))
-            requester->answer_ends[requester->answers_next++ % MAX_RD_ATOMIC] = end;
+            requester->rd_atomic_ends[requester->rd_atomic_next++ % MAX_RD_ATOMIC] = end;
         requester->run_end = end;
         retry_sent(qp, requester->next, now);
         /* The end of a whole transfer measures no round trip. */
-        if (wqe_has(wqe, WR_CONVERTED))
+        if (wqe_has(wqe, WR_TID))
             requester->timed_at = 0;
     } else if (requester->next == wqe->end_psn && complete_send(qp, IBV_WC_SUCCESS)) {
         qp_check_drained(qp);
@@ -288,12 +288,12 @@ uint64_t requester_repeat_oldest(struct qp *qp)
     struct requester *requester = &qp->requester;
     struct send_wqe *wqe = send_queue_at(&qp->sq, qp->sq.oldest);
     uint64_t psn = requester->unacknowledged;
-    uint64_t end = wqe_has(wqe, WR_ANSWERED) ? answer_end_after(requester, psn) : psn + 1;
+    uint64_t end = wqe_has(wqe, WR_ANSWERED) ? rd_atomic_end_after(requester, psn) : psn + 1;
 
     int taken = emit(qp, wqe, psn, end);
     if (taken == EMIT_FAULT) {
         reject(qp, wqe, IBV_WC_LOC_PROT_ERR);
-    } else if (wqe_has(wqe, WR_CONVERTED)) {
+    } else if (wqe_has(wqe, WR_TID)) {
         qp->ops->count(qp, COUNTER_TID_PROBES, 1);
     } else if (taken) {
         requester->timed_at = 0;

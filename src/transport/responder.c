@@ -48,8 +48,9 @@ static uint32_t rights_needed(const struct packet *request)
 
 static enum cause check_resources(struct qp *qp, enum operation operation)
 {
-    if ((qp->attr.max_dest_rd_atomic == 0 && operation != OPERATION_FLUSH) || answers_are_full(qp))
-        return diagnose(&qp->why, CAUSE_READ_RESOURCES, qp->responder.answers_unsent + 1, qp->attr.max_dest_rd_atomic);
+    if ((qp->attr.max_dest_rd_atomic == 0 && operation != OPERATION_FLUSH) || resources_are_full(qp))
+        return diagnose(&qp->why, CAUSE_READ_RESOURCES, qp->responder.resources_unsent + 1,
+                        qp->attr.max_dest_rd_atomic);
     return CAUSE_NONE;
 }
 
@@ -120,25 +121,26 @@ static enum cause check_key_and_operate(struct qp *qp, const struct packet *requ
 }
 
 /* A READ, an atomic, an ATOMIC WRITE or a FLUSH: each is answered from a record. */
-static enum cause accept_answered(struct qp *qp, const struct packet *request)
+static enum cause accept_rd_atomic(struct qp *qp, const struct packet *request)
 {
     struct responder *responder = &qp->responder;
     enum operation operation = opcode_table[request->opcode].operation;
     bool is_read = operation == OPERATION_READ;
     uint64_t result = 0;
 
-    if (opfn_is_request(qp, request) && !answers_are_full(qp))
-        result = opfn_settle(qp, request->compare);
+    if (opfn_is_request(qp, request) && !resources_are_full(qp))
+        result = opfn_negotiate(qp, request->compare);
     else if (check_qp_rights(qp, rights_needed(request)) || check_resources(qp, operation) ||
              check_request_length(qp, request) || check_key_and_operate(qp, request, &result))
         return qp->why.cause;
 
     responder->msn++;
-    struct answer *answer = answer_add(qp, operation, is_read ? qp_packets(qp, request->dma_length) : 1);
-    answer->address = is_read ? request->address : result;
-    answer->length = answer->end = is_read ? request->dma_length : 0;
-    answer->rkey = request->rkey;
-    responder->expected_psn = (responder->expected_psn + answer->packets) & PSN_MASK;
+    struct responder_resource *resource =
+        resource_add(qp, operation, is_read ? qp_packets(qp, request->dma_length) : 1);
+    resource->address = is_read ? request->address : result;
+    resource->length = resource->end = is_read ? request->dma_length : 0;
+    resource->rkey = request->rkey;
+    responder->expected_psn = (responder->expected_psn + resource->packets) & PSN_MASK;
     /* The response acknowledges everything before it. */
     responder->acks_owed = 0;
     return CAUSE_NONE;
@@ -175,9 +177,9 @@ static enum cause accept_in_sequence(struct qp *qp, const struct packet *request
         return diagnose(&qp->why, CAUSE_OPCODE_ORDER, request->opcode, OPERATION_TID);
     if (check_opcode_order(qp, request))
         return qp->why.cause;
-    if (opcode_has(request->opcode, STARTS_MESSAGE) && message_find_domain(qp, request))
+    if (opcode_has(request->opcode, STARTS_MESSAGE) && message_find_pd(qp, request))
         return qp->why.cause;
-    return is_message(request) ? accept_message(qp, request) : accept_answered(qp, request);
+    return is_message(request) ? accept_message(qp, request) : accept_rd_atomic(qp, request);
 }
 
 /* Only a WRITE's last packet needs the receive. Refusing its whole run would refill rnr_retry at every packet. */
@@ -223,7 +225,7 @@ static void take_out_of_sequence(struct qp *qp, const struct path *path, const s
         if (!ack_could_stall_rxe(request))
             responder->acks_owed++;
     } else {
-        answer_repeat(qp, request);
+        responder_replay(qp, request);
     }
 }
 

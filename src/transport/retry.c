@@ -5,7 +5,7 @@
 #include "transport/internal.h"
 
 /* A peer that is merely descheduled answers nothing, so all retries together take at least this long. */
-#define MIN_PATIENCE MILLISECONDS(500)
+#define MIN_TOTAL_TIMEOUT MILLISECONDS(500)
 #define MAX_PROBE_INTERVAL MILLISECONDS(125)
 
 /* One QP that gets no answers must not keep the window from the others. */
@@ -18,7 +18,8 @@ static uint64_t timeout_of(const struct qp *qp)
     if (qp->attr.timeout == 0)
         return NEVER;
     uint64_t timeout = 4096ULL << qp->attr.timeout;
-    return timeout * (qp->attr.retry_cnt + 1U) >= MIN_PATIENCE ? timeout : MIN_PATIENCE / (qp->attr.retry_cnt + 1U);
+    return timeout * (qp->attr.retry_cnt + 1U) >= MIN_TOTAL_TIMEOUT ? timeout
+                                                                    : MIN_TOTAL_TIMEOUT / (qp->attr.retry_cnt + 1U);
 }
 
 static void start_retry_timer(struct qp *qp, uint64_t now)
@@ -113,7 +114,7 @@ void retry_progress(struct qp *qp, uint64_t now)
     struct requester *requester = &qp->requester;
 
     requester->retries = requester->rnr_retries = 0;
-    requester->rewound = requester->one_packet = requester->heard_foreign = false;
+    requester->rewound = requester->one_packet = requester->saw_unmatched = false;
     if (requester->timed_at && requester->unacknowledged > requester->timed_psn) {
         congestion_measured(qp->congestion, now > requester->timed_at ? now - requester->timed_at : 0, now);
         requester->timed_at = 0;
@@ -165,7 +166,7 @@ void retry_after_rnr(struct qp *qp, const struct packet *nak, uint64_t now)
         return;
     qp->ops->count(qp, COUNTER_RNR_NAKS_RECEIVED, 1);
     /* A converted request needs no receive: the peer is short of flows, which is not the program's doing. */
-    bool counts = !wqe_has(send_queue_at(&qp->sq, qp->sq.oldest), WR_CONVERTED);
+    bool counts = !wqe_has(send_queue_at(&qp->sq, qp->sq.oldest), WR_TID);
     if (counts && qp->attr.rnr_retry != RNR_RETRY_FOREVER && requester->rnr_retries++ >= qp->attr.rnr_retry) {
         qp->ops->count(qp, COUNTER_RNR_RETRIES_EXCEEDED, 1);
         diagnose(&qp->why, CAUSE_RNR_RETRIES, code, qp->attr.rnr_retry);
@@ -185,8 +186,8 @@ static void give_up(struct qp *qp, uint64_t now)
     const struct requester *requester = &qp->requester;
 
     qp->ops->count(qp, COUNTER_RETRIES_EXCEEDED, 1);
-    if (requester->heard_foreign)
-        diagnose(&qp->why, CAUSE_PEER_PSN, requester->foreign_psn, requester->unacknowledged & PSN_MASK);
+    if (requester->saw_unmatched)
+        diagnose(&qp->why, CAUSE_PEER_PSN, requester->unmatched_psn, requester->unacknowledged & PSN_MASK);
     else
         diagnose(&qp->why, CAUSE_NO_ANSWER, now - requester->heard_at, qp->attr.retry_cnt);
     fail_send(qp, IBV_WC_RETRY_EXC_ERR, NULL);

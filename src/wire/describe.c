@@ -6,7 +6,7 @@
 #include <stdio.h>
 
 #include "wire/aeth.h"
-#include "wire/ask.h"
+#include "wire/tid_grant.h"
 
 #define ADD(name, value, style) (fields[count++] = (struct field){name, value, FIELD_##style})
 
@@ -54,22 +54,22 @@ static size_t kdeth_fields(struct field *fields, const struct packet *packet)
     return count;
 }
 
-static size_t ask_fields(struct field *fields, const struct packet *packet)
+static size_t grant_fields(struct field *fields, const struct packet *packet)
 {
-    struct ask ask;
+    struct tid_grant grant;
     size_t count = 0;
 
-    if (!ask_parse(&ask, packet))
+    if (!tid_grant_parse(&grant, packet))
         return 0;
-    ADD("serial", ask.serial, DECIMAL);
-    ADD("token", ask.token, HEX);
-    ADD("segment_offset", ask.offset, DECIMAL);
-    ADD("segment_length", ask.length, DECIMAL);
-    ADD("wanted", ask.wanted, WIDE);
-    ADD("finished_psn", ask.finished_psn, DECIMAL);
-    ADD("repeated", ask.repeated, FLAG);
-    ADD("behind", ask.behind, FLAG);
-    ADD("stuck", ask.stuck, FLAG);
+    ADD("serial", grant.serial, DECIMAL);
+    ADD("token", grant.token, HEX);
+    ADD("segment_offset", grant.offset, DECIMAL);
+    ADD("segment_length", grant.length, DECIMAL);
+    ADD("wanted", grant.wanted, WIDE);
+    ADD("finished_psn", grant.finished_psn, DECIMAL);
+    ADD("repeated", grant.repeated, FLAG);
+    ADD("behind", grant.behind, FLAG);
+    ADD("stuck", grant.stuck, FLAG);
     return count;
 }
 
@@ -108,7 +108,7 @@ size_t extension_fields(struct field *fields, const struct packet *packet)
         ADD("invalidate_rkey", packet->invalidate_rkey, HEX);
     if (traits & HAS_PAYLOAD)
         ADD("length", packet->length, DECIMAL);
-    return count + ask_fields(fields + count, packet);
+    return count + grant_fields(fields + count, packet);
 }
 
 const char *opcode_name(uint8_t opcode)

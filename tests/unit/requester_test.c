@@ -60,7 +60,7 @@ static void a_sequence_nak_restarts_in_mid_message_once(void **state)
     GIVE_ACK(2, NAK_PSN_SEQUENCE);
 }
 
-static void an_ack_at_or_past_an_unanswered_read_is_a_nak(void **state)
+static void an_ack_at_or_past_an_outstanding_read_is_a_nak(void **state)
 {
     for (uint32_t psn = 1; psn <= 2; psn++) {
         script_start(IBV_QPT_RC);
@@ -363,7 +363,7 @@ int main(void)
         SCRIPTED(an_ack_completes_all_before_it_and_no_more),
         SCRIPTED(an_empty_read_goes_alone_unless_the_peer_is_an_adapter),
         SCRIPTED(a_sequence_nak_restarts_in_mid_message_once),
-        SCRIPTED(an_ack_at_or_past_an_unanswered_read_is_a_nak),
+        SCRIPTED(an_ack_at_or_past_an_outstanding_read_is_a_nak),
         SCRIPTED(a_read_resumes_with_first_as_on_hfi1),
         SCRIPTED(a_read_resumes_with_middle_as_on_rxe),
         SCRIPTED(a_gap_in_a_large_read_repeats_only_the_request_that_has_it),

@@ -1,4 +1,4 @@
-/* The reliable responder's checks, answers and errors. */
+/* The reliable responder's checks, responses and errors. */
 #include "script.h"
 
 static void a_send_is_placed_and_acknowledged_only_on_request(void **state)
@@ -292,7 +292,7 @@ static void a_message_whose_completion_is_lost_is_not_acknowledged(void **state)
     EXPECT_FAILED(CQ_OVERRUN);
 }
 
-static void too_many_unanswered_reads_are_refused_after_the_others(void **state)
+static void too_many_outstanding_reads_are_refused_after_the_others(void **state)
 {
     script.link_room = 0;
     for (uint32_t psn = 0; psn <= MAX_RD_ATOMIC; psn++)
@@ -382,7 +382,7 @@ int main(void)
         SCRIPTED(a_bad_receive_is_an_operational_error),
         SCRIPTED(a_region_cannot_be_invalidated),
         SCRIPTED(a_message_whose_completion_is_lost_is_not_acknowledged),
-        SCRIPTED(too_many_unanswered_reads_are_refused_after_the_others),
+        SCRIPTED(too_many_outstanding_reads_are_refused_after_the_others),
         SCRIPTED(a_key_revoked_during_a_read_ends_it_even_if_the_qp_has_failed),
         SCRIPTED(a_late_duplicate_of_a_revoked_read_does_not_fail_the_qp),
         SCRIPTED(strangers_are_dropped_in_silence),

@@ -21,7 +21,7 @@ static void expect_to_give_up_after(uint64_t nanoseconds)
     IGNORE_SENT();
 }
 
-static void a_probe_is_one_packet_and_its_answer_brings_the_rest(void **state)
+static void a_probe_is_one_packet_and_its_ack_brings_the_rest(void **state)
 {
     post(IBV_WR_SEND, 3 * MTU);
     EXPECT_SOME(3);
@@ -167,7 +167,7 @@ static void the_program_migrates_us(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        SCRIPTED(a_probe_is_one_packet_and_its_answer_brings_the_rest),
+        SCRIPTED(a_probe_is_one_packet_and_its_ack_brings_the_rest),
         SCRIPTED(retry_cnt_allows_one_timeout_more_than_its_value),
         SCRIPTED(a_short_timeout_still_waits_half_a_second),
         SCRIPTED(timeout_0_never_gives_up),

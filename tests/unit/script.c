@@ -18,7 +18,7 @@ static int record_run(struct endpoint *endpoint, const struct path *path, const 
         assert_true(script.sent_count < SCRIPT_SLOTS);
         script.sent[script.sent_count] = packet;
         packet.payload = script.last_payload;
-        ask_parse(&script.asks[script.sent_count++], &packet);
+        tid_grant_parse(&script.grants[script.sent_count++], &packet);
     }
     script.link_room -= count;
     return (int)count;

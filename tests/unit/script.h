@@ -10,7 +10,7 @@
 
 #include "host.h"
 #include "wire/aeth.h"
-#include "wire/ask.h"
+#include "wire/tid_grant.h"
 
 /* PSNs in scripts count from FIRST_PSN, so every test crosses the wrap. Those of TID packets do not. */
 #define PSN(number) ((FIRST_PSN + (number)) & PSN_MASK)
@@ -29,7 +29,7 @@ extern struct script {
     uint32_t link_room, cq_room, next_wr_id;
 
     struct packet sent[SCRIPT_SLOTS];
-    struct ask asks[SCRIPT_SLOTS]; /* of those in `sent` that carry one */
+    struct tid_grant grants[SCRIPT_SLOTS]; /* of those in `sent` that carry one */
     struct completion completions[SCRIPT_SLOTS];
     unsigned sent_count, sent_seen, completion_count, completions_seen;
     uint8_t last_payload[MAX_MTU];

@@ -5,7 +5,7 @@
 
 enum { LENGTH = 100 * MTU + 5, REQUESTS = 3, MAX_PARCELS = 4096, MIDWAY = 30 };
 
-enum mishap {
+enum mistake {
     NOTHING,
     /* These are in one request. */
     BAD_RKEY,
@@ -42,14 +42,14 @@ static struct {
         struct key *region;
         uint8_t memory[REQUESTS * LENGTH];
     } sides[2];
-    struct parcel {
+    struct queued {
         struct side *to;
         struct path path;
         struct packet packet;
         uint8_t payload[2 * MTU];
-    } parcels[MAX_PARCELS];
+    } queue[MAX_PARCELS];
     unsigned sent, delivered, data_packets;
-    enum mishap mishap;
+    enum mistake mistake;
     uint64_t now;
     struct outcome outcome;
 } * pair;
@@ -58,10 +58,10 @@ static struct {
 #define RESPONDER (&pair->sides[1])
 
 /* Changes a field of some TID packets, as a peer that can compute an ICRC might. */
-static void tamper(struct parcel *parcel)
+static void tamper(struct queued *queued)
 {
     static uint64_t random;
-    struct packet *packet = &parcel->packet;
+    struct packet *packet = &queued->packet;
     uint32_t *fields[] = {&packet->psn,
                           &packet->dma_length,
                           &packet->kdeth.offset,
@@ -70,16 +70,16 @@ static void tamper(struct parcel *parcel)
                           &packet->kdeth.resync_psn};
     uint64_t choice = random_next(&random);
 
-    if (!opcode_has(packet->opcode, HAS_KDETH) || random_next(&random) % (packet->length > ASK_SIZE ? 200 : 10))
+    if (!opcode_has(packet->opcode, HAS_KDETH) || random_next(&random) % (packet->length > TID_GRANT_SIZE ? 200 : 10))
         return;
     if (choice % 4 == 0)
         *fields[(choice >> 8) % ARRAY_SIZE(fields)] ^= 1U << (choice >> 16) % (choice & 4 ? 3 : 31);
     else if (choice % 4 == 1)
         packet->opcode = OPCODE_TID_WRITE_REQUEST + (choice >> 8) % 8;
     else if (choice % 16 == 2)
-        packet->length = (choice >> 8) % sizeof parcel->payload;
+        packet->length = (choice >> 8) % sizeof queued->payload;
     else
-        parcel->payload[(choice >> 8) % ASK_SIZE] ^= (uint8_t)(choice >> 16);
+        queued->payload[(choice >> 8) % TID_GRANT_SIZE] ^= (uint8_t)(choice >> 16);
 }
 
 static int emit(struct endpoint *endpoint, const struct path *path, const struct packet *run,
@@ -87,24 +87,24 @@ static int emit(struct endpoint *endpoint, const struct path *path, const struct
 {
     for (uint32_t i = 0; i < packet_count(run); i++) {
         assert_true(pair->sent - pair->delivered < MAX_PARCELS);
-        struct parcel *parcel = &pair->parcels[pair->sent % MAX_PARCELS];
-        parcel->to = endpoint == &REQUESTER->endpoint ? RESPONDER : REQUESTER;
-        parcel->path = *path;
-        parcel->packet = *run;
-        packet_narrow(&parcel->packet, i, 1);
-        span_read(payload, i * run->mtu, parcel->payload, parcel->packet.length, NULL);
-        parcel->packet.payload = parcel->payload;
-        parcel->packet.mtu = 0;
-        if (pair->mishap == TAMPERING)
-            tamper(parcel);
-        pair->sent += pair->mishap != FULL_PACKETS_LOST || parcel->packet.length < MTU;
+        struct queued *queued = &pair->queue[pair->sent % MAX_PARCELS];
+        queued->to = endpoint == &REQUESTER->endpoint ? RESPONDER : REQUESTER;
+        queued->path = *path;
+        queued->packet = *run;
+        packet_narrow(&queued->packet, i, 1);
+        span_read(payload, i * run->mtu, queued->payload, queued->packet.length, NULL);
+        queued->packet.payload = queued->payload;
+        queued->packet.mtu = 0;
+        if (pair->mistake == TAMPERING)
+            tamper(queued);
+        pair->sent += pair->mistake != FULL_PACKETS_LOST || queued->packet.length < MTU;
     }
     return (int)packet_count(run);
 }
 
 static bool complete(struct endpoint *endpoint, const struct completion *completion)
 {
-    if (pair->mishap == FULL_CQ)
+    if (pair->mistake == FULL_CQ)
         return false;
     assert_int_equal(completion->wc.wr_id, pair->outcome.completions);
     pair->outcome.statuses[pair->outcome.completions++] = completion->wc.status;
@@ -119,17 +119,17 @@ static void move(struct side *side, enum ibv_qp_state state, int mask)
 
 static void strike_midway(void)
 {
-    struct side *owner = pair->mishap == LOCAL_REGION_GOES ? REQUESTER : RESPONDER;
+    struct side *owner = pair->mistake == LOCAL_REGION_GOES ? REQUESTER : RESPONDER;
 
-    if (pair->mishap == REMOTE_REGION_GOES || pair->mishap == LOCAL_REGION_GOES)
+    if (pair->mistake == REMOTE_REGION_GOES || pair->mistake == LOCAL_REGION_GOES)
         assert_true(key_destroy(&owner->host.keys, owner->region));
-    else if (pair->mishap == REQUESTER_FAILS)
+    else if (pair->mistake == REQUESTER_FAILS)
         move(REQUESTER, IBV_QPS_ERR, 0);
-    else if (pair->mishap == RESPONDER_FAILS || pair->mishap == RESPONDER_RESETS)
-        move(RESPONDER, pair->mishap == RESPONDER_FAILS ? IBV_QPS_ERR : IBV_QPS_RESET, 0);
-    else if (pair->mishap == DRAIN)
+    else if (pair->mistake == RESPONDER_FAILS || pair->mistake == RESPONDER_RESETS)
+        move(RESPONDER, pair->mistake == RESPONDER_FAILS ? IBV_QPS_ERR : IBV_QPS_RESET, 0);
+    else if (pair->mistake == DRAIN)
         move(REQUESTER, IBV_QPS_SQD, IBV_QP_EN_SQD_ASYNC_NOTIFY);
-    else if (pair->mishap == MIGRATION)
+    else if (pair->mistake == MIGRATION)
         assert_true(endpoint_modify(&REQUESTER->endpoint, &(struct ibv_qp_attr){0}, IBV_QP_PATH_MIG_STATE));
 }
 
@@ -149,7 +149,7 @@ static uint64_t serve(struct qp *qp)
 /* Long enough for retries to run out; but for a WRITE to count as abandoned, only after tampering. */
 static void run(void)
 {
-    uint64_t end = pair->now + (pair->mishap == TAMPERING ? MILLISECONDS(6000) : MILLISECONDS(2000));
+    uint64_t end = pair->now + (pair->mistake == TAMPERING ? MILLISECONDS(6000) : MILLISECONDS(2000));
 
     while (pair->now < end) {
         uint64_t first = serve(&REQUESTER->endpoint.qp), second = serve(&RESPONDER->endpoint.qp);
@@ -157,15 +157,15 @@ static void run(void)
             pair->now = MIN(MIN(first, second), end);
             continue;
         }
-        struct parcel *parcel = &pair->parcels[pair->delivered++ % MAX_PARCELS];
+        struct queued *queued = &pair->queue[pair->delivered++ % MAX_PARCELS];
         pair->now += MICROSECONDS(1);
-        if (parcel->packet.length == MTU && ++pair->data_packets == MIDWAY)
+        if (queued->packet.length == MTU && ++pair->data_packets == MIDWAY)
             strike_midway();
-        qp_receive(&parcel->to->endpoint.qp, &parcel->path, &parcel->packet, true, pair->now);
+        qp_receive(&queued->to->endpoint.qp, &queued->path, &queued->packet, true, pair->now);
     }
 }
 
-static void open_side(uint8_t index, enum mishap mishap, bool extensions)
+static void open_side(uint8_t index, enum mistake mistake, bool extensions)
 {
     struct side *side = &pair->sides[index];
     struct qp *qp = &side->endpoint.qp;
@@ -180,11 +180,11 @@ static void open_side(uint8_t index, enum mishap mishap, bool extensions)
     side->endpoint.complete = complete;
     tid_attach(qp, extensions ? &side->host.tid : NULL);
     if (index) {
-        attr.path_mtu += (mishap == LARGER_MTU) - (mishap == SMALLER_MTU);
-        attr.max_dest_rd_atomic *= mishap != NO_READ_RESOURCES;
+        attr.path_mtu += (mistake == LARGER_MTU) - (mistake == SMALLER_MTU);
+        attr.max_dest_rd_atomic *= mistake != NO_READ_RESOURCES;
     }
     assert_true(endpoint_advance(&side->endpoint, attr, IBV_QPS_RTS));
-    if (mishap == MIGRATION) {
+    if (mistake == MIGRATION) {
         qp->alternate_path = host_path(LINK_ROCE, false, 3 + index, 4 - index);
         qp->attr.alt_timeout = attr.timeout;
         qp->attr.path_mig_state = IBV_MIG_ARMED;
@@ -193,41 +193,41 @@ static void open_side(uint8_t index, enum mishap mishap, bool extensions)
         side->memory[i] = (uint8_t)(i % 251 + index);
 }
 
-static void post_transfer(uint8_t opcode, unsigned index, enum mishap mishap)
+static void post_transfer(uint8_t opcode, unsigned index, enum mistake mistake)
 {
     struct ibv_sge sge = {(uintptr_t)REQUESTER->memory + index * LENGTH, LENGTH,
-                          REQUESTER->region->value ^ (mishap == BAD_LKEY)};
+                          REQUESTER->region->value ^ (mistake == BAD_LKEY)};
     struct send_wqe request = {
         .wr_id = index,
         .opcode = opcode,
         .flags = IBV_SEND_SIGNALED,
-        .remote = {.address = (uintptr_t)RESPONDER->memory + (mishap == BAD_RANGE ? 2 * LENGTH + 1 : index * LENGTH),
-                   .rkey = RESPONDER->region->value ^ (mishap == BAD_RKEY)}};
+        .remote = {.address = (uintptr_t)RESPONDER->memory + (mistake == BAD_RANGE ? 2 * LENGTH + 1 : index * LENGTH),
+                   .rkey = RESPONDER->region->value ^ (mistake == BAD_RKEY)}};
     assert_true(endpoint_post(&REQUESTER->endpoint, &request, &sge, 1));
 }
 
-static struct outcome play(uint8_t opcode, enum mishap mishap, unsigned victim, bool extensions)
+static struct outcome play(uint8_t opcode, enum mistake mistake, unsigned victim, bool extensions)
 {
     pair = calloc(1, sizeof *pair);
     pair->now = MILLISECONDS(1000);
-    open_side(0, mishap, extensions);
-    open_side(1, mishap, extensions);
+    open_side(0, mistake, extensions);
+    open_side(1, mistake, extensions);
     /* An empty WRITE lets the requester see the bit. */
     assert_true(endpoint_post(&REQUESTER->endpoint, &(struct send_wqe){.opcode = IBV_WR_RDMA_WRITE}, NULL, 0));
     run();
-    pair->mishap = mishap;
-    if (mishap == NO_QP_RIGHTS)
+    pair->mistake = mistake;
+    if (mistake == NO_QP_RIGHTS)
         assert_true(endpoint_modify(&RESPONDER->endpoint, &(struct ibv_qp_attr){0}, IBV_QP_ACCESS_FLAGS));
     for (unsigned i = 0; i < REQUESTS; i++)
-        post_transfer(opcode, i, i == victim ? mishap : NOTHING);
+        post_transfer(opcode, i, i == victim ? mistake : NOTHING);
     run();
-    if (mishap == DRAIN) {
+    if (mistake == DRAIN) {
         move(REQUESTER, IBV_QPS_RTS, 0);
         run();
     }
 
     struct outcome outcome = pair->outcome;
-    for (unsigned i = 0; mishap != TAMPERING && i < outcome.completions && outcome.statuses[i] == IBV_WC_SUCCESS; i++)
+    for (unsigned i = 0; mistake != TAMPERING && i < outcome.completions && outcome.statuses[i] == IBV_WC_SUCCESS; i++)
         assert_memory_equal(REQUESTER->memory + i * LENGTH, RESPONDER->memory + i * LENGTH, LENGTH);
     assert_int_equal(REQUESTER->host.counters[COUNTER_OPFN_AGREED], extensions);
     for (unsigned i = 0; i < 2; i++) {
@@ -243,20 +243,20 @@ static struct outcome play(uint8_t opcode, enum mishap mishap, unsigned victim, 
     return outcome;
 }
 
-static void compare(uint8_t opcode, enum mishap mishap, unsigned victim, enum ibv_wc_status status)
+static void compare(uint8_t opcode, enum mistake mistake, unsigned victim, enum ibv_wc_status status)
 {
-    struct outcome plain = play(opcode, mishap, victim, false), converted = play(opcode, mishap, victim, true);
+    struct outcome plain = play(opcode, mistake, victim, false), with_tid = play(opcode, mistake, victim, true);
 
-    if (memcmp(&plain, &converted, sizeof plain) != 0 || plain.statuses[victim] != (int)status)
+    if (memcmp(&plain, &with_tid, sizeof plain) != 0 || plain.statuses[victim] != (int)status)
         fail_msg("%s, mishap %d in request %u: status %d and responder state %d, but as plain RC %d and %d",
-                 wr_table[opcode].name, mishap, victim, converted.statuses[victim], converted.states[1],
+                 wr_table[opcode].name, mistake, victim, with_tid.statuses[victim], with_tid.states[1],
                  plain.statuses[victim], plain.states[1]);
 }
 
-static void compare_both(enum mishap mishap, unsigned victim, enum ibv_wc_status status)
+static void compare_both(enum mistake mistake, unsigned victim, enum ibv_wc_status status)
 {
-    compare(IBV_WR_RDMA_WRITE, mishap, victim, status);
-    compare(IBV_WR_RDMA_READ, mishap, victim, status);
+    compare(IBV_WR_RDMA_WRITE, mistake, victim, status);
+    compare(IBV_WR_RDMA_READ, mistake, victim, status);
 }
 
 static void a_bad_key_or_range_spares_the_transfers_before_it(void **state)
@@ -276,9 +276,9 @@ static void the_responders_attributes_are_checked(void **state)
 
 static void path_mtus_must_match(void **state)
 {
-    for (enum mishap mishap = SMALLER_MTU; mishap <= LARGER_MTU; mishap++) {
-        compare(IBV_WR_RDMA_WRITE, mishap, 0, IBV_WC_REM_INV_REQ_ERR);
-        compare(IBV_WR_RDMA_READ, mishap, 0, IBV_WC_LOC_LEN_ERR);
+    for (enum mistake mistake = SMALLER_MTU; mistake <= LARGER_MTU; mistake++) {
+        compare(IBV_WR_RDMA_WRITE, mistake, 0, IBV_WC_REM_INV_REQ_ERR);
+        compare(IBV_WR_RDMA_READ, mistake, 0, IBV_WC_LOC_LEN_ERR);
     }
 }
 

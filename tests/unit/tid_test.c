@@ -8,11 +8,11 @@ enum { LARGE = 3 * MTU + 13, PEER_JOB_KEY = 0x2b, PEER_FLOW_PSN = 0xabcde << 11,
 #define TIMEOUT (4096ULL << 14)
 
 #define KDETH(...) .kdeth = {.version = 1, .job_key = OUR_QP & 0x3f, .verbs_qp = OUR_QP, __VA_ARGS__}
-#define ASKED (script.asks[script.sent_seen - 1])
+#define GRANTED (script.grants[script.sent_seen - 1])
 #define EXPECT_TID(code)                                                                                               \
     (assert_true(script.sent_seen++ < script.sent_count), assert_int_equal(SENT.opcode, OPCODE_TID_##code),            \
      assert_int_equal(SENT.kdeth.verbs_qp, PEER_QP), assert_int_equal(SENT.kdeth.job_key, PEER_JOB_KEY))
-#define EXPECT_ASK(code, packets) (EXPECT_TID(code), assert_int_equal(ASKED.wanted, packets))
+#define EXPECT_GRANT(code, packets) (EXPECT_TID(code), assert_int_equal(GRANTED.wanted, packets))
 #define EXPECT_DATA(code, index) (EXPECT_TID(code), assert_int_equal(SENT.psn, PEER_FLOW_PSN + (index)))
 #define GIVE_WRITE_REQUEST(number, ...) GIVE(OPCODE_TID_WRITE_REQUEST, PSN(number), KDETH(), __VA_ARGS__)
 
@@ -40,7 +40,7 @@ static int agreed(void **state)
 }
 #define AGREED(test) cmocka_unit_test_setup_teardown(test, agreed, script_teardown)
 
-static void hear_first_answer(bool announces)
+static void give_first_ack(bool announces)
 {
     post(IBV_WR_SEND, 1);
     EXPECT(OPCODE_SEND_ONLY, 0);
@@ -48,54 +48,54 @@ static void hear_first_answer(bool announces)
     COMPLETES(0, SUCCESS);
 }
 
-static struct ask peer_ask(uint32_t number, uint32_t serial, uint64_t wanted)
+static struct tid_grant peer_grant(uint32_t number, uint32_t serial, uint64_t wanted)
 {
-    return (struct ask){.psn = PSN(number),
-                        .serial = serial,
-                        .wanted = wanted,
-                        .length = LARGE,
-                        .token = PEER_TOKEN,
-                        .flow_psn = PEER_FLOW_PSN,
-                        .finished_psn = PSN(-1)};
+    return (struct tid_grant){.psn = PSN(number),
+                              .serial = serial,
+                              .wanted = wanted,
+                              .length = LARGE,
+                              .token = PEER_TOKEN,
+                              .flow_psn = PEER_FLOW_PSN,
+                              .finished_psn = PSN(-1)};
 }
 
-static void give_ask(uint8_t opcode, struct ask ask)
+static void give_grant(uint8_t opcode, struct tid_grant grant)
 {
-    uint8_t bytes[ASK_SIZE];
+    uint8_t bytes[TID_GRANT_SIZE];
 
-    ask_build(bytes, &ask);
-    GIVE(opcode, opcode == OPCODE_TID_ACK ? ask.flow_psn : ask.psn, RETH(0, LARGE), .payload = bytes,
-         .length = ASK_SIZE, KDETH(.verbs_psn = ask.psn, .flow_psn = ask.flow_psn));
+    tid_grant_build(bytes, &grant);
+    GIVE(opcode, opcode == OPCODE_TID_ACK ? grant.flow_psn : grant.psn, RETH(0, LARGE), .payload = bytes,
+         .length = TID_GRANT_SIZE, KDETH(.verbs_psn = grant.psn, .flow_psn = grant.flow_psn));
 }
 
-static struct packet data_for(uint8_t opcode, const struct ask *ask, uint32_t index)
+static struct packet data_for(uint8_t opcode, const struct tid_grant *grant, uint32_t index)
 {
     return (struct packet){.opcode = opcode,
-                           .psn = ask->flow_psn + index,
-                           .payload = script.data + ask->offset + index * MTU,
-                           .length = MIN(MTU, ask->length - index * MTU),
-                           KDETH(.token = ask->token, .offset = index * MTU, .flow_psn = ask->serial,
-                                 .verbs_psn = ask->psn, .suppress_header = ask->wanted >> index > 1)};
+                           .psn = grant->flow_psn + index,
+                           .payload = script.data + grant->offset + index * MTU,
+                           .length = MIN(MTU, grant->length - index * MTU),
+                           KDETH(.token = grant->token, .offset = index * MTU, .flow_psn = grant->serial,
+                                 .verbs_psn = grant->psn, .suppress_header = grant->wanted >> index > 1)};
 }
 
-static void give_data(uint8_t opcode, const struct ask *ask, uint64_t packets)
+static void give_data(uint8_t opcode, const struct tid_grant *grant, uint64_t packets)
 {
     for (uint32_t i = 0; packets >> i; i++)
         if (packets >> i & 1)
-            give_packet(data_for(opcode, ask, i));
+            give_packet(data_for(opcode, grant, i));
 }
 
-static struct ask accept_write(uint32_t rkey)
+static struct tid_grant accept_write(uint32_t rkey)
 {
     GIVE_WRITE_REQUEST(1, .address = AT(0), .rkey = rkey, .dma_length = LARGE);
-    EXPECT_ASK(WRITE_RESPONSE, 0xf);
-    return ASKED;
+    EXPECT_GRANT(WRITE_RESPONSE, 0xf);
+    return GRANTED;
 }
 
-static void the_hidden_request_follows_the_bit_and_never_completes(void **state)
+static void the_opfn_request_follows_the_bit_and_has_no_completion(void **state)
 {
     start();
-    hear_first_answer(true);
+    give_first_ack(true);
     assert_true(SENT.opfn);
     post(IBV_WR_RDMA_WRITE, LARGE);
     EXPECT(OPCODE_COMPARE_SWAP, 1);
@@ -109,10 +109,10 @@ static void the_hidden_request_follows_the_bit_and_never_completes(void **state)
     assert_true(memory_is_untouched());
 }
 
-static void a_peer_that_has_not_shown_the_bit_is_never_asked(void **state)
+static void a_peer_that_has_not_shown_the_bit_gets_no_opfn_request(void **state)
 {
     start();
-    hear_first_answer(false);
+    give_first_ack(false);
     post(IBV_WR_RDMA_READ, LARGE);
     EXPECT(OPCODE_READ_REQUEST, 1);
     GIVE_WRITE_REQUEST(0, RETH(0, LARGE));
@@ -121,7 +121,7 @@ static void a_peer_that_has_not_shown_the_bit_is_never_asked(void **state)
 
 static void without_extensions_the_bit_is_neither_sent_nor_heeded(void **state)
 {
-    hear_first_answer(true);
+    give_first_ack(true);
     assert_false(SENT.opfn);
     post(IBV_WR_RDMA_READ, TID_MIN_LENGTH);
     EXPECT(OPCODE_READ_REQUEST, 1);
@@ -137,7 +137,7 @@ static void a_refusal_or_the_parameters_of_hfi1_leave_requests_plain(void **stat
 
     for (size_t i = 0; i < ARRAY_SIZE(replies); i++) {
         start();
-        hear_first_answer(true);
+        give_first_ack(true);
         post(IBV_WR_RDMA_READ, LARGE);
         EXPECT(OPCODE_COMPARE_SWAP, 1);
         GIVE(OPCODE_ATOMIC_ACKNOWLEDGE, 1, .opfn = true, .syndrome = PLAIN_ACK, .original = replies[i]);
@@ -150,23 +150,23 @@ static void a_refusal_or_the_parameters_of_hfi1_leave_requests_plain(void **stat
     assert_int_equal(SENT.original, 1);
 }
 
-static void an_unanswered_hidden_request_fails_the_one_behind_it(void **state)
+static void an_opfn_request_that_times_out_fails_the_wqe_behind_it(void **state)
 {
     start();
-    hear_first_answer(true);
+    give_first_ack(true);
     post(IBV_WR_RDMA_WRITE, LARGE);
     wait_for(8 * TIMEOUT);
     COMPLETES(1, RETRY_EXC_ERR);
     IGNORE_SENT();
 }
 
-static void a_write_sends_what_is_asked_for_and_ends_on_its_tid_ack(void **state)
+static void a_write_sends_what_is_granted_and_ends_on_its_tid_ack(void **state)
 {
     post(IBV_WR_RDMA_WRITE, LARGE);
     post(IBV_WR_SEND, 1);
     EXPECT_TID(WRITE_REQUEST);
     EXPECT_QUIET();
-    give_ask(OPCODE_TID_WRITE_RESPONSE, peer_ask(0, 1, 0xf));
+    give_grant(OPCODE_TID_WRITE_RESPONSE, peer_grant(0, 1, 0xf));
     for (uint32_t i = 0; i < 3; i++) {
         EXPECT_DATA(WRITE_DATA, i);
         assert_true(SENT.kdeth.token == PEER_TOKEN && SENT.kdeth.offset == i * MTU && SENT.kdeth.suppress_header);
@@ -174,10 +174,10 @@ static void a_write_sends_what_is_asked_for_and_ends_on_its_tid_ack(void **state
     EXPECT_DATA(WRITE_DATA_LAST, 3);
     assert_true(SENT.length == 13 && !SENT.kdeth.suppress_header && SENT.kdeth.flow_psn == 1);
 
-    give_ask(OPCODE_TID_ACK, peer_ask(0, 2, 0x5));
+    give_grant(OPCODE_TID_ACK, peer_grant(0, 2, 0x5));
     EXPECT_DATA(WRITE_DATA, 0);
     EXPECT_DATA(WRITE_DATA, 2);
-    give_ask(OPCODE_TID_ACK, peer_ask(0, 2, 0x5));
+    give_grant(OPCODE_TID_ACK, peer_grant(0, 2, 0x5));
     GIVE_ACK(0, PLAIN_ACK);
     EXPECT_TID(WRITE_REQUEST);
     EXPECT_QUIET();
@@ -198,42 +198,42 @@ static void a_refusal_stands_for_a_lost_tid_ack(void **state)
     COMPLETES(1, REM_ACCESS_ERR);
 }
 
-static void asks_for_what_is_not_in_the_request_get_nothing(void **state)
+static void grants_for_what_is_not_in_the_request_get_nothing(void **state)
 {
     const uint32_t ranges[][2] = {{1, LARGE}, {0, LARGE + 1}, {UINT32_MAX, 2}, {2, UINT32_MAX}};
 
     post(IBV_WR_RDMA_WRITE, LARGE);
     EXPECT_TID(WRITE_REQUEST);
     for (size_t i = 0; i < ARRAY_SIZE(ranges); i++) {
-        struct ask ask = peer_ask(0, 100, UINT64_MAX);
-        ask.offset = ranges[i][0];
-        ask.length = ranges[i][1];
-        give_ask(OPCODE_TID_WRITE_RESPONSE, ask);
-        give_ask(OPCODE_TID_READ_REQUEST, ask);
+        struct tid_grant grant = peer_grant(0, 100, UINT64_MAX);
+        grant.offset = ranges[i][0];
+        grant.length = ranges[i][1];
+        give_grant(OPCODE_TID_WRITE_RESPONSE, grant);
+        give_grant(OPCODE_TID_READ_REQUEST, grant);
     }
-    give_ask(OPCODE_TID_WRITE_RESPONSE, peer_ask(5, 100, 0xf));
+    give_grant(OPCODE_TID_WRITE_RESPONSE, peer_grant(5, 100, 0xf));
     EXPECT_QUIET();
-    give_ask(OPCODE_TID_WRITE_RESPONSE, peer_ask(0, 1, UINT64_MAX));
+    give_grant(OPCODE_TID_WRITE_RESPONSE, peer_grant(0, 1, UINT64_MAX));
     EXPECT_SOME(4);
 }
 
-static void only_the_missing_packet_is_asked_for_and_the_last_byte_waits(void **state)
+static void only_the_missing_packet_is_granted_again_and_the_last_byte_waits(void **state)
 {
-    struct ask ask = accept_write(script.region->value);
+    struct tid_grant grant = accept_write(script.region->value);
 
-    give_data(OPCODE_TID_WRITE_DATA, &ask, 0xd);
-    EXPECT_ASK(ACK, 0x2);
-    assert_true(SENT.syndrome == NAK_PSN_SEQUENCE && ASKED.repeated);
-    ask = ASKED;
-    EXPECT_ASK(ACK, 0);
+    give_data(OPCODE_TID_WRITE_DATA, &grant, 0xd);
+    EXPECT_GRANT(ACK, 0x2);
+    assert_true(SENT.syndrome == NAK_PSN_SEQUENCE && GRANTED.repeated);
+    grant = GRANTED;
+    EXPECT_GRANT(ACK, 0);
     assert_true(script.memory[3 * MTU] && !script.memory[MTU] && !script.memory[LARGE - 1]);
-    give_data(OPCODE_TID_WRITE_DATA, &ask, 0x2);
+    give_data(OPCODE_TID_WRITE_DATA, &grant, 0x2);
     EXPECT_TID(ACK);
     assert_true(SENT.kdeth.verbs_psn == PSN(1) && SENT.length == 0);
     assert_memory_equal(script.memory, script.data, LARGE);
 
     memset(script.memory, 0, LARGE);
-    give_data(OPCODE_TID_WRITE_DATA, &ask, 0xf);
+    give_data(OPCODE_TID_WRITE_DATA, &grant, 0xf);
     GIVE_WRITE_REQUEST(1, RETH(0, LARGE));
     EXPECT_TID(ACK);
     assert_true(SENT.kdeth.verbs_psn == PSN(1) && memory_is_untouched());
@@ -241,14 +241,14 @@ static void only_the_missing_packet_is_asked_for_and_the_last_byte_waits(void **
 
 static void a_later_write_waits_for_the_hole_before_it_and_is_not_sent_again(void **state)
 {
-    struct ask first = accept_write(script.region->value);
+    struct tid_grant first = accept_write(script.region->value);
 
     GIVE_WRITE_REQUEST(2, RETH(0, LARGE));
-    EXPECT_ASK(WRITE_RESPONSE, 0xf);
-    struct ask second = ASKED;
+    EXPECT_GRANT(WRITE_RESPONSE, 0xf);
+    struct tid_grant second = GRANTED;
     give_data(OPCODE_TID_WRITE_DATA, &first, 0xd);
-    EXPECT_ASK(ACK, 0x2);
-    first = ASKED;
+    EXPECT_GRANT(ACK, 0x2);
+    first = GRANTED;
     IGNORE_SENT();
     second.offset = 1; /* other bytes for the same place */
     give_data(OPCODE_TID_WRITE_DATA, &second, 0xf);
@@ -266,17 +266,17 @@ static void a_read_grants_with_its_own_psn(void **state)
 {
     post(IBV_WR_RDMA_READ, LARGE);
     post(IBV_WR_RDMA_WRITE, 1);
-    EXPECT_ASK(READ_REQUEST, 0);
-    EXPECT_ASK(READ_REQUEST, 0xf);
+    EXPECT_GRANT(READ_REQUEST, 0);
+    EXPECT_GRANT(READ_REQUEST, 0xf);
     assert_true(SENT.psn == PSN(0) && SENT.address == PEER_ADDRESS && SENT.dma_length == LARGE);
-    struct ask ask = ASKED;
-    give_data(OPCODE_TID_READ_RESPONSE, &ask, 0xe);
-    EXPECT_ASK(READ_REQUEST, 0x1);
-    ask = ASKED;
-    EXPECT_ASK(READ_REQUEST, 0);
+    struct tid_grant grant = GRANTED;
+    give_data(OPCODE_TID_READ_RESPONSE, &grant, 0xe);
+    EXPECT_GRANT(READ_REQUEST, 0x1);
+    grant = GRANTED;
+    EXPECT_GRANT(READ_REQUEST, 0);
     EXPECT_QUIET();
     assert_false(script.memory[LARGE - 1]);
-    give_data(OPCODE_TID_READ_RESPONSE, &ask, 0x1);
+    give_data(OPCODE_TID_READ_RESPONSE, &grant, 0x1);
     COMPLETES(0, SUCCESS);
     assert_memory_equal(script.memory, script.data, LARGE);
     EXPECT(OPCODE_WRITE_ONLY, 1);
@@ -284,10 +284,10 @@ static void a_read_grants_with_its_own_psn(void **state)
 
 static void a_read_is_served_and_a_probe_echoed(void **state)
 {
-    give_ask(OPCODE_TID_READ_REQUEST, peer_ask(1, 1, 0));
+    give_grant(OPCODE_TID_READ_REQUEST, peer_grant(1, 1, 0));
     EXPECT_TID(READ_RESPONSE);
     assert_true(SENT.length == 0 && SENT.kdeth.flow_psn == 1 && SENT.kdeth.verbs_psn == PSN(1));
-    give_ask(OPCODE_TID_READ_REQUEST, peer_ask(1, 2, 0x9));
+    give_grant(OPCODE_TID_READ_REQUEST, peer_grant(1, 2, 0x9));
     EXPECT_DATA(READ_RESPONSE, 0);
     EXPECT_DATA(READ_RESPONSE, 3);
     assert_int_equal(QP->responder.expected_psn, PSN(2));
@@ -295,8 +295,8 @@ static void a_read_is_served_and_a_probe_echoed(void **state)
 
 static void data_must_match_its_token_generation_and_job_key(void **state)
 {
-    struct ask ask = accept_write(script.region->value);
-    struct packet good = data_for(OPCODE_TID_WRITE_DATA, &ask, 0), bad[] = {good, good, good, good, good};
+    struct tid_grant grant = accept_write(script.region->value);
+    struct packet good = data_for(OPCODE_TID_WRITE_DATA, &grant, 0), bad[] = {good, good, good, good, good};
 
     bad[0].kdeth.token ^= 0x100;
     bad[1].psn += 1 << 11;
@@ -319,10 +319,10 @@ static void a_token_dies_with_its_window(void **state)
     struct diagnosis why;
 
     assert_int_equal(key_bind(&script.host.keys, &bind, HOST_PD, OUR_QP, &why), CAUSE_NONE);
-    struct ask ask = accept_write(bind.rkey);
+    struct tid_grant grant = accept_write(bind.rkey);
     assert_false(
         key_invalidate(&script.host.keys, &(struct key_request){.key = bind.rkey, .pd = HOST_PD}, false, &why));
-    give_data(OPCODE_TID_WRITE_DATA, &ask, 0xf);
+    give_data(OPCODE_TID_WRITE_DATA, &grant, 0xf);
     EXPECT_NAK(1, NAK_REMOTE_ACCESS);
     EXPECT_FAILED(KEY_REVOKED);
     assert_true(memory_is_untouched() && EVENTS(QP_ACCESS_ERR) == 1);
@@ -332,7 +332,7 @@ static void a_token_dies_with_its_qp(void **state)
 {
     for (int reset = 0; reset < 2; reset++) {
         agreed(state);
-        struct ask ask = accept_write(script.region->value);
+        struct tid_grant grant = accept_write(script.region->value);
         assert_true(move_to(reset ? IBV_QPS_RESET : IBV_QPS_ERR));
         assert_true(script.host.tid.free_flows == UINT32_MAX && script.host.tid.budget.in_flight == 0);
         if (reset) {
@@ -341,7 +341,7 @@ static void a_token_dies_with_its_qp(void **state)
             EXPECT(OPCODE_ATOMIC_ACKNOWLEDGE, 0);
             accept_write(script.region->value);
         }
-        give_data(OPCODE_TID_WRITE_DATA, &ask, 0x7);
+        give_data(OPCODE_TID_WRITE_DATA, &grant, 0x7);
         assert_true(memory_is_untouched());
     }
 }
@@ -358,7 +358,7 @@ static void malformed_and_misplaced_requests_are_invalid(void **state)
         if (kind == 0)
             GIVE(OPCODE_READ_REQUEST, 2, RETH(0, 1));
         else if (kind == 1 || kind == 2)
-            give_ask(OPCODE_TID_READ_REQUEST, peer_ask(2, 1, 0xf));
+            give_grant(OPCODE_TID_READ_REQUEST, peer_grant(2, 1, 0xf));
         else
             GIVE(kind == 3 ? OPCODE_TID_READ_REQUEST : OPCODE_TID_WRITE_REQUEST, PSN(2), KDETH(), RETH(0, 0));
         EXPECT_NAK(2, NAK_INVALID_REQUEST);
@@ -387,17 +387,17 @@ static void no_flow_is_an_rnr_nak_that_does_not_spend_rnr_retry(void **state)
 
 static void a_busy_qp_lets_its_flow_go_when_another_waits(void **state)
 {
-    struct ask ask = accept_write(script.region->value);
+    struct tid_grant grant = accept_write(script.region->value);
     uint32_t number = 2;
 
     script.host.tid.flow_wanted = true;
     for (bool accepted = true; accepted; number++) {
         GIVE_WRITE_REQUEST(number, RETH(0, LARGE));
         accepted = script.sent_count > script.sent_seen;
-        struct ask next = script.asks[script.sent_seen];
-        give_data(OPCODE_TID_WRITE_DATA, &ask, 0xf);
+        struct tid_grant next = script.grants[script.sent_seen];
+        give_data(OPCODE_TID_WRITE_DATA, &grant, 0xf);
         IGNORE_SENT();
-        ask = next;
+        grant = next;
         assert_true(number <= 17);
     }
     assert_true(COUNTED(TID_TRANSFERS) == 16 && script.host.tid.free_flows == UINT32_MAX);
@@ -407,18 +407,18 @@ static void a_read_that_waits_for_the_window_keeps_the_flow(void **state)
 {
     post(IBV_WR_RDMA_READ, LARGE);
     EXPECT_SOME(2);
-    struct ask ask = ASKED;
+    struct tid_grant grant = GRANTED;
     script.host.congestion.max_window = MTU;
     post(IBV_WR_RDMA_READ, LARGE);
     EXPECT_QUIET();
     script.host.tid.free_flows = 0;
     for (uint32_t i = 0; i < 4; i++)
-        receive_packet(data_for(OPCODE_TID_READ_RESPONSE, &ask, i));
+        receive_packet(data_for(OPCODE_TID_READ_RESPONSE, &grant, i));
     COMPLETES(0, SUCCESS);
     assert_int_equal(script.host.tid.free_flows, 0);
     transmit();
-    EXPECT_ASK(READ_REQUEST, 0);
-    EXPECT_ASK(READ_REQUEST, 0xf);
+    EXPECT_GRANT(READ_REQUEST, 0);
+    EXPECT_GRANT(READ_REQUEST, 0xf);
 }
 
 static void reads_leave_the_last_flows_to_writes(void **state)
@@ -432,7 +432,7 @@ static void reads_leave_the_last_flows_to_writes(void **state)
 static void a_timeout_sends_resync(void **state)
 {
     post(IBV_WR_RDMA_WRITE, LARGE);
-    give_ask(OPCODE_TID_WRITE_RESPONSE, peer_ask(0, 1, 0xf));
+    give_grant(OPCODE_TID_WRITE_RESPONSE, peer_grant(0, 1, 0xf));
     wait_for(TIMEOUT - 1);
     IGNORE_SENT();
     wait_for(1);
@@ -443,20 +443,20 @@ static void a_timeout_sends_resync(void **state)
 
 static void resync_renumbers_what_is_missing(void **state)
 {
-    struct ask old = accept_write(script.region->value);
+    struct tid_grant old = accept_write(script.region->value);
 
     give_data(OPCODE_TID_WRITE_DATA, &old, 0x1);
     GIVE(OPCODE_TID_RESYNC, old.flow_psn | 2047, KDETH());
     EXPECT_TID(ACK);
     assert_int_equal(SENT.psn, old.flow_psn | 2047);
-    EXPECT_ASK(ACK, 0xe);
-    struct ask ask = ASKED;
-    assert_int_equal(ask.flow_psn, (old.flow_psn | 2047) + 1);
+    EXPECT_GRANT(ACK, 0xe);
+    struct tid_grant grant = GRANTED;
+    assert_int_equal(grant.flow_psn, (old.flow_psn | 2047) + 1);
     GIVE(OPCODE_TID_RESYNC, old.flow_psn | 2047, KDETH());
     assert_int_equal(COUNTED(TID_RESYNCS), 1);
     give_data(OPCODE_TID_WRITE_DATA, &old, 0xe);
     assert_false(script.memory[MTU]);
-    give_data(OPCODE_TID_WRITE_DATA, &ask, 0xe);
+    give_data(OPCODE_TID_WRITE_DATA, &grant, 0xe);
     assert_memory_equal(script.memory, script.data, LARGE);
     IGNORE_SENT();
 }
@@ -475,28 +475,28 @@ static void an_abandoned_write_frees_the_budget_and_then_fails_the_qp(void **sta
 
 static void data_that_comes_after_a_stall_lets_the_next_write_be_granted(void **state)
 {
-    struct ask ask = accept_write(script.region->value);
+    struct tid_grant grant = accept_write(script.region->value);
 
-    give_data(OPCODE_TID_WRITE_DATA, &ask, 0x8);
+    give_data(OPCODE_TID_WRITE_DATA, &grant, 0x8);
     wait_for(2 * TIMEOUT);
-    give_data(OPCODE_TID_WRITE_DATA, &ask, 0x7);
+    give_data(OPCODE_TID_WRITE_DATA, &grant, 0x7);
     IGNORE_SENT();
     GIVE_WRITE_REQUEST(2, RETH(0, LARGE));
-    EXPECT_ASK(WRITE_RESPONSE, 0xf);
+    EXPECT_GRANT(WRITE_RESPONSE, 0xf);
 }
 
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        SCRIPTED(the_hidden_request_follows_the_bit_and_never_completes),
-        SCRIPTED(a_peer_that_has_not_shown_the_bit_is_never_asked),
+        SCRIPTED(the_opfn_request_follows_the_bit_and_has_no_completion),
+        SCRIPTED(a_peer_that_has_not_shown_the_bit_gets_no_opfn_request),
         SCRIPTED(without_extensions_the_bit_is_neither_sent_nor_heeded),
         SCRIPTED(a_refusal_or_the_parameters_of_hfi1_leave_requests_plain),
-        SCRIPTED(an_unanswered_hidden_request_fails_the_one_behind_it),
-        AGREED(a_write_sends_what_is_asked_for_and_ends_on_its_tid_ack),
+        SCRIPTED(an_opfn_request_that_times_out_fails_the_wqe_behind_it),
+        AGREED(a_write_sends_what_is_granted_and_ends_on_its_tid_ack),
         AGREED(a_refusal_stands_for_a_lost_tid_ack),
-        AGREED(asks_for_what_is_not_in_the_request_get_nothing),
-        AGREED(only_the_missing_packet_is_asked_for_and_the_last_byte_waits),
+        AGREED(grants_for_what_is_not_in_the_request_get_nothing),
+        AGREED(only_the_missing_packet_is_granted_again_and_the_last_byte_waits),
         AGREED(a_later_write_waits_for_the_hole_before_it_and_is_not_sent_again),
         AGREED(a_read_grants_with_its_own_psn),
         AGREED(a_read_is_served_and_a_probe_echoed),

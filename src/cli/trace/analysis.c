@@ -9,7 +9,7 @@
 
 #define FAULT_PREFIX "fault: "
 
-const char *const verdict_names[VERDICT_COUNT] = {
+const char *const mark_names[MARK_COUNT] = {
     "resent",         "NAK",  "RNR NAK",   "after a gap", "late", "bad ICRC", "after a stall",
     "injected fault", "copy", "cut short", "malformed",
 };
@@ -89,7 +89,7 @@ static void note_condition(struct analysis *analysis, struct flow *flow, struct 
     char path[DESCRIPTION_SIZE];
 
     if (sighting_has_fault(sighting, "")) {
-        sighting->verdict |= VERDICT_FAULT;
+        sighting->marks |= MARK_FAULT;
         analysis_tally(analysis, flow, TALLY_FAULTS);
         event_add(analysis, EVENT_FAULT, flow, sighting, "%s at PSN %u, %s", opcode_name(packet->opcode), packet->psn,
                   sighting->comment);
@@ -97,13 +97,13 @@ static void note_condition(struct analysis *analysis, struct flow *flow, struct 
         event_add(analysis, EVENT_COMMENT, flow, sighting, "%s", sighting->comment);
     }
     if (sighting->icrc == ICRC_BAD) {
-        sighting->verdict |= VERDICT_BAD_ICRC;
+        sighting->marks |= MARK_BAD_ICRC;
         analysis_tally(analysis, flow, TALLY_BAD_ICRCS);
         event_add(analysis, EVENT_BAD_ICRC, flow, sighting, "%s at PSN %u has a bad ICRC, so its receiver drops it",
                   opcode_name(packet->opcode), packet->psn);
     }
     if (sighting->malformed) {
-        sighting->verdict |= VERDICT_MALFORMED;
+        sighting->marks |= MARK_MALFORMED;
         analysis_tally(analysis, flow, TALLY_MALFORMED);
         event_add(analysis, EVENT_MALFORMED, flow, sighting, "%s: %u bytes that are no valid packet",
                   describe_path(path, sizeof path, &sighting->path), sighting->size);
@@ -153,14 +153,14 @@ static void follow(struct analysis *analysis, struct flow *flow, struct sighting
         follow_tid_data(analysis, flow, NULL, sighting);
 }
 
-static void judge(struct analysis *analysis, struct sighting *sighting)
+static void classify(struct analysis *analysis, struct sighting *sighting)
 {
     struct totals *totals = &analysis->totals;
     struct flow *flow = find_flow(analysis, sighting);
 
     totals->cut += sighting->cut;
     totals->cut_headers += sighting->cut && sighting->decoded < DECODED_HEADERS;
-    totals->cut_batches += sighting->hidden > 0;
+    totals->cut_batches += sighting->cut_off > 0;
     totals->good_icrcs += sighting->icrc == ICRC_GOOD;
     totals->unchecked_icrcs += sighting->icrc == ICRC_UNCHECKED;
     if (flow)
@@ -188,19 +188,19 @@ static void take_packet(void *context, struct sighting *sighting)
 
     sighting->record = record->number;
     sighting->time = since_start(analysis, sighting->envelope->time);
-    sighting->verdict = sighting->cut ? VERDICT_CUT : 0;
+    sighting->marks = sighting->cut ? MARK_CUT : 0;
     sighting->comment = NULL;
     if (record->comment && sighting->part == 0)
         sighting->comment = text_escape(comment, sizeof comment, record->comment, record->comment_size);
 
     analysis->totals.packets++;
     if (sighting->decoded >= DECODED_BTH && copies_check(&analysis->copies, sighting)) {
-        sighting->verdict |= VERDICT_COPY;
+        sighting->marks |= MARK_COPY;
         analysis->totals.copies++;
         /* The damage may have happened between the two places. */
         note_condition(analysis, NULL, sighting);
     } else {
-        judge(analysis, sighting);
+        classify(analysis, sighting);
     }
     if (analysis->options.on_packet)
         analysis->options.on_packet(analysis->options.context, sighting);

@@ -11,29 +11,29 @@
 enum { MAX_PORTS = 16, MAX_WARNINGS = 8 };
 
 /* What the analysis made of one packet. */
-enum verdict {
-    VERDICT_RESENT = 1 << 0,
-    VERDICT_NAK = 1 << 1,
-    VERDICT_RNR = 1 << 2,
-    VERDICT_AFTER_GAP = 1 << 3,
-    VERDICT_LATE = 1 << 4,
-    VERDICT_BAD_ICRC = 1 << 5,
-    VERDICT_AFTER_STALL = 1 << 6,
-    VERDICT_FAULT = 1 << 7,
-    VERDICT_COPY = 1 << 8, /* already seen at another place in this capture */
-    VERDICT_CUT = 1 << 9,
-    VERDICT_MALFORMED = 1 << 10,
-    VERDICT_COUNT = 11,
+enum mark {
+    MARK_RESENT = 1 << 0,
+    MARK_NAK = 1 << 1,
+    MARK_RNR = 1 << 2,
+    MARK_AFTER_GAP = 1 << 3,
+    MARK_LATE = 1 << 4,
+    MARK_BAD_ICRC = 1 << 5,
+    MARK_AFTER_STALL = 1 << 6,
+    MARK_FAULT = 1 << 7,
+    MARK_COPY = 1 << 8, /* already seen at another place in this capture */
+    MARK_CUT = 1 << 9,
+    MARK_MALFORMED = 1 << 10,
+    MARK_COUNT = 11,
 };
 
-extern const char *const verdict_names[VERDICT_COUNT];
+extern const char *const mark_names[MARK_COUNT];
 
 struct analysis_options {
     uint16_t ports[MAX_PORTS];
     size_t port_count;
     int64_t stall; /* the shortest silence that is one */
     bool keeps_samples;
-    sighting_fn *on_packet; /* optional; sees each packet with its verdict */
+    sighting_fn *on_packet; /* optional; sees each packet with its marks */
     void *context;
 };
 

@@ -140,7 +140,7 @@ static uint32_t decode_datagram(struct sighting *sighting, sighting_fn *visit, v
     uint32_t stride = sighting->icrc == ICRC_GOOD ? 0 : find_stride(sighting, batch);
     if (!stride) {
         if (is_cut_batch(sighting))
-            sighting->hidden = batch.size / MIN_FRAME_SIZE;
+            sighting->cut_off = batch.size / MIN_FRAME_SIZE;
         visit(context, sighting);
         return 1;
     }
@@ -148,7 +148,7 @@ static uint32_t decode_datagram(struct sighting *sighting, sighting_fn *visit, v
     for (; sighting->part * stride < batch.captured; sighting->part++) {
         decode_frame(sighting, batch_part(batch, stride, sighting->part));
         if ((sighting->part + 1) * stride + MAX_FRAME_HEAD > batch.captured && batch.captured < batch.size)
-            sighting->hidden = sighting->parts - sighting->part - 1;
+            sighting->cut_off = sighting->parts - sighting->part - 1;
         visit(context, sighting);
     }
     return sighting->part;

@@ -14,8 +14,8 @@ struct sighting {
     enum carrier carrier;
     enum decoded decoded;
     bool malformed;
-    bool cut;        /* by the snap length; then `packet.payload` is NULL */
-    uint32_t hidden; /* at most this many more packets of its batch were cut off */
+    bool cut;         /* by the snap length; then `packet.payload` is NULL */
+    uint32_t cut_off; /* at most this many more packets of its batch were cut off */
     enum icrc_state icrc;
     uint32_t size;        /* from the first InfiniBand header through the ICRC */
     uint32_t part, parts; /* its place, from 0, in a batch that shares one datagram */
@@ -26,7 +26,7 @@ struct sighting {
     uint64_t record;
     int64_t time;        /* since the first record */
     const char *comment; /* safe to print; NULL if there is none */
-    unsigned verdict;    /* enum verdict */
+    unsigned marks;      /* enum mark */
 };
 
 typedef void sighting_fn(void *context, struct sighting *sighting);

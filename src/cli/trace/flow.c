@@ -94,11 +94,11 @@ static unsigned rank(const struct flow *requester, const struct flow *responder,
 struct flow *flow_requester(struct flows *flows, struct flow *responder, uint32_t psn)
 {
     /* These keep a capture that lacks one direction from taking quadratic time. */
-    enum { MAX_CANDIDATES = 4096, PATIENCE = 64 };
+    enum { MAX_CANDIDATES = 4096, PAIRING_INTERVAL = 64 };
 
     if (responder->peer)
         return responder->peer;
-    if (++responder->pairing_attempts > PATIENCE && responder->pairing_attempts % PATIENCE)
+    if (++responder->pairing_attempts > PAIRING_INTERVAL && responder->pairing_attempts % PAIRING_INTERVAL)
         return NULL;
 
     struct flow *best = NULL;

@@ -87,7 +87,7 @@ struct flow {
 
     /* As a sender of TID data. */
     struct generation *generations;
-    bool tid_asked_again;
+    bool tid_resend_requested;
     struct burst tid_burst;
 
     /* For the choice of samples. */

@@ -242,9 +242,9 @@ json_t *json_of_packet(const struct sighting *sighting)
     if (sighting->decoded >= DECODED_BTH)
         put_headers(object, sighting);
     put_text(object, "icrc", icrcs[sighting->icrc]);
-    for (unsigned bit = 0; bit < VERDICT_COUNT; bit++)
-        if (sighting->verdict >> bit & 1)
-            json_array_append_new(marks, json_string(verdict_names[bit]));
+    for (unsigned bit = 0; bit < MARK_COUNT; bit++)
+        if (sighting->marks >> bit & 1)
+            json_array_append_new(marks, json_string(mark_names[bit]));
     json_object_set_new(object, "marks", marks);
     if (sighting->comment)
         put_text(object, "comment", sighting->comment);

@@ -49,7 +49,7 @@ static json_t *json_of_samples(const struct samples *samples, const struct flow 
             json_array_append_new(array, json_pack("[IIoiiiiIi]", (json_int_t)sample->record,
                                                    (json_int_t)sample->ordinal, json_seconds(sample->time),
                                                    sample->flow != leader, sample->opcode, (int)sample->psn,
-                                                   sample->syndrome, (json_int_t)sample->length, sample->verdict));
+                                                   sample->syndrome, (json_int_t)sample->length, sample->marks));
     return array;
 }
 
@@ -94,16 +94,16 @@ static json_t *json_of_events(const struct events *events)
 /* The script takes every name from here, so that it cannot disagree with the other reports. */
 static json_t *json_of_names(void)
 {
-    json_t *opcodes = json_array(), *syndromes = json_array(), *verdicts = json_array();
+    json_t *opcodes = json_array(), *syndromes = json_array(), *marks = json_array();
 
     for (unsigned code = 0; code <= UINT8_MAX; code++) {
         json_array_append_new(opcodes, json_pack("{sssbsb}", "name", opcode_name(code), "response",
                                                  opcode_has(code, IS_RESPONSE), "aeth", opcode_has(code, HAS_AETH)));
         json_array_append_new(syndromes, json_string(syndrome_name(code)));
     }
-    for (unsigned bit = 0; bit < VERDICT_COUNT; bit++)
-        json_array_append_new(verdicts, json_string(verdict_names[bit]));
-    return json_pack("{sososo}", "opcodes", opcodes, "syndromes", syndromes, "verdicts", verdicts);
+    for (unsigned bit = 0; bit < MARK_COUNT; bit++)
+        json_array_append_new(marks, json_string(mark_names[bit]));
+    return json_pack("{sososo}", "opcodes", opcodes, "syndromes", syndromes, "verdicts", marks);
 }
 
 void page_write(FILE *out, const struct report *report, const struct analysis *analysis)

@@ -55,7 +55,7 @@ static void count_psns(const struct flow *flow, const struct sighting *sighting,
         if (sighting->decoded < DECODED_HEADERS)
             *most = RESTART_DISTANCE;
     }
-    *most += sighting->hidden;
+    *most += sighting->cut_off;
 }
 
 static const char *resend_cause(const struct flow *flow, const struct packet *packet)
@@ -121,7 +121,7 @@ void follow_request(struct analysis *analysis, struct flow *flow, struct sightin
     count_psns(flow, sighting, &fewest, &most);
     enum arrival arrival = window_add(&flow->requests, packet->psn, fewest);
     if (packet->opcode == OPCODE_TID_READ_REQUEST)
-        follow_ask(analysis, flow, flow->peer, sighting);
+        follow_grant(analysis, flow, flow->peer, sighting);
     if (arrival == ARRIVAL_AGAIN && tid_request_goes_on(flow, packet)) {
         note_activity(analysis, flow, sighting, false);
     } else if (arrival == ARRIVAL_AGAIN || (arrival == ARRIVAL_LATE && flow->recovery != RECOVERY_NONE)) {

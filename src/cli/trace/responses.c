@@ -67,7 +67,7 @@ static void follow_rnr_nak(struct analysis *analysis, struct flow *flow, struct 
                   "receiver not ready for PSN %u, as when no receive is posted: asks for a wait of %s", packet->psn,
                   text_duration((int64_t)wait).text);
 
-    sighting->verdict |= VERDICT_RNR;
+    sighting->marks |= MARK_RNR;
     analysis_tally(analysis, flow, TALLY_RNR_NAKS);
     if (!requester)
         return;
@@ -88,7 +88,7 @@ static void follow_nak(struct analysis *analysis, struct flow *flow, struct flow
         follow_rnr_nak(analysis, flow, requester, sighting);
         return;
     }
-    sighting->verdict |= VERDICT_NAK;
+    sighting->marks |= MARK_NAK;
     analysis_tally(analysis, flow, TALLY_NAKS);
     if (packet->syndrome != NAK_PSN_SEQUENCE) {
         follow_fatal_nak(analysis, flow, requester, sighting);
@@ -116,7 +116,7 @@ static void follow_read_response(struct analysis *analysis, struct flow *flow, s
                                  struct sighting *sighting)
 {
     const struct packet *packet = &sighting->packet;
-    bool was_asked_again = requester && requester->recovery == RECOVERY_READ;
+    bool was_repeated = requester && requester->recovery == RECOVERY_READ;
 
     if (!opcode_has(packet->opcode, ENDS_MESSAGE) && sighting->decoded == DECODED_HEADERS)
         learn_mtu(flow, packet->length);
@@ -125,18 +125,18 @@ static void follow_read_response(struct analysis *analysis, struct flow *flow, s
 
     uint32_t due = response_due(flow, requester, packet);
     enum arrival arrival = window_add(&flow->responses, packet->psn, 1);
-    if (arrival == ARRIVAL_AGAIN || (arrival == ARRIVAL_LATE && was_asked_again)) {
+    if (arrival == ARRIVAL_AGAIN || (arrival == ARRIVAL_LATE && was_repeated)) {
         note_resend(analysis, flow, sighting, &flow->response_burst,
-                    was_asked_again ? "because the READ was repeated" : "with no new request seen");
+                    was_repeated ? "because the READ was repeated" : "with no new request seen");
     } else if (arrival == ARRIVAL_LATE) {
         note_late(analysis, flow, sighting);
     } else {
         if (arrival == ARRIVAL_AFTER_GAP && psn_distance(packet->psn, due) > 0)
             note_gap(analysis, flow, sighting, due);
-        if (was_asked_again && flow->response_burst.event)
+        if (was_repeated && flow->response_burst.event)
             requester->recovery = RECOVERY_NONE;
         flow->response_is_open = !opcode_has(packet->opcode, ENDS_MESSAGE);
-        flow->responses.slack = sighting->hidden;
+        flow->responses.slack = sighting->cut_off;
         flow->response_burst.event = NULL;
     }
     if (arrival == ARRIVAL_AGAIN)
@@ -159,7 +159,7 @@ void follow_response(struct analysis *analysis, struct flow *flow, struct sighti
     if (packet->opcode == OPCODE_TID_READ_RESPONSE)
         follow_tid_data(analysis, flow, requester, sighting);
     else if (opcode_has(packet->opcode, HAS_KDETH))
-        follow_ask(analysis, flow, requester, sighting);
+        follow_grant(analysis, flow, requester, sighting);
     else if (opcode_table[packet->opcode].operation == OPERATION_READ_RESPONSE && !was_dropped)
         follow_read_response(analysis, flow, requester, sighting);
     if (was_dropped)

@@ -35,7 +35,7 @@ static void mark_trouble(struct samples *samples, struct flow *flow, uint64_t tr
 {
     enum { FIRST_TROUBLES = 16 };
     bool is_early = troubles <= FIRST_TROUBLES && flow->index < OPENING_FLOWS;
-    bool is_fatal = sample->verdict & VERDICT_NAK && sample->syndrome != NAK_PSN_SEQUENCE;
+    bool is_fatal = sample->marks & MARK_NAK && sample->syndrome != NAK_PSN_SEQUENCE;
     unsigned worth = (is_early || is_fatal ? FIRST_TROUBLE_WORTH : TROUBLE_WORTH) + rarity(sample->record);
 
     flow->context_left = SAMPLE_CONTEXT;
@@ -63,7 +63,7 @@ void samples_add(struct samples *samples, struct flow *flow, const struct sighti
         .time = sighting->time,
         .psn = packet->psn,
         .length = opcode_has(packet->opcode, HAS_PAYLOAD) ? packet->length : packet->dma_length,
-        .verdict = (uint16_t)sighting->verdict,
+        .marks = (uint16_t)sighting->marks,
         .opcode = packet->opcode,
         .syndrome = packet->syndrome,
         .worth = rarity(samples->seen),

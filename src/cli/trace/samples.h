@@ -15,7 +15,7 @@ struct sample {
     uint64_t record, ordinal; /* `ordinal` counts the connection's packets */
     int64_t time;
     uint32_t psn, length;
-    uint16_t verdict;
+    uint16_t marks;
     uint8_t opcode, syndrome, worth;
 };
 

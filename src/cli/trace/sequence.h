@@ -23,8 +23,8 @@ void follow_response(struct analysis *analysis, struct flow *flow, struct sighti
 /* `flow` sent the data, and `requester` is the flow of its READ or NULL. */
 void follow_tid_data(struct analysis *analysis, struct flow *flow, struct flow *requester, struct sighting *sighting);
 
-/* `sink` sent the packet, which may hold an ask; `source` may be NULL. */
-void follow_ask(struct analysis *analysis, struct flow *sink, struct flow *source, struct sighting *sighting);
+/* `sink` sent the packet, which may hold a TID grant; `source` may be NULL. */
+void follow_grant(struct analysis *analysis, struct flow *sink, struct flow *source, struct sighting *sighting);
 
 /* Whether a request that repeats a PSN is a grant or a probe of its transfer, and so no resend. */
 bool tid_request_goes_on(const struct flow *flow, const struct packet *request);

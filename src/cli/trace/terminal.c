@@ -31,9 +31,9 @@ void text_write_packet(FILE *out, const struct sighting *sighting)
             (sighting->decoded == DECODED_BTH ? describe_bth : describe_packet)(text, sizeof text, &sighting->packet));
     if (management_parse(&message, sighting))
         fprintf(out, " CM %s", management_describe(text, &message));
-    for (unsigned bit = 0; bit < VERDICT_COUNT; bit++)
-        if ((sighting->verdict & ~(VERDICT_NAK | VERDICT_RNR | VERDICT_FAULT)) >> bit & 1) /* those show already */
-            fprintf(out, " [%s]", verdict_names[bit]);
+    for (unsigned bit = 0; bit < MARK_COUNT; bit++)
+        if ((sighting->marks & ~(MARK_NAK | MARK_RNR | MARK_FAULT)) >> bit & 1) /* those show already */
+            fprintf(out, " [%s]", mark_names[bit]);
     if (sighting->comment)
         fprintf(out, " # %s", sighting->comment);
     fputc('\n', out);
@@ -167,7 +167,7 @@ static void write_events(FILE *out, const struct events *events)
                 MAX_EVENTS_OF_KIND);
 }
 
-static void write_verdict(FILE *out, const struct analysis *analysis)
+static void write_conclusion(FILE *out, const struct analysis *analysis)
 {
     const uint64_t *events = analysis->events.totals;
     bool any = write_tallies(out, "Trouble: ", analysis->totals.tallies);
@@ -205,7 +205,7 @@ void text_write_report(const struct report *report, const struct analysis *analy
     if (totals->cut)
         fprintf(out, "%s cut short by the capture, so with the ICRC unchecked.\n",
                 text_count(totals->cut, "packet").text);
-    write_verdict(out, analysis);
+    write_conclusion(out, analysis);
     write_connections(out, &analysis->flows);
     if (report->lists_messages)
         write_messages(out, &analysis->messages);

@@ -2,7 +2,7 @@
 
 #include "cli/trace/sequence.h"
 #include "wire/aeth.h"
-#include "wire/ask.h"
+#include "wire/tid_grant.h"
 
 enum { GENERATIONS_KEPT = 8, MAX_READS = 16, SEQUENCE_BITS = 11, SEQUENCE_MASK = (1 << SEQUENCE_BITS) - 1 };
 
@@ -39,7 +39,7 @@ void follow_tid_data(struct analysis *analysis, struct flow *flow, struct flow *
 
     uint32_t expected = (packet->psn & ~(uint32_t)SEQUENCE_MASK) + window->next;
     enum arrival arrival = window_add(window, packet->psn & SEQUENCE_MASK, 1);
-    bool is_resend = arrival == ARRIVAL_AGAIN || (arrival == ARRIVAL_LATE && flow->tid_asked_again);
+    bool is_resend = arrival == ARRIVAL_AGAIN || (arrival == ARRIVAL_LATE && flow->tid_resend_requested);
     if (!opcode_has(packet->opcode, IS_RESPONSE))
         note_activity(analysis, flow, sighting, is_resend);
     if (is_resend) {
@@ -49,7 +49,7 @@ void follow_tid_data(struct analysis *analysis, struct flow *flow, struct flow *
     } else {
         if (arrival == ARRIVAL_AFTER_GAP)
             note_gap(analysis, flow, sighting, expected);
-        window->slack = sighting->hidden;
+        window->slack = sighting->cut_off;
         flow->tid_burst.event = NULL;
     }
     if (arrival == ARRIVAL_AGAIN)
@@ -62,24 +62,24 @@ void follow_tid_data(struct analysis *analysis, struct flow *flow, struct flow *
         read->received += packet->length;
 }
 
-void follow_ask(struct analysis *analysis, struct flow *sink, struct flow *source, struct sighting *sighting)
+void follow_grant(struct analysis *analysis, struct flow *sink, struct flow *source, struct sighting *sighting)
 {
     const struct packet *packet = &sighting->packet;
-    struct ask ask = {0};
+    struct tid_grant grant = {0};
 
-    /* A WRITE's asks also tell in their headers, which is all that a short snap length leaves. */
-    if (ask_parse(&ask, packet) ? !ask.repeated
-                                : packet->opcode != OPCODE_TID_ACK || packet->syndrome != NAK_PSN_SEQUENCE)
+    /* A WRITE's grants also show a repeat in their headers, which is all that a short snap length leaves. */
+    if (tid_grant_parse(&grant, packet) ? !grant.repeated
+                                        : packet->opcode != OPCODE_TID_ACK || packet->syndrome != NAK_PSN_SEQUENCE)
         return;
-    sighting->verdict |= VERDICT_NAK;
+    sighting->marks |= MARK_NAK;
     analysis_tally(analysis, sink, TALLY_NAKS);
     bool is_read = packet->opcode == OPCODE_TID_READ_REQUEST;
     event_add(analysis, EVENT_SEQUENCE_NAK, sink, sighting, "asks again for %s of the %s at PSN %u",
-              ask.wanted ? text_count((uint64_t)__builtin_popcountll(ask.wanted), "packet").text : "part",
+              grant.wanted ? text_count((uint64_t)__builtin_popcountll(grant.wanted), "packet").text : "part",
               message_kind_names[is_read ? MESSAGE_TID_READ : MESSAGE_TID_WRITE],
               is_read ? packet->psn : packet->kdeth.verbs_psn);
     if (source)
-        source->tid_asked_again = true;
+        source->tid_resend_requested = true;
 }
 
 bool tid_request_goes_on(const struct flow *flow, const struct packet *request)
@@ -93,7 +93,7 @@ bool tid_request_goes_on(const struct flow *flow, const struct packet *request)
 bool tid_is_finished(const struct message *message, const struct packet *response)
 {
     bool is_read = message->kind == MESSAGE_TID_READ;
-    struct ask ask;
+    struct tid_grant grant;
 
     if (is_read && message->received >= message->length)
         return true;
@@ -101,7 +101,8 @@ bool tid_is_finished(const struct message *message, const struct packet *respons
     if (is_read && response->opcode == OPCODE_TID_READ_RESPONSE)
         return psn_distance(response->kdeth.verbs_psn, message->last_psn) >= MAX_READS;
     if (!is_read && (response->opcode == OPCODE_TID_WRITE_RESPONSE || response->opcode == OPCODE_TID_ACK))
-        return ask_parse(&ask, response) ? psn_distance(ask.finished_psn, message->last_psn) >= 0 : !response->length;
+        return tid_grant_parse(&grant, response) ? psn_distance(grant.finished_psn, message->last_psn) >= 0
+                                                 : !response->length;
     /* Any other kind of request had to wait for it, and so had a refusal. */
     return response->syndrome != NAK_PSN_SEQUENCE && (response->syndrome & SYNDROME_KIND_MASK) != SYNDROME_RNR;
 }

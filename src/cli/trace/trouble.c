@@ -9,7 +9,7 @@ void note_resend(struct analysis *analysis, struct flow *flow, struct sighting *
 
     if (sighting_has_fault(sighting, "dup"))
         return;
-    sighting->verdict |= VERDICT_RESENT;
+    sighting->marks |= MARK_RESENT;
     analysis_tally(analysis, flow, TALLY_RESENT);
     if (burst->event && psn_distance(packet->psn, burst->next_psn) == 0)
         burst->event->packets++;
@@ -21,7 +21,7 @@ void note_resend(struct analysis *analysis, struct flow *flow, struct sighting *
 
 void note_gap(struct analysis *analysis, struct flow *flow, struct sighting *sighting, uint32_t expected)
 {
-    sighting->verdict |= VERDICT_AFTER_GAP;
+    sighting->marks |= MARK_AFTER_GAP;
     analysis_tally(analysis, flow, TALLY_GAPS);
     event_add(analysis, EVENT_GAP, flow, sighting, "PSN %u came where %u was due: %s lost, reordered or not captured",
               sighting->packet.psn, expected, text_count((sighting->packet.psn - expected) & PSN_MASK, "PSN").text);
@@ -29,7 +29,7 @@ void note_gap(struct analysis *analysis, struct flow *flow, struct sighting *sig
 
 void note_late(struct analysis *analysis, struct flow *flow, struct sighting *sighting)
 {
-    sighting->verdict |= VERDICT_LATE;
+    sighting->marks |= MARK_LATE;
     analysis_tally(analysis, flow, TALLY_LATE);
     event_add(analysis, EVENT_LATE, flow, sighting, "PSN %u came after later ones: reordered, or lost and resent",
               sighting->packet.psn);
@@ -55,6 +55,6 @@ void note_activity(struct analysis *analysis, struct flow *requester, struct sig
                           text_duration(silence).text, message_kind_names[oldest->kind], oldest->first_psn);
     event->duration = silence;
     requester->stall_time = MIN(requester->stall_time + silence, INT64_MAX / 4);
-    sighting->verdict |= VERDICT_AFTER_STALL;
+    sighting->marks |= MARK_AFTER_STALL;
     analysis_tally(analysis, requester, TALLY_STALLS);
 }

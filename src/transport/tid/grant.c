@@ -54,15 +54,15 @@ void grant_time(struct qp *qp, struct sink *sink, uint64_t now)
     qp->extensions.deadline = MIN(sinks[TID_WRITE].probe_at, sinks[TID_READ].probe_at);
 }
 
-static bool send_ask(struct qp *qp, struct sink *sink, struct ask ask, uint32_t transfer)
+static bool send_grant(struct qp *qp, struct sink *sink, struct tid_grant grant, uint32_t transfer)
 {
-    ask.psn = sink_transfer(sink, transfer)->psn;
-    ask.serial = sink->serial + 1;
-    ask.flow_qp = (uint32_t)qpn_slot(qp->number) << 16 | (sink->flow - 1U) << SEQUENCE_BITS;
-    ask.finished_psn = sink->finished_psn;
-    ask.behind = transfer != sink->oldest;
-    ask.stuck = sink_is_stuck(sink);
-    if (!ask_send(qp, sink->direction, &ask, sink_transfer(sink, transfer)))
+    grant.psn = sink_transfer(sink, transfer)->psn;
+    grant.serial = sink->serial + 1;
+    grant.flow_qp = (uint32_t)qpn_slot(qp->number) << 16 | (sink->flow - 1U) << SEQUENCE_BITS;
+    grant.finished_psn = sink->finished_psn;
+    grant.behind = transfer != sink->oldest;
+    grant.stuck = sink_is_stuck(sink);
+    if (!tid_send_grant(qp, sink->direction, &grant, sink_transfer(sink, transfer)))
         return false;
     sink->serial++;
     return true;
@@ -70,18 +70,18 @@ static bool send_ask(struct qp *qp, struct sink *sink, struct ask ask, uint32_t 
 
 bool grant_probe(struct qp *qp, struct sink *sink, uint32_t transfer)
 {
-    return send_ask(qp, sink, (struct ask){0}, transfer);
+    return send_grant(qp, sink, (struct tid_grant){0}, transfer);
 }
 
-static bool ask_for_segment(struct qp *qp, struct sink *sink, struct segment *segment, bool repeated)
+static bool request_segment(struct qp *qp, struct sink *sink, struct segment *segment, bool repeated)
 {
-    struct ask ask = {.wanted = segment->missing,
-                      .offset = segment->offset,
-                      .length = segment->length,
-                      .flow_psn = segment->flow_psn,
-                      .token = segment->token,
-                      .repeated = repeated};
-    if (!send_ask(qp, sink, ask, segment->transfer))
+    struct tid_grant grant = {.wanted = segment->missing,
+                              .offset = segment->offset,
+                              .length = segment->length,
+                              .flow_psn = segment->flow_psn,
+                              .token = segment->token,
+                              .repeated = repeated};
+    if (!send_grant(qp, sink, grant, segment->transfer))
         return false;
     segment->serial = sink->serial;
     segment->lost = false;
@@ -103,22 +103,22 @@ static bool may_grant_more(const struct qp *qp, struct sink *sink)
 }
 
 /* False if the link is full. */
-static bool ask_for_lost(struct qp *qp, struct sink *sink, uint64_t now)
+static bool request_lost(struct qp *qp, struct sink *sink, uint64_t now)
 {
-    bool asked = false;
+    bool requested = false;
 
     for (struct segment *segment = sink->segments; segment < sink->segments + MAX_SEGMENTS; segment++) {
         if (!segment->missing || !segment->lost || segment->transfer != sink->oldest)
             continue;
-        if (!ask_for_segment(qp, sink, segment, true))
+        if (!request_segment(qp, sink, segment, true))
             return false;
-        segment->asked_at = 0;
-        asked = true;
+        segment->granted_at = 0;
+        requested = true;
     }
-    if (asked) {
+    if (requested) {
         sink->lost_at = now;
         sink->owes_reduction = true;
-        sink->fruitless += !sink_is_stuck(sink);
+        sink->rounds_without_data += !sink_is_stuck(sink);
         grant_time(qp, sink, now);
         /* With nothing else to follow it, only a probe can show that this too was lost. */
         sink->owes_probe |= !may_grant_more(qp, sink) && !sink_is_stuck(sink);
@@ -152,13 +152,13 @@ static enum transmit_result grant_segment(struct qp *qp, struct sink *sink, bool
 
     uint16_t tag = (uint16_t)(random_next(&qp->extensions.tid->random) % 256 * MAX_SEGMENTS);
     *segment = (struct segment){.missing = all_packets(qp_packets(qp, length)),
-                                .asked_at = sink->served == sink->serial ? now : 0,
+                                .granted_at = sink->served == sink->serial ? now : 0,
                                 .transfer = sink->granting,
                                 .offset = transfer->granted,
                                 .length = length,
                                 .token = tag | (uint16_t)(segment - sink->segments)};
     number_segment(qp, sink, segment);
-    if (!ask_for_segment(qp, sink, segment, false)) {
+    if (!request_segment(qp, sink, segment, false)) {
         sink->sequence -= qp_packets(qp, length);
         segment->missing = 0;
         return TRANSMIT_LINK_FULL;
@@ -179,7 +179,7 @@ enum transmit_result qp_grant(struct qp *qp, bool may_spend, uint64_t now)
     for (enum direction direction = 0; tid && direction < DIRECTIONS; direction++) {
         struct sink *sink = &tid->sinks[direction];
         enum transmit_result step =
-            ask_for_lost(qp, sink, now) ? grant_segment(qp, sink, may_spend, now) : TRANSMIT_LINK_FULL;
+            request_lost(qp, sink, now) ? grant_segment(qp, sink, may_spend, now) : TRANSMIT_LINK_FULL;
         if (result == TRANSMIT_IDLE || (step != TRANSMIT_IDLE && step < result))
             result = step;
     }
@@ -213,8 +213,8 @@ static bool is_abandoned(struct qp *qp, struct sink *sink, uint64_t now)
         return false;
     /* The wait starts again while either process is not running: a timer this late means ours. */
     if (now > sink->probe_at + MIN_TIMEOUT || (sink->stalled && qp->ops->peer_is_behind(qp)))
-        sink->excused_at = now;
-    return now - MAX(sink->heard_at, sink->excused_at) > MAX(4096ULL << code, MIN_TIMEOUT) * TIMEOUTS_BEFORE_FATAL;
+        sink->paused_at = now;
+    return now - MAX(sink->heard_at, sink->paused_at) > MAX(4096ULL << code, MIN_TIMEOUT) * TIMEOUTS_BEFORE_FATAL;
 }
 
 void tid_expire(struct qp *qp, uint64_t now)

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "transport/internal.h"
-#include "wire/ask.h"
+#include "wire/tid_grant.h"
 
 enum {
     SEQUENCE_BITS = 11,
@@ -16,7 +16,7 @@ enum {
     MAX_JOBS = 32,
     HELD_BYTES = 8,
     EARLY_PACKETS = 256,
-    MAX_FRUITLESS_ROUNDS = 8,
+    MAX_ROUNDS_WITHOUT_DATA = 8,
 };
 
 /* Each QP is the sink of WRITEs as responder and of READs as requester, and the source of the other two. */
@@ -32,9 +32,9 @@ struct transfer {
 };
 
 struct segment {
-    uint64_t missing;  /* 0 in a free one */
-    uint64_t asked_at; /* 0 unless its round trip is being measured */
-    uint32_t transfer; /* a free-running index */
+    uint64_t missing;    /* 0 in a free one */
+    uint64_t granted_at; /* 0 unless its round trip is being measured */
+    uint32_t transfer;   /* a free-running index */
     uint32_t offset, length, flow_psn, serial, charge;
     uint16_t token;
     bool lost; /* its last ask has been served; otherwise that is still under way */
@@ -59,15 +59,15 @@ struct sink {
     uint32_t run_length; /* transfers since the flow was taken */
     uint8_t flow;        /* its index plus 1, or 0 */
     uint8_t probes;
-    uint8_t fruitless; /* rounds of asking again since data was last placed */
+    uint8_t rounds_without_data; /* rounds of asking again since data was last placed */
     uint16_t sequence;
     bool owes_probe, stalled;
     bool owes_reduction; /* of the budget, which only the thread that receives may change */
-    uint64_t probe_at, heard_at, lost_at, excused_at;
+    uint64_t probe_at, heard_at, lost_at, paused_at;
 };
 
 struct job {
-    struct ask ask;
+    struct tid_grant grant;
     uint64_t address; /* of a READ's segment, with `rkey` */
     uint32_t rkey;
     bool resends; /* a repeated ask may also stand for a grant that never came */
@@ -96,12 +96,13 @@ static inline uint32_t next_generation(uint32_t generation)
     return generation + 1 >= GENERATION_MASK ? 0 : generation + 1;
 }
 
-/* ask.c */
+/* packet.c */
 
 /* Starts a control packet. */
 void tid_start_packet(const struct qp *qp, struct packet *packet, uint8_t opcode, uint32_t psn);
 /* Sends an ask for part of `transfer`. False if the link is full. */
-bool ask_send(struct qp *qp, enum direction direction, const struct ask *ask, const struct transfer *transfer);
+bool tid_send_grant(struct qp *qp, enum direction direction, const struct tid_grant *grant,
+                    const struct transfer *transfer);
 
 /* sink.c */
 
@@ -118,7 +119,7 @@ static inline bool sink_is_idle(const struct sink *sink)
 /* As on a path that drops large packets and passes small ones. The peer's answers must not keep the QP alive then. */
 static inline bool sink_is_stuck(const struct sink *sink)
 {
-    return sink->fruitless == MAX_FRUITLESS_ROUNDS;
+    return sink->rounds_without_data == MAX_ROUNDS_WITHOUT_DATA;
 }
 
 /* Makes sure of a flow, which sink_add must then follow. */

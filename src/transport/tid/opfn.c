@@ -29,16 +29,16 @@ static void put_in_front(struct send_queue *sq, struct send_wqe request)
     *send_queue_at(sq, sq->oldest) = request;
 }
 
-void opfn_greet(struct qp *qp, uint8_t wr_opcode)
+void opfn_probe(struct qp *qp, uint8_t wr_opcode)
 {
     put_in_front(&qp->sq, (struct send_wqe){.opcode = wr_opcode});
 }
 
-void opfn_ask(struct qp *qp)
+void opfn_request(struct qp *qp)
 {
     put_in_front(&qp->sq, (struct send_wqe){.opcode = WR_OPFN,
                                             .remote = {.address = OPFN_ADDRESS, .compare = own_parameters(qp)}});
-    qp->extensions.state = OPFN_ASKED;
+    qp->extensions.state = OPFN_REQUESTED;
 }
 
 bool opfn_is_request(const struct qp *qp, const struct packet *request)
@@ -47,7 +47,7 @@ bool opfn_is_request(const struct qp *qp, const struct packet *request)
            request->rkey == 0 && (request->opfn || (request->compare & DIFFERENCES) == DIFFERENCES);
 }
 
-uint64_t opfn_settle(struct qp *qp, uint64_t parameters)
+uint64_t opfn_negotiate(struct qp *qp, uint64_t parameters)
 {
     struct extensions *extensions = &qp->extensions;
 

@@ -167,7 +167,7 @@ static bool finish_transfer(struct qp *qp, struct sink *sink, uint32_t kdeth_psn
     if (sink->direction == TID_WRITE)
         sink_acknowledge(qp, sink, kdeth_psn);
     else
-        requester_hear(qp, WR_TID_READ, sink->finished_psn, true, now);
+        completer_note_tid(qp, WR_TID_READ, sink->finished_psn, true, now);
     return qp->extensions.tid;
 }
 
@@ -183,7 +183,7 @@ static bool finish_whole_transfers(struct qp *qp, struct sink *sink, uint32_t kd
     return true;
 }
 
-static void note_life(struct sink *sink, uint64_t now)
+static void note_activity(struct sink *sink, uint64_t now)
 {
     sink->probes = 0;
     sink->stalled = false;
@@ -206,7 +206,7 @@ static void note_served(struct qp *qp, struct sink *sink, uint32_t serial, uint6
                            segment->transfer == sink->oldest);
     }
     if (!sink_is_stuck(sink))
-        note_life(sink, now);
+        note_activity(sink, now);
     qp->extensions.owes_grants = true;
     grant_time(qp, sink, now);
 }
@@ -257,11 +257,11 @@ static bool take_segment_data(struct qp *qp, struct sink *sink, struct segment *
         refuse_length(qp, transfer, data);
         return false;
     }
-    if (segment->asked_at)
-        congestion_measured(budget, now > segment->asked_at ? now - segment->asked_at : 0, now);
-    segment->asked_at = 0;
-    sink->fruitless = 0;
-    note_life(sink, now);
+    if (segment->granted_at)
+        congestion_measured(budget, now > segment->granted_at ? now - segment->granted_at : 0, now);
+    segment->granted_at = 0;
+    sink->rounds_without_data = 0;
+    note_activity(sink, now);
     for (uint32_t i = 0; i < packet_count(data); i++) {
         if (!(segment->missing >> (first + i) & 1))
             continue;
@@ -285,21 +285,21 @@ static bool take_segment_data(struct qp *qp, struct sink *sink, struct segment *
 void sink_take_data(struct qp *qp, struct sink *sink, const struct packet *data, uint64_t now)
 {
     uint32_t serial = data->kdeth.flow_psn;
-    bool ends_ask = !data->kdeth.suppress_header;
+    bool ends_grant = !data->kdeth.suppress_header;
 
     if (sink->owes_reduction)
         congestion_lost(&qp->extensions.context->budget, BUDGET_AFTER_LOSS, now);
     sink->owes_reduction = false;
     /* This also completes the plain requests before the READ, so that a failure below is the READ's own. */
     if (sink->direction == TID_READ && !sink_is_idle(sink) &&
-        ((ends_ask && (data->length || !sink_is_stuck(sink))) ||
-         !wqe_has(send_queue_at(&qp->sq, qp->sq.oldest), WR_CONVERTED))) {
-        requester_hear(qp, WR_TID_READ, data->kdeth.verbs_psn, false, now);
+        ((ends_grant && (data->length || !sink_is_stuck(sink))) ||
+         !wqe_has(send_queue_at(&qp->sq, qp->sq.oldest), WR_TID))) {
+        completer_note_tid(qp, WR_TID_READ, data->kdeth.verbs_psn, false, now);
         if (!qp->extensions.tid || send_queue_at(&qp->sq, qp->sq.oldest) != sink_transfer(sink, sink->oldest)->wqe)
             return;
     }
     struct segment *segment = data->length ? find_segment(qp, sink, data) : NULL;
     if (segment && !take_segment_data(qp, sink, segment, data, now))
         return;
-    note_served(qp, sink, ends_ask ? serial : serial - 1, now);
+    note_served(qp, sink, ends_grant ? serial : serial - 1, now);
 }

@@ -82,7 +82,7 @@ static bool has_valid_source(struct qp *qp, const struct send_wqe *wqe)
 }
 
 /* Without the means, the request simply stays a plain one. */
-static void convert(struct qp *qp, struct send_wqe *wqe)
+static void choose_tid(struct qp *qp, struct send_wqe *wqe)
 {
     struct tid *tid = state_of(qp);
 
@@ -100,36 +100,36 @@ bool tid_admit(struct qp *qp, struct send_wqe *wqe)
 {
     const struct send_queue *sq = &qp->sq;
     const struct send_wqe *previous = sq->oldest == sq->fresh ? NULL : send_queue_at(sq, sq->fresh - 1);
-    bool follows_converted = previous && wqe_has(previous, WR_CONVERTED);
+    bool follows_tid = previous && wqe_has(previous, WR_TID);
     bool is_large = (wqe->opcode == IBV_WR_RDMA_WRITE || wqe->opcode == IBV_WR_RDMA_READ) &&
                     wqe->length >= qp->extensions.context->min_length && wqe->length <= MAX_MESSAGE_SIZE;
 
     /* Our own QP numbers have a slot. A peer's that has none is not worth a greeting. */
-    bool may_agree = qp->extensions.state == OPFN_UNHEARD
+    bool may_agree = qp->extensions.state == OPFN_PEER_UNKNOWN
                          ? qpn_slot(qp->attr.dest_qp_num)
-                         : qp->extensions.state != OPFN_SILENT && qp->extensions.state != OPFN_DECLINED;
+                         : qp->extensions.state != OPFN_NOT_OFFERED && qp->extensions.state != OPFN_DECLINED;
 
     if (!is_large || !may_agree)
-        return !follows_converted;
-    if (qp->extensions.state == OPFN_UNHEARD && !previous) {
-        opfn_greet(qp, wqe->opcode);
+        return !follows_tid;
+    if (qp->extensions.state == OPFN_PEER_UNKNOWN && !previous) {
+        opfn_probe(qp, wqe->opcode);
         return true;
     }
-    if (qp->extensions.state == OPFN_ANNOUNCED && !previous) {
-        opfn_ask(qp);
+    if (qp->extensions.state == OPFN_OFFERED && !previous) {
+        opfn_request(qp);
         return true;
     }
     if (qp->extensions.state != OPFN_AGREED)
         return false;
-    if (follows_converted ? wr_table[previous->opcode].completion != wr_table[wqe->opcode].completion
-                          : answers_outstanding(&qp->requester))
+    if (follows_tid ? wr_table[previous->opcode].completion != wr_table[wqe->opcode].completion
+                    : rd_atomics_outstanding(&qp->requester))
         return false;
-    if (answers_outstanding(&qp->requester) >=
+    if (rd_atomics_outstanding(&qp->requester) >=
         (wqe->opcode == IBV_WR_RDMA_WRITE ? TID_MAX_WRITES : rd_atomic_limit(qp)))
         return false;
     if (wqe_inspect(qp, wqe) == IBV_WC_SUCCESS)
-        convert(qp, wqe);
-    return wqe_has(wqe, WR_CONVERTED) || !follows_converted;
+        choose_tid(qp, wqe);
+    return wqe_has(wqe, WR_TID) || !follows_tid;
 }
 
 static bool send_read_request(struct qp *qp, const struct send_wqe *wqe)
@@ -215,23 +215,23 @@ static enum cause accept_write(struct qp *qp, struct sink *sink, const struct pa
     return CAUSE_NONE;
 }
 
-static void serve_read(struct qp *qp, const struct packet *request, const struct ask *ask)
+static void serve_read(struct qp *qp, const struct packet *request, const struct tid_grant *grant)
 {
-    if (ask->length <= request->dma_length && ask->offset <= request->dma_length - ask->length)
-        source_add(qp, TID_READ, &(struct job){*ask, request->address + ask->offset, request->rkey, false});
+    if (grant->length <= request->dma_length && grant->offset <= request->dma_length - grant->length)
+        source_add(qp, TID_READ, &(struct job){*grant, request->address + grant->offset, request->rkey, false});
 }
 
 static enum cause accept_read(struct qp *qp, const struct packet *request)
 {
-    struct ask ask;
+    struct tid_grant grant;
 
     if (tid_is_placing(qp))
         return diagnose(&qp->why, CAUSE_OPCODE_ORDER, request->opcode, OPERATION_TID);
-    if (!ask_parse(&ask, request))
+    if (!tid_grant_parse(&grant, request))
         return diagnose(&qp->why, CAUSE_MESSAGE_LENGTH, request->length, 0);
     if (check_request(qp, request, IBV_ACCESS_REMOTE_READ))
-        return ask.behind ? CAUSE_NOT_YET : qp->why.cause;
-    serve_read(qp, request, &ask);
+        return grant.behind ? CAUSE_NOT_YET : qp->why.cause;
+    serve_read(qp, request, &grant);
     return CAUSE_NONE;
 }
 
@@ -254,33 +254,33 @@ enum cause tid_accept(struct qp *qp, const struct packet *request)
 
 void tid_repeat(struct qp *qp, const struct packet *request)
 {
-    struct ask ask;
+    struct tid_grant grant;
 
     if (!qp->extensions.tid)
         return;
     if (request->opcode == OPCODE_TID_WRITE_REQUEST)
         sink_acknowledge(qp, &qp->extensions.tid->sinks[TID_WRITE], 0);
-    else if (ask_parse(&ask, request) && qp->attr.qp_access_flags & IBV_ACCESS_REMOTE_READ)
-        serve_read(qp, request, &ask);
+    else if (tid_grant_parse(&grant, request) && qp->attr.qp_access_flags & IBV_ACCESS_REMOTE_READ)
+        serve_read(qp, request, &grant);
 }
 
 /* A grant, a TID ACK or a TID NAK: each says how far the responder has come, and may ask for data. */
 static void take_write_response(struct qp *qp, const struct packet *packet, uint64_t now)
 {
     struct job job = {0};
-    bool asks = ask_parse(&job.ask, packet);
-    uint32_t finished = asks ? job.ask.finished_psn : packet->kdeth.verbs_psn;
+    bool has_grant = tid_grant_parse(&job.grant, packet);
+    uint32_t finished = has_grant ? job.grant.finished_psn : packet->kdeth.verbs_psn;
 
-    requester_hear(qp, WR_TID_WRITE, finished, true, now);
-    if (!asks || !job.ask.stuck)
-        requester_hear(qp, WR_TID_WRITE, asks ? job.ask.psn : packet->kdeth.resync_psn, false, now);
+    completer_note_tid(qp, WR_TID_WRITE, finished, true, now);
+    if (!has_grant || !job.grant.stuck)
+        completer_note_tid(qp, WR_TID_WRITE, has_grant ? job.grant.psn : packet->kdeth.resync_psn, false, now);
     if (!qp->extensions.tid)
         return;
-    if (asks && job.ask.repeated)
+    if (has_grant && job.grant.repeated)
         congestion_lost(qp->congestion, PACKETS_AFTER_LOSS * qp_charge_unit(qp), now);
-    if (asks)
+    if (has_grant)
         source_add(qp, TID_WRITE, &job);
-    if (answers_outstanding(&qp->requester) == 0)
+    if (rd_atomics_outstanding(&qp->requester) == 0)
         stop_writing(qp);
 }
 

@@ -32,7 +32,7 @@ void tid_attach(struct qp *qp, struct tid_context *context);
 /* For a QP that has been reset or has failed, and before it is freed. It need not have been attached. */
 void tid_detach(struct qp *qp);
 
-enum opfn_state { OPFN_UNHEARD, OPFN_SILENT, OPFN_ANNOUNCED, OPFN_ASKED, OPFN_AGREED, OPFN_DECLINED };
+enum opfn_state { OPFN_PEER_UNKNOWN, OPFN_NOT_OFFERED, OPFN_OFFERED, OPFN_REQUESTED, OPFN_AGREED, OPFN_DECLINED };
 
 /* A QP's part. */
 struct extensions {

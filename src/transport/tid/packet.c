@@ -12,29 +12,30 @@ void tid_start_packet(const struct qp *qp, struct packet *packet, uint8_t opcode
         .version = KDETH_VERSION, .job_key = qp->extensions.peer_job_key, .verbs_qp = qp->attr.dest_qp_num};
 }
 
-bool ask_send(struct qp *qp, enum direction direction, const struct ask *ask, const struct transfer *transfer)
+bool tid_send_grant(struct qp *qp, enum direction direction, const struct tid_grant *grant,
+                    const struct transfer *transfer)
 {
     struct packet packet;
     struct span payload;
-    uint8_t bytes[ASK_SIZE];
+    uint8_t bytes[TID_GRANT_SIZE];
 
-    if (direction == TID_READ || (ask->wanted && !ask->repeated)) {
+    if (direction == TID_READ || (grant->wanted && !grant->repeated)) {
         tid_start_packet(qp, &packet, direction == TID_READ ? OPCODE_TID_READ_REQUEST : OPCODE_TID_WRITE_RESPONSE,
-                         ask->psn);
+                         grant->psn);
     } else {
-        tid_start_packet(qp, &packet, OPCODE_TID_ACK, ask->flow_psn);
-        packet.syndrome = ask->wanted ? NAK_PSN_SEQUENCE : packet.syndrome;
+        tid_start_packet(qp, &packet, OPCODE_TID_ACK, grant->flow_psn);
+        packet.syndrome = grant->wanted ? NAK_PSN_SEQUENCE : packet.syndrome;
     }
     packet.ack_request = direction == TID_READ;
     packet.address = transfer->address;
     packet.rkey = transfer->rkey;
     packet.dma_length = transfer->length;
-    packet.kdeth.verbs_psn = ask->psn;
-    packet.kdeth.flow_psn = ask->flow_psn;
-    packet.kdeth.flow_qp = ask->flow_qp;
+    packet.kdeth.verbs_psn = grant->psn;
+    packet.kdeth.flow_psn = grant->flow_psn;
+    packet.kdeth.flow_qp = grant->flow_qp;
     packet.length = sizeof bytes;
 
-    ask_build(bytes, ask);
+    tid_grant_build(bytes, grant);
     span_of_own(&payload, bytes, sizeof bytes);
     return qp->ops->emit(qp, &qp->path, &packet, &payload) == 1;
 }

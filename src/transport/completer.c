@@ -1,7 +1,7 @@
 /* What the requester makes of ACKs, NAKs, READ responses and atomic results. */
 #include "transport/internal.h"
 
-enum { MAX_KEPT = 64 };
+enum { MAX_PLACED_AHEAD = 64 };
 
 static struct send_wqe *oldest(const struct qp *qp)
 {
@@ -14,12 +14,13 @@ static bool advance(struct qp *qp, uint64_t end)
     struct requester *requester = &qp->requester;
     const struct send_wqe *wqe = oldest(qp);
 
-    requester->kept =
-        end - requester->unacknowledged < MAX_KEPT ? requester->kept >> (end - requester->unacknowledged) : 0;
+    requester->placed_ahead = end - requester->unacknowledged < MAX_PLACED_AHEAD
+                                  ? requester->placed_ahead >> (end - requester->unacknowledged)
+                                  : 0;
     requester->unacknowledged = end;
     requester->next = MAX(requester->next, end);
-    if (wqe_has(wqe, WR_ANSWERED) && requester->answer_ends[requester->answers_oldest % MAX_RD_ATOMIC] <= end)
-        requester->answers_oldest++;
+    if (wqe_has(wqe, WR_ANSWERED) && requester->rd_atomic_ends[requester->rd_atomic_oldest % MAX_RD_ATOMIC] <= end)
+        requester->rd_atomic_oldest++;
     if (end < wqe->end_psn)
         return true;
     requester->receives_acknowledged += wqe_has(wqe, WR_TAKES_RECEIVE);
@@ -55,7 +56,7 @@ static void refuse_response(struct qp *qp, const struct packet *response, enum c
 }
 
 /* Takes the response to the oldest request, at exactly the PSN that it waits for. */
-static void take_answer(struct qp *qp, const struct packet *response)
+static void take_rd_atomic_response(struct qp *qp, const struct packet *response)
 {
     const struct requester *requester = &qp->requester;
     const struct send_wqe *wqe = oldest(qp);
@@ -63,13 +64,13 @@ static void take_answer(struct qp *qp, const struct packet *response)
     uint32_t offset = (uint32_t)(requester->unacknowledged - wqe->first_psn) * qp->mtu;
     uint64_t end = requester->unacknowledged + packet_count(response);
 
-    if (!wqe_has(wqe, WR_ANSWERED) || end > requester->answer_ends[requester->answers_oldest % MAX_RD_ATOMIC] ||
-        wqe_has(wqe, WR_CONVERTED) || is_atomic != opcode_has(wr_table[wqe->opcode].opcode, HAS_ATOMIC_ETH)) {
+    if (!wqe_has(wqe, WR_ANSWERED) || end > requester->rd_atomic_ends[requester->rd_atomic_oldest % MAX_RD_ATOMIC] ||
+        wqe_has(wqe, WR_TID) || is_atomic != opcode_has(wr_table[wqe->opcode].opcode, HAS_ATOMIC_ETH)) {
         refuse_response(qp, response, CAUSE_RESPONSE_KIND, response->opcode, 0);
         return;
     }
     if (wqe->opcode == WR_OPFN) {
-        opfn_settle(qp, response->original);
+        opfn_negotiate(qp, response->original);
         advance(qp, end);
         return;
     }
@@ -86,7 +87,7 @@ static void take_answer(struct qp *qp, const struct packet *response)
         return;
     }
     advance(qp, end);
-    while (requester->kept & 1)
+    while (requester->placed_ahead & 1)
         advance(qp, requester->unacknowledged + 1);
 }
 
@@ -117,8 +118,8 @@ static void take_stale(struct qp *qp, const struct packet *response, uint64_t ps
     } else if (outstanding && is_fatal(syndrome) && psn >= oldest(qp)->first_psn && psn < requester->highest) {
         take_fatal_nak(qp, response); /* rxe fails a READ half-way with the request's own PSN */
     } else if (syndrome == NAK_PSN_SEQUENCE || psn >= requester->highest) {
-        requester->heard_foreign = true;
-        requester->foreign_psn = (response->psn + (syndrome != NAK_PSN_SEQUENCE)) & PSN_MASK;
+        requester->saw_unmatched = true;
+        requester->unmatched_psn = (response->psn + (syndrome != NAK_PSN_SEQUENCE)) & PSN_MASK;
     }
 }
 
@@ -126,16 +127,16 @@ static void take_stale(struct qp *qp, const struct packet *response, uint64_t ps
 static void take_gap(struct qp *qp, uint64_t psn, uint64_t now)
 {
     struct requester *requester = &qp->requester;
-    if (requester->rnr_at == NEVER && (!requester->rewound || psn < requester->last_stray))
+    if (requester->rnr_at == NEVER && (!requester->rewound || psn < requester->last_beyond_gap))
         retry_rewind(qp, now);
-    requester->last_stray = psn;
+    requester->last_beyond_gap = psn;
 }
 
 /*
  * A response beyond a gap in the oldest READ is placed all the same, so that only the request with the gap need be
  * repeated. Its last packet is not, since that must land last; nor a later READ's, which must not hold older bytes.
  */
-static bool keep_beyond_gap(struct qp *qp, const struct packet *response, uint64_t psn, uint64_t now)
+static bool place_beyond_gap(struct qp *qp, const struct packet *response, uint64_t psn, uint64_t now)
 {
     struct requester *requester = &qp->requester;
     const struct send_wqe *wqe = oldest(qp);
@@ -144,14 +145,14 @@ static bool keep_beyond_gap(struct qp *qp, const struct packet *response, uint64
 
     if (opcode_table[response->opcode].operation != OPERATION_READ_RESPONSE || wqe->opcode != IBV_WR_RDMA_READ ||
         requester->next != requester->highest || requester->rewound ||
-        psn + count >= MIN(wqe->end_psn, requester->highest + 1) || ahead + count > MAX_KEPT ||
+        psn + count >= MIN(wqe->end_psn, requester->highest + 1) || ahead + count > MAX_PLACED_AHEAD ||
         response->length != count * qp->mtu ||
         wqe_place(qp, wqe, (uint32_t)(psn - wqe->first_psn) * qp->mtu, response->payload, response->length))
         return false;
-    requester->kept |= ((1ULL << count) - 1) << ahead;
-    if (requester->unacknowledged >= requester->repair_end || psn < requester->last_stray)
+    requester->placed_ahead |= ((1ULL << count) - 1) << ahead;
+    if (requester->unacknowledged >= requester->repair_end || psn < requester->last_beyond_gap)
         retry_repair(qp, now);
-    requester->last_stray = psn;
+    requester->last_beyond_gap = psn;
     return true;
 }
 
@@ -176,13 +177,13 @@ static void note_progress(struct qp *qp, uint64_t before, uint64_t now)
     requester->suspects_tail = requester->unacknowledged == probe_end && probe_end < requester->highest;
     if (requester->suspects_tail && (suspected || mid_request || congestion_lost_lately(qp->congestion, now)))
         retry_rewind(qp, now);
-    else if (requester->kept && requester->unacknowledged >= requester->repair_end &&
+    else if (requester->placed_ahead && requester->unacknowledged >= requester->repair_end &&
              requester->next == requester->highest)
         retry_repair(qp, now);
     qp_check_drained(qp);
 }
 
-void requester_receive(struct qp *qp, struct packet *response, uint64_t now)
+void completer_receive(struct qp *qp, struct packet *response, uint64_t now)
 {
     struct requester *requester = &qp->requester;
     uint64_t before = requester->unacknowledged;
@@ -190,11 +191,11 @@ void requester_receive(struct qp *qp, struct packet *response, uint64_t now)
     uint8_t syndrome = opcode_has(response->opcode, HAS_AETH) ? response->syndrome : CREDITS_NOT_COUNTED;
     bool positive = (syndrome & SYNDROME_KIND_MASK) == SYNDROME_ACK;
     bool is_rnr = (syndrome & SYNDROME_KIND_MASK) == SYNDROME_RNR;
-    bool is_answer = opcode_table[response->opcode].operation != OPERATION_ACKNOWLEDGE;
+    bool is_rd_atomic = opcode_table[response->opcode].operation != OPERATION_ACKNOWLEDGE;
 
     if (!positive && !is_rnr && syndrome != NAK_PSN_SEQUENCE && !is_fatal(syndrome))
         return;
-    if (distance < 0 && (uint32_t)-distance < packet_count(response) && is_answer) {
+    if (distance < 0 && (uint32_t)-distance < packet_count(response) && is_rd_atomic) {
         packet_narrow(response, (uint32_t)-distance, packet_count(response) + (uint32_t)distance);
         distance = 0;
     }
@@ -206,18 +207,18 @@ void requester_receive(struct qp *qp, struct packet *response, uint64_t now)
 
     /* A request is refused only after the converted WRITEs before it, whose TID ACK may have been lost. */
     if (is_fatal(syndrome))
-        requester_hear(qp, WR_TID_WRITE, response->psn - 1, true, now);
-    bool in_order = qp->state != IBV_QPS_ERR && acknowledge(qp, psn + (positive && !is_answer));
-    if (in_order && positive && is_answer)
-        take_answer(qp, response);
+        completer_note_tid(qp, WR_TID_WRITE, response->psn - 1, true, now);
+    bool in_order = qp->state != IBV_QPS_ERR && acknowledge(qp, psn + (positive && !is_rd_atomic));
+    if (in_order && positive && is_rd_atomic)
+        take_rd_atomic_response(qp, response);
     if (qp->state == IBV_QPS_ERR)
         return;
     if (requester->unacknowledged > before)
         note_progress(qp, before, now);
 
     if (!in_order) {
-        qp->ops->count(qp, COUNTER_IMPLIED_NAKS, !requester->rewound && !requester->kept);
-        if (!positive || !keep_beyond_gap(qp, response, psn, now))
+        qp->ops->count(qp, COUNTER_IMPLIED_NAKS, !requester->rewound && !requester->placed_ahead);
+        if (!positive || !place_beyond_gap(qp, response, psn, now))
             take_gap(qp, psn, now);
     } else if (positive) {
         if (opcode_has(response->opcode, HAS_AETH))
@@ -233,7 +234,7 @@ void requester_receive(struct qp *qp, struct packet *response, uint64_t now)
     }
 }
 
-void requester_hear(struct qp *qp, unsigned wr_opcode, uint32_t psn, bool finished, uint64_t now)
+void completer_note_tid(struct qp *qp, unsigned wr_opcode, uint32_t psn, bool finished, uint64_t now)
 {
     struct requester *requester = &qp->requester;
     uint64_t before = requester->unacknowledged, about = before + ((psn - before) & PSN_MASK);
