@@ -10,4 +10,4 @@ add_executable(gloo_check gloo_check.cc)
 target_link_libraries(gloo_check gloo)
 
 add_executable(fabric_port fabric_port.c)
-target_link_libraries(fabric_port fabric)
+target_link_libraries(fabric_port -lfabric) # "fabric" alone is one of our layers
