@@ -11,7 +11,7 @@ _uroce_value() {
     --netdev) _uroce_offer -W "$(sed -n 's/^ *\([A-Za-z0-9_.-]*\):.*/\1/p' /proc/net/dev)" ;;
     --group) _uroce_offer -A group ;;
     --link) _uroce_offer -W 'roce ib opa' ;;
-    --extensions) _uroce_offer -W 'on off' ;;
+    --extensions | --quirks) _uroce_offer -W 'on off' ;;
     --log) _uroce_offer -W 'off error warn info debug trace' ;;
     --port | --fault | --pcap) ;;
     *) return 1 ;;
@@ -25,7 +25,9 @@ _uroce_program_position() {
         case ${COMP_WORDS[i]} in
         --) ((++i)) && break ;;
         = | :) ((++i)) ;;
-        --netdev | --link | --extensions | --log | --port | --group | --fault | --pcap) [[ ${COMP_WORDS[i + 1]} == = ]] || ((++i)) ;;
+        --netdev | --link | --extensions | --quirks | --log | --port | --group | --fault | --pcap)
+            [[ ${COMP_WORDS[i + 1]} == = ]] || ((++i))
+            ;;
         -*) ;;
         *) break ;;
         esac

@@ -21,6 +21,7 @@ static const struct shared_option {
     {"group", required_argument, " GROUP", "share the fabric with the members of this Unix group, and trust them"},
     {"link", required_argument, " roce|ib|opa", "the link layer that programs see (roce)"},
     {"extensions", required_argument, " on|off", "negotiate protocol extensions with uroce peers (on)"},
+    {"quirks", required_argument, " on|off", "work around what UCX, libfabric and Open MPI assume (on)"},
     {"fault", required_argument, " SPEC", "inject faults"},
     {"pcap", required_argument, " FILE", "capture packets into this file"},
     {"check", optional_argument, "[=strict]", "report misuse of the verbs API"},

@@ -108,12 +108,21 @@ static bool parse_extensions(struct settings *settings, const char *value)
     return parse_switch(value, &settings->extensions);
 }
 
+static bool parse_quirks(struct settings *settings, const char *value)
+{
+    return parse_switch(value, &settings->quirks);
+}
+
 static bool parse_check(struct settings *settings, const char *value)
 {
-    bool on, strict = strcasecmp(value, "strict") == 0;
-    if (!strict && !parse_switch(value, &on))
+    if (strcasecmp(value, "strict") == 0) {
+        settings->check = CHECK_STRICT;
+        return true;
+    }
+    bool on;
+    if (!parse_switch(value, &on))
         return false;
-    settings->check = strict ? CHECK_STRICT : on ? CHECK_ON : CHECK_OFF;
+    settings->check = on ? CHECK_ON : CHECK_OFF;
     return true;
 }
 
@@ -146,6 +155,7 @@ const struct setting setting_table[] = {
     {"UROCE_GROUP", "group", "the name or number of a Unix group", parse_group},
     {"UROCE_LINK", "link", "roce, ib or opa", parse_link},
     {"UROCE_EXTENSIONS", "extensions", "on or off", parse_extensions},
+    {"UROCE_QUIRKS", "quirks", "on or off", parse_quirks},
     {"UROCE_CHECK", "check", "on, off or strict", parse_check},
     {"UROCE_FAULT", "fault", "a list of faults, shorter than 4096 bytes", parse_fault},
     {"UROCE_PCAP", "pcap", "a file name, shorter than 4096 bytes", parse_pcap},
@@ -188,8 +198,8 @@ bool setting_apply(const struct setting *setting, const char *name, const char *
 
 bool settings_read(struct settings *settings)
 {
-    *settings =
-        (struct settings){.netdevs = {"lo"}, .netdev_count = 1, .port = ROCE_PORT, .log = LOG_WARN, .extensions = true};
+    *settings = (struct settings){
+        .netdevs = {"lo"}, .netdev_count = 1, .port = ROCE_PORT, .log = LOG_WARN, .extensions = true, .quirks = true};
     for (const struct setting *setting = setting_table; setting->variable; setting++)
         if (!setting_apply(setting, setting->variable, getenv(setting->variable), settings))
             return false;

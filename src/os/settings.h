@@ -18,6 +18,7 @@ struct settings {
     enum log_level log;      /* UROCE_LOG; LOG_WARN by default */
     enum link_format link;   /* UROCE_LINK */
     bool extensions;         /* UROCE_EXTENSIONS; on by default */
+    bool quirks;             /* UROCE_QUIRKS; on by default */
     enum check_mode check;   /* UROCE_CHECK */
     const char *fault;       /* UROCE_FAULT, or NULL */
     const char *pcap;        /* UROCE_PCAP, or NULL */

@@ -1,13 +1,10 @@
 #include "preload/loader.h"
 
 #include <dlfcn.h>
-#include <ifaddrs.h>
 #include <stdlib.h>
 
 #include "os/control.h"
-#include "os/settings.h"
 #include "preload/hook.h"
-#include "preload/libfabric_port.h"
 
 typedef void *dlopen_function(const char *file, int flags);
 typedef void *context_allocator(struct ibv_device *device, int fd, size_t size, void *offset, uint32_t driver);
@@ -69,31 +66,4 @@ const char *loader_file_name(const void *address)
 {
     Dl_info found;
     return dladdr(address, &found) && found.dli_fname ? last_component(found.dli_fname) : "";
-}
-
-static bool is_in_libfabric(const void *address)
-{
-    const char *name = loader_file_name(address);
-    return strstr(name, "libfabric") || strstr(name, "libverbs-");
-}
-
-static bool has_device(const char *interface)
-{
-    for (unsigned i = 0; i < settings()->netdev_count; i++)
-        if (strcmp(settings()->netdevs[i], interface) == 0)
-            return true;
-    return false;
-}
-
-/* libfabric's verbs provider skips loopback interfaces, so it alone is not told that ours is one. */
-HOOK(int, getifaddrs, struct ifaddrs **list)
-{
-    int result = NEXT(getifaddrs)(list);
-    if (result != 0 || !is_in_libfabric(__builtin_return_address(0)))
-        return result;
-    libfabric_port_enable();
-    for (struct ifaddrs *entry = *list; entry; entry = entry->ifa_next)
-        if (has_device(entry->ifa_name))
-            entry->ifa_flags &= ~(unsigned)IFF_LOOPBACK;
-    return 0;
 }

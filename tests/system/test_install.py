@@ -53,6 +53,8 @@ def test_from_a_clone(host):
 
 @pytest.mark.parametrize("words, expected", [
     (["d"], {"demo", "doctor"}),
+    (["run", "--q"], {"--quirks"}),
+    (["run", "--quirks", "off", "--quirks", "o"], {"on", "off"}),
     (["run", "--l"], {"--link", "--log"}),
     (["run", "--link", "=", "o"], {"opa"}),
     (["run", "--port", "5", "--netdev", "l"], {"lo"}),

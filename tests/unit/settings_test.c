@@ -27,7 +27,8 @@ static void blank_values_leave_the_defaults(void **state)
         assert_string_equal(parsed.netdevs[0], "lo");
         assert_int_equal(parsed.port, 4791);
         assert_int_equal(parsed.log, LOG_WARN);
-        assert_true(parsed.extensions && !parsed.wire && !parsed.check && !parsed.fault && !parsed.pcap);
+        assert_true(parsed.extensions && parsed.quirks);
+        assert_true(!parsed.wire && !parsed.check && !parsed.fault && !parsed.pcap);
     }
 }
 
@@ -36,6 +37,7 @@ static void switches_take_the_usual_spellings(void **state)
     static const char *const pairs[][2] = {{"0", "1"}, {"off", "ON"}, {"False", " true "}, {"no\r", "Yes"}};
     for (size_t i = 0; i < ARRAY_SIZE(pairs); i++) {
         assert_true(read_with("UROCE_EXTENSIONS", pairs[i][0]) && !parsed.extensions);
+        assert_true(read_with("UROCE_QUIRKS", pairs[i][0]) && !parsed.quirks);
         assert_true(read_with("UROCE_WIRE", pairs[i][1]) && parsed.wire);
         assert_true(read_with("UROCE_CHECK", pairs[i][1]) && parsed.check == CHECK_ON);
     }
