@@ -36,6 +36,7 @@ test-programs:
 	@scripts/install-packages build test
 	-@scripts/fetch-newer-rdma-core $(BUILD)
 	@$(call build,-DUROCE_TESTS=ON)
+	@scripts/build-old-release $(BUILD)
 
 test: test-programs
 	@scripts/run-tests $(BUILD) $(PYTEST_FLAGS)
