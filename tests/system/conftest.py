@@ -10,10 +10,13 @@ import pytest
 
 from harness import Network, Pair
 from harness.network import public_folder
+from harness.process import TimedOut
 from harness.rxe import MTU, Guest, StockGuest
+from harness.stacks import stacks_of
 from harness.temporary import private_temporary_folders
 
 LINK_OPTIONS = {"shm": [], "wire": ["--wire"]}
+TIMEOUTS = (TimedOut, TimeoutError, subprocess.TimeoutExpired)
 
 
 def pytest_addoption(parser):
@@ -42,6 +45,16 @@ def pytest_collection_modifyitems(items):
         if machine := virtual_machine_of(item):
             item.add_marker(pytest.mark.xdist_group(machine))
     items.sort(key=lambda item: not virtual_machine_of(item))
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport(item, call):
+    """After a timeout, shows where the hosts' processes are. They live until the fixtures are torn down."""
+    report = (yield).get_result()
+    network = item.funcargs.get("network")
+    if network and report.failed and call.excinfo and call.excinfo.errisinstance(TIMEOUTS):
+        pids = sorted(pid for host in network.hosts for pid in host.pids())
+        report.longrepr.addsection("Stacks", stacks_of(pids))
 
 
 @pytest.fixture(scope="session", autouse=True)

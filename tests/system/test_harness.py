@@ -1,9 +1,17 @@
 """The harness keeps the promises that other tests rest on."""
+import json
+import os
+import re
+import shutil
+import signal
 import socket
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
-from harness import Network, wait_until
+from harness import TIMEOUT, Network, stacks, wait_until
 from harness.host import has_other_users
 
 
@@ -46,6 +54,45 @@ def test_closing_ends_processes_that_left_their_parent(namespaces, stage):
     assert len(host.pids()) == 1
     network.close()
     assert not host.pids()
+
+
+def test_a_test_that_times_out_shows_every_thread_of_its_processes(namespaces, build, tmp_path):
+    (tmp_path / "test_inner.py").write_text("""
+from harness.cm import start_server
+def test_hangs(host):
+    start_server(host).finish(timeout=0)
+def test_fails(host):
+    assert start_server(host).status == 0
+""")
+    shutil.copy(Path(__file__).with_name("conftest.py"), tmp_path)
+    command = [sys.executable, "-m", "pytest", f"--build={build}", "--tb=short", "test_inner.py"]
+    output = subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(Path(__file__).parent)},
+                            capture_output=True, text=True, timeout=2 * TIMEOUT).stdout
+    assert "2 failed" in output and output.count("- Stacks -") == 1, output
+    server, broker = re.split(r"^process \d+: ", output, flags=re.MULTILINE)[1:]
+    assert server.startswith("connections serve") and "Thread 2 " in server
+    assert re.search(r"^#.* rdma_get_cm_event ", server, re.MULTILINE)
+    assert re.search(r"^#.* at .*src/broker/", broker, re.MULTILINE)
+
+
+def test_ctest_starts_every_test_under_the_stack_printer(build):
+    listed = json.loads(subprocess.check_output(["ctest", "--show-only=json-v1"], cwd=build))["tests"]
+    assert listed and all(any(word.endswith("/stacks.py") for word in test["command"]) for test in listed)
+
+
+def test_the_stack_printer_shows_a_slow_program_and_its_child(host):
+    command = [sys.executable, "-I", "-", 0.5, "sh", "-c", "sleep 100; exit 3"]
+    with open(stacks.__file__) as script:
+        printer = host.start(command, device=False, stdin=script)
+    child = printer.wait_for(r"^process (\d+): sleep 100\nThread 1 .*\n#0 .*nanosleep")[1]
+    os.kill(int(child), signal.SIGKILL)
+    assert "sh -c sleep 100" in printer.finish(3).stdout
+
+
+@pytest.mark.parametrize("script, status", [("true", 0), ("exit 1", 1), ("kill -KILL $$", 137)])
+def test_the_stack_printer_passes_on_the_result(script, status):
+    result = subprocess.run([sys.executable, "-I", stacks.__file__, "60", "sh", "-c", script], capture_output=True)
+    assert result.returncode == status and b"still running" not in result.stdout
 
 
 def test_the_guest_has_soft_roce_and_its_link_can_lose_packets(rxe):

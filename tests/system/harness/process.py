@@ -9,12 +9,17 @@ import time
 TIMEOUT = 60  # seconds; generous, because only a hang should ever reach it
 
 
+class TimedOut(AssertionError):
+    """conftest.py adds the stacks of the hosts' processes to the report of a test that fails with this."""
+
+
 def wait_until(condition, what, timeout=TIMEOUT):
     """Returns the first true value of condition(), or fails the test."""
     deadline = time.monotonic() + timeout
     pause = 0.002
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"timed out after {timeout} s waiting for {what}"
+        if time.monotonic() >= deadline:
+            raise TimedOut(f"timed out after {timeout} s waiting for {what}")
         time.sleep(pause)
         pause = min(pause * 1.5, 0.05)
     return value
