@@ -63,11 +63,13 @@ static bool parse_netdevs(struct settings *settings, const char *value)
     /* No interface's name has a blank in it. */
     static const char separators[] = ", \t";
     settings->netdev_count = 0;
-    while (*(value += strspn(value, separators))) {
+    value += strspn(value, separators);
+    while (*value) {
         size_t length = strcspn(value, separators);
         if (!add_netdev(settings, value, length))
             return false;
         value += length;
+        value += strspn(value, separators);
     }
     return settings->netdev_count > 0;
 }
@@ -79,7 +81,8 @@ static bool parse_wire(struct settings *settings, const char *value)
 
 static bool parse_port(struct settings *settings, const char *value)
 {
-    return (settings->port = (uint16_t)parse_positive(value, UINT16_MAX));
+    settings->port = (uint16_t)parse_positive(value, UINT16_MAX);
+    return settings->port != 0;
 }
 
 static bool parse_log(struct settings *settings, const char *value)
@@ -129,22 +132,26 @@ static bool parse_check(struct settings *settings, const char *value)
 /* Text is copied, because programs overwrite their environment to set their title. */
 static bool parse_fault(struct settings *settings, const char *value)
 {
-    return (settings->fault = strdup(value));
+    settings->fault = strdup(value);
+    return settings->fault != NULL;
 }
 
 static bool parse_pcap(struct settings *settings, const char *value)
 {
-    return (settings->pcap = strdup(value));
+    settings->pcap = strdup(value);
+    return settings->pcap != NULL;
 }
 
 static bool parse_group(struct settings *settings, const char *value)
 {
-    return (settings->group = strdup(value));
+    settings->group = strdup(value);
+    return settings->group != NULL;
 }
 
 static bool parse_receive_buffer(struct settings *settings, const char *value)
 {
-    return (settings->receive_buffer = parse_positive(value, INT_MAX));
+    settings->receive_buffer = parse_positive(value, INT_MAX);
+    return settings->receive_buffer != 0;
 }
 
 const struct setting setting_table[] = {

@@ -36,10 +36,10 @@ def loss_rule(family, hook, percent, match):
     }}"""
 
 
-def _settle_at_home():
+def _ensure_returnable_namespace():
     """An ordinary user could not come back to the machine's own namespace, so leaves it for a new one first."""
-    with open(OWN_NAMESPACE) as home:
-        if LIBC.setns(home.fileno(), CLONE_NEWNET):
+    with open(OWN_NAMESPACE) as original:
+        if LIBC.setns(original.fileno(), CLONE_NEWNET):
             LIBC.unshare(CLONE_NEWNET)
 
 
@@ -94,13 +94,13 @@ class Host:
     @contextlib.contextmanager
     def entered(self):
         """Sockets that the test opens inside this block belong to the host, and stay there."""
-        _settle_at_home()
-        with open(OWN_NAMESPACE) as home, open(f"/proc/{self.pid}/ns/net") as namespace:
+        _ensure_returnable_namespace()
+        with open(OWN_NAMESPACE) as original, open(f"/proc/{self.pid}/ns/net") as namespace:
             _set_namespace(namespace)
             try:
                 yield
             finally:
-                _set_namespace(home)
+                _set_namespace(original)
 
     def listens(self, port):
         """Whether a TCP socket listens on the port."""
