@@ -3,23 +3,17 @@
 
 enum { MAX_PLACED_AHEAD = 64 };
 
-static struct send_wqe *oldest(const struct qp *qp)
-{
-    return send_queue_at(&qp->sq, qp->sq.oldest);
-}
-
-/* Moves past packets of the oldest request. False if completing it failed the QP. */
-static bool advance(struct qp *qp, uint64_t end)
+bool completer_advance(struct qp *qp, uint64_t end)
 {
     struct requester *requester = &qp->requester;
-    const struct send_wqe *wqe = oldest(qp);
+    const struct send_wqe *wqe = oldest_wqe(qp);
 
     requester->placed_ahead = end - requester->unacknowledged < MAX_PLACED_AHEAD
                                   ? requester->placed_ahead >> (end - requester->unacknowledged)
                                   : 0;
     requester->unacknowledged = end;
     requester->next = MAX(requester->next, end);
-    if (wqe_has(wqe, WR_ANSWERED) && requester->rd_atomic_ends[requester->rd_atomic_oldest % MAX_RD_ATOMIC] <= end)
+    if (wqe_needs_response(wqe) && requester->rd_atomic_ends[requester->rd_atomic_oldest % MAX_RD_ATOMIC] <= end)
         requester->rd_atomic_oldest++;
     if (end < wqe->end_psn)
         return true;
@@ -29,11 +23,10 @@ static bool advance(struct qp *qp, uint64_t end)
     return complete_send(qp, IBV_WC_SUCCESS);
 }
 
-/* Acknowledges the SEND and WRITE packets before `end`. False if a request that needs its own answer is in the way. */
-static bool acknowledge(struct qp *qp, uint64_t end)
+bool completer_acknowledge(struct qp *qp, uint64_t end)
 {
     while (qp->requester.unacknowledged < end)
-        if (wqe_has(oldest(qp), WR_ANSWERED) || !advance(qp, MIN(end, oldest(qp)->end_psn)))
+        if (wqe_needs_response(oldest_wqe(qp)) || !completer_advance(qp, MIN(end, oldest_wqe(qp)->end_psn)))
             return false;
     return true;
 }
@@ -59,19 +52,19 @@ static void refuse_response(struct qp *qp, const struct packet *response, enum c
 static void take_rd_atomic_response(struct qp *qp, const struct packet *response)
 {
     const struct requester *requester = &qp->requester;
-    const struct send_wqe *wqe = oldest(qp);
+    const struct send_wqe *wqe = oldest_wqe(qp);
     bool is_atomic = opcode_has(response->opcode, HAS_ATOMIC_ACK_ETH);
     uint32_t offset = (uint32_t)(requester->unacknowledged - wqe->first_psn) * qp->mtu;
     uint64_t end = requester->unacknowledged + packet_count(response);
 
-    if (!wqe_has(wqe, WR_ANSWERED) || end > requester->rd_atomic_ends[requester->rd_atomic_oldest % MAX_RD_ATOMIC] ||
-        wqe_has(wqe, WR_TID) || is_atomic != opcode_has(wr_table[wqe->opcode].opcode, HAS_ATOMIC_ETH)) {
+    if (!wqe_needs_response(wqe) || end > requester->rd_atomic_ends[requester->rd_atomic_oldest % MAX_RD_ATOMIC] ||
+        wqe_is_extended(wqe) || is_atomic != opcode_has(wr_table[wqe->opcode].opcode, HAS_ATOMIC_ETH)) {
         refuse_response(qp, response, CAUSE_RESPONSE_KIND, response->opcode, 0);
         return;
     }
-    if (wqe->opcode == WR_OPFN) {
+    if (wqe == qp->sq.internal && is_atomic) {
         opfn_negotiate(qp, response->original);
-        advance(qp, end);
+        completer_advance(qp, end);
         return;
     }
     /* FIRST and MIDDLE are not told apart, because responders differ in how they resume a READ. */
@@ -86,9 +79,9 @@ static void take_rd_atomic_response(struct qp *qp, const struct packet *response
         fail_send(qp, IBV_WC_LOC_PROT_ERR, response);
         return;
     }
-    advance(qp, end);
+    completer_advance(qp, end);
     while (requester->placed_ahead & 1)
-        advance(qp, requester->unacknowledged + 1);
+        completer_advance(qp, requester->unacknowledged + 1);
 }
 
 static void take_fatal_nak(struct qp *qp, const struct packet *nak)
@@ -115,7 +108,7 @@ static void take_stale(struct qp *qp, const struct packet *response, uint64_t ps
     if (psn + 1 == requester->unacknowledged && opcode_table[response->opcode].operation == OPERATION_ACKNOWLEDGE &&
         (syndrome & SYNDROME_KIND_MASK) == SYNDROME_ACK) {
         take_credits(requester, syndrome); /* a ghost ACK */
-    } else if (outstanding && is_fatal(syndrome) && psn >= oldest(qp)->first_psn && psn < requester->highest) {
+    } else if (outstanding && is_fatal(syndrome) && psn >= oldest_wqe(qp)->first_psn && psn < requester->highest) {
         take_fatal_nak(qp, response); /* rxe fails a READ half-way with the request's own PSN */
     } else if (syndrome == NAK_PSN_SEQUENCE || psn >= requester->highest) {
         requester->saw_unmatched = true;
@@ -139,11 +132,11 @@ static void take_gap(struct qp *qp, uint64_t psn, uint64_t now)
 static bool place_beyond_gap(struct qp *qp, const struct packet *response, uint64_t psn, uint64_t now)
 {
     struct requester *requester = &qp->requester;
-    const struct send_wqe *wqe = oldest(qp);
+    const struct send_wqe *wqe = oldest_wqe(qp);
     uint32_t count = packet_count(response);
     uint64_t ahead = psn - requester->unacknowledged;
 
-    if (opcode_table[response->opcode].operation != OPERATION_READ_RESPONSE || wqe->opcode != IBV_WR_RDMA_READ ||
+    if (opcode_table[response->opcode].operation != OPERATION_READ_RESPONSE || !wqe_is_plain_read(wqe) ||
         requester->next != requester->highest || requester->rewound ||
         psn + count >= MIN(wqe->end_psn, requester->highest + 1) || ahead + count > MAX_PLACED_AHEAD ||
         response->length != count * qp->mtu ||
@@ -161,8 +154,8 @@ static void note_progress(struct qp *qp, uint64_t before, uint64_t now)
     struct requester *requester = &qp->requester;
     uint64_t probe_end = requester->probe_end;
     /* No ACK was asked for in the middle of a message, unless by the probe. */
-    bool mid_request = probe_end && qp->sq.oldest != qp->sq.fresh && oldest(qp)->first_psn < probe_end &&
-                       !wqe_has(oldest(qp), WR_ANSWERED);
+    bool mid_request = probe_end && has_outstanding_wqe(qp) && oldest_wqe(qp)->first_psn < probe_end &&
+                       !wqe_needs_response(oldest_wqe(qp));
 
     congestion_acknowledged(qp->congestion, (requester->unacknowledged - before) * qp_charge_unit(qp),
                             qp_charge_unit(qp));
@@ -207,8 +200,8 @@ void completer_receive(struct qp *qp, struct packet *response, uint64_t now)
 
     /* A request is refused only after the converted WRITEs before it, whose TID ACK may have been lost. */
     if (is_fatal(syndrome))
-        completer_note_tid(qp, WR_TID_WRITE, response->psn - 1, true, now);
-    bool in_order = qp->state != IBV_QPS_ERR && acknowledge(qp, psn + (positive && !is_rd_atomic));
+        tid_note_progress(qp, IBV_WR_RDMA_WRITE, response->psn - 1, true, now);
+    bool in_order = qp->state != IBV_QPS_ERR && completer_acknowledge(qp, psn + (positive && !is_rd_atomic));
     if (in_order && positive && is_rd_atomic)
         take_rd_atomic_response(qp, response);
     if (qp->state == IBV_QPS_ERR)
@@ -232,23 +225,4 @@ void completer_receive(struct qp *qp, struct packet *response, uint64_t now)
     } else {
         take_fatal_nak(qp, response);
     }
-}
-
-void completer_note_tid(struct qp *qp, unsigned wr_opcode, uint32_t psn, bool finished, uint64_t now)
-{
-    struct requester *requester = &qp->requester;
-    uint64_t before = requester->unacknowledged, about = before + ((psn - before) & PSN_MASK);
-
-    /* Converted requests are the newest outstanding, with a PSN each. */
-    if (about >= requester->highest || requester->assigned - about > qp->sq.fresh - qp->sq.oldest ||
-        send_queue_at(&qp->sq, qp->sq.fresh - (uint32_t)(requester->assigned - about))->opcode != wr_opcode)
-        return;
-    acknowledge(qp, about);
-    while (finished && qp->state != IBV_QPS_ERR && requester->unacknowledged <= about)
-        advance(qp, requester->unacknowledged + 1);
-    if (qp->state == IBV_QPS_ERR)
-        return;
-    requester->probe_end = 0;
-    retry_progress(qp, now);
-    qp_check_drained(qp);
 }

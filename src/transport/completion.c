@@ -14,10 +14,16 @@ bool complete_send(struct qp *qp, enum ibv_wc_status status)
     struct send_queue *sq = &qp->sq;
     const struct send_wqe *wqe = send_queue_at(sq, sq->oldest);
 
-    sq->cursor += sq->cursor == sq->oldest;
-    sq->fresh += sq->fresh == sq->oldest;
+    if (sq->internal) {
+        sq->internal = NULL;
+        return true;
+    }
+    if (sq->cursor == sq->oldest)
+        sq->cursor++;
+    if (sq->fresh == sq->oldest)
+        sq->fresh++;
     sq->oldest++;
-    if (wqe->flags & WQE_HIDDEN || (status == IBV_WC_SUCCESS && !(wqe->flags & IBV_SEND_SIGNALED) && !qp->signal_all))
+    if (status == IBV_WC_SUCCESS && !(wqe->flags & IBV_SEND_SIGNALED) && !qp->signal_all)
         return true;
 
     struct completion completion = {.wc = {.wr_id = wqe->wr_id,
@@ -88,11 +94,10 @@ void qp_fail(struct qp *qp, enum cause cause)
 
 void fail_send(struct qp *qp, enum ibv_wc_status status, const struct packet *response)
 {
-    /* The request behind the hidden one would have met the same end. */
-    if (send_queue_at(&qp->sq, qp->sq.oldest)->flags & WQE_HIDDEN)
-        complete_send(qp, status);
+    /* The WQE behind an internal one would have failed in the same way, and reports the error in its place. */
+    qp->sq.internal = NULL;
     qp->why.status = status;
-    qp->ops->failed(qp, send_queue_at(&qp->sq, qp->sq.oldest), response);
+    qp->ops->failed(qp, oldest_wqe(qp), response);
     qp->state = qp_is_reliable(qp) ? IBV_QPS_ERR : IBV_QPS_SQE;
     complete_send(qp, status);
     if (qp_is_reliable(qp)) {

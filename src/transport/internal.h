@@ -31,6 +31,40 @@ static inline bool wqe_has(const struct send_wqe *wqe, unsigned traits)
     return wr_table[wqe->opcode].traits & traits;
 }
 
+static inline bool wqe_is_extended(const struct send_wqe *wqe)
+{
+    return wqe->flags & WQE_EXTENDED;
+}
+
+static inline bool wqe_is_plain_read(const struct send_wqe *wqe)
+{
+    return wqe->opcode == IBV_WR_RDMA_READ && !wqe_is_extended(wqe);
+}
+
+/* Whether it takes an entry of `rd_atomic_ends`, and an ACK cannot complete it. */
+static inline bool wqe_needs_response(const struct send_wqe *wqe)
+{
+    return wqe_has(wqe, WR_ANSWERED) || wqe_is_extended(wqe);
+}
+
+/* The WQE that completes next. */
+static inline struct send_wqe *oldest_wqe(const struct qp *qp)
+{
+    return qp->sq.internal ? qp->sq.internal : send_queue_at(&qp->sq, qp->sq.oldest);
+}
+
+/* Whether a WQE has begun and not completed. */
+static inline bool has_outstanding_wqe(const struct qp *qp)
+{
+    return qp->sq.oldest != qp->sq.fresh || qp->sq.internal;
+}
+
+/* Whether the internal WQE is to be sent, or sent again, before the one at the cursor. */
+static inline bool internal_wqe_is_next(const struct qp *qp)
+{
+    return qp->sq.internal && qp->requester.next < qp->sq.internal->end_psn;
+}
+
 static inline uint32_t rd_atomics_outstanding(const struct requester *requester)
 {
     return requester->rd_atomic_next - requester->rd_atomic_oldest;
@@ -80,6 +114,12 @@ enum cause wqe_span(struct qp *qp, const struct send_wqe *wqe, uint32_t offset, 
 /* Copies part of a response into the request's buffers. */
 enum cause wqe_place(struct qp *qp, const struct send_wqe *wqe, uint32_t offset, const void *data, uint32_t length);
 
+/*
+ * Begins a request that has no data and no completion, ahead of the next WQE. Nothing may be outstanding. If it fails,
+ * that WQE fails.
+ */
+void requester_begin_internal(struct qp *qp, const struct send_wqe *request);
+
 /* Sends the oldest unacknowledged packet or READ request again. Returns where it ends, or 0 unless a plain one left. */
 uint64_t requester_repeat_oldest(struct qp *qp);
 
@@ -101,8 +141,10 @@ __attribute__((cold)) void retry_after_rnr(struct qp *qp, const struct packet *n
 
 void completer_receive(struct qp *qp, struct packet *response, uint64_t now);
 
-/* The peer has spoken of the converted request with this opcode and PSN; or has finished it, and those before it. */
-void completer_note_tid(struct qp *qp, unsigned wr_opcode, uint32_t psn, bool finished, uint64_t now);
+/* Moves past the oldest WQE's packets before `end`. False if completing it failed the QP. */
+bool completer_advance(struct qp *qp, uint64_t end);
+/* Acknowledges the SEND and WRITE packets before `end`. False if a WQE that needs its own response is in the way. */
+bool completer_acknowledge(struct qp *qp, uint64_t end);
 
 /* message.c: checks and placement of SENDs and WRITEs, for RC and UC alike */
 
@@ -145,10 +187,11 @@ void ud_receive(struct qp *qp, const struct path *path, const struct packet *pac
 
 /* tid/opfn.c */
 
-/* Puts the hidden request in front of the send queue, which must have nothing outstanding. */
-void opfn_request(struct qp *qp);
-/* The same for an empty WRITE or READ, which any peer can answer and so show whether it has the bit. */
-void opfn_probe(struct qp *qp, uint8_t wr_opcode);
+/*
+ * Begins the next step as an internal WQE: the OPFN request if the peer has shown the bit, or, if nothing has come from
+ * it yet, an empty WRITE or READ whose response will show it.
+ */
+void opfn_start(struct qp *qp, uint8_t wr_opcode);
 bool opfn_is_request(const struct qp *qp, const struct packet *request);
 /* Takes the peer's parameters, from its request or its reply, and returns ours, or a refusal. */
 uint64_t opfn_negotiate(struct qp *qp, uint64_t parameters);
@@ -164,6 +207,8 @@ static inline uint8_t qp_job_key(const struct qp *qp)
 
 /* Whether the next request may begin now. It may first be converted, or have the hidden request put before it. */
 bool tid_admit(struct qp *qp, struct send_wqe *wqe);
+/* The peer has named the TID request with this opcode and PSN; or has finished it, and those before it. */
+void tid_note_progress(struct qp *qp, unsigned wr_opcode, uint32_t psn, bool finished, uint64_t now);
 /* Sends or resends a converted request. False if the link is full. */
 bool tid_send_request(struct qp *qp, const struct send_wqe *wqe);
 /* A request at the expected PSN. CAUSE_NO_FLOW and CAUSE_NOT_YET hold it off without failing the QP. */

@@ -7,7 +7,7 @@
 
 enum { CONNECTED = WR_ON_UC | WR_ON_XRC, FETCHES = WR_ANSWERED | WR_SCATTERS | WR_ON_XRC };
 
-const struct wr_info wr_table[WR_TABLE_SIZE] = {
+const struct wr_info wr_table[WR_OPCODE_COUNT] = {
     [IBV_WR_RDMA_WRITE] = {"RDMA WRITE", OPCODE_WRITE_ONLY, IBV_WC_RDMA_WRITE, CONNECTED},
     [IBV_WR_RDMA_WRITE_WITH_IMM] = {"RDMA WRITE with immediate", OPCODE_WRITE_ONLY_IMMEDIATE, IBV_WC_RDMA_WRITE,
                                     CONNECTED | WR_TAKES_RECEIVE},
@@ -23,9 +23,6 @@ const struct wr_info wr_table[WR_TABLE_SIZE] = {
                               WR_ON_XRC | WR_TAKES_RECEIVE},
     [WR_FLUSH] = {"FLUSH", OPCODE_FLUSH, WC_FLUSH, WR_ANSWERED},
     [WR_ATOMIC_WRITE] = {"ATOMIC WRITE", OPCODE_ATOMIC_WRITE, WC_ATOMIC_WRITE, WR_ANSWERED},
-    [WR_TID_WRITE] = {"RDMA WRITE", OPCODE_TID_WRITE_REQUEST, IBV_WC_RDMA_WRITE, WR_ANSWERED | WR_TID},
-    [WR_TID_READ] = {"RDMA READ", OPCODE_TID_READ_REQUEST, IBV_WC_RDMA_READ, FETCHES | WR_TID},
-    [WR_OPFN] = {"OPFN request", OPCODE_COMPARE_SWAP, 0, WR_ANSWERED},
 };
 
 static size_t lay_out(struct ring_layout *ring, uint32_t slots, size_t stride)
@@ -39,8 +36,8 @@ size_t send_queue_layout(struct send_queue *queue, uint32_t max_wr, uint32_t max
 {
     *queue = (struct send_queue){.ring = {.max_wr = max_wr, .max_sge = max_sge}, .max_inline = max_inline};
     size_t tail = MAX(MAX(max_sge, 1) * sizeof(struct ibv_sge), max_inline);
-    /* The spare slot is for the transport's own requests. */
-    return lay_out(&queue->ring, max_wr + 1, sizeof(struct send_wqe) + tail);
+    /* The internal WQE, which has no list, follows the ring. */
+    return lay_out(&queue->ring, max_wr, sizeof(struct send_wqe) + tail) + sizeof(struct send_wqe);
 }
 
 size_t receive_queue_layout(struct receive_queue *queue, uint32_t max_wr, uint32_t max_sge)

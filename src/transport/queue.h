@@ -7,11 +7,11 @@
 /* Opcodes that are newer than the oldest headers that we build with. */
 enum { WR_FLUSH = 14, WR_ATOMIC_WRITE = 15, WR_OPCODE_COUNT, WC_FLUSH = 8, WC_ATOMIC_WRITE = 9 };
 
-/* The transport's own: what a large WRITE or READ may turn into when it begins, and the hidden negotiation. */
-enum { WR_TID_WRITE = WR_OPCODE_COUNT, WR_TID_READ, WR_OPFN, WR_TABLE_SIZE };
-
-/* In a request's flags: it is the transport's own, and stands in front of one of the program's. */
-enum { WQE_HIDDEN = 1 << 7 };
+/* In a WQE's flags, above those of verbs. */
+enum {
+    WQE_EXTENDED = 1 << 6, /* the QP's extension carries it: it takes one PSN, and only the extension completes it */
+    WQE_HIDDEN = 1 << 7,   /* never set */
+};
 
 enum wr_trait {
     WR_LOCAL = 1 << 0,         /* sends no packet */
@@ -21,7 +21,6 @@ enum wr_trait {
     WR_ON_UC = 1 << 4,
     WR_ON_UD = 1 << 5,
     WR_ON_XRC = 1 << 6,
-    WR_TID = 1 << 7,
 };
 
 struct wr_info {
@@ -30,7 +29,7 @@ struct wr_info {
     uint8_t completion, traits;
 };
 
-extern const struct wr_info wr_table[WR_TABLE_SIZE];
+extern const struct wr_info wr_table[WR_OPCODE_COUNT];
 
 struct send_wqe {
     uint64_t wr_id;
@@ -69,7 +68,7 @@ struct ring_layout {
     uint32_t max_wr, max_sge;
 };
 
-/* oldest <= cursor <= fresh <= posted. */
+/* released <= oldest <= cursor <= fresh <= posted. Only `cursor` goes back, to resend. */
 struct send_queue {
     struct ring_layout ring;
     uint32_t max_inline;
@@ -77,6 +76,8 @@ struct send_queue {
     uint32_t cursor; /* being transmitted */
     uint32_t fresh;  /* not yet begun */
     uint32_t posted;
+    /* NULL, or an outstanding request of the extension's own. It comes before `oldest`, and lies outside the ring. */
+    struct send_wqe *internal;
     /* As on an adapter, a slot is free only once a completion at or after it has been polled. Pollers write this. */
     _Atomic uint32_t released;
 };
@@ -98,6 +99,11 @@ static inline void *ring_entry(const struct ring_layout *ring, uint32_t index)
 static inline struct send_wqe *send_queue_at(const struct send_queue *queue, uint32_t index)
 {
     return ring_entry(&queue->ring, index);
+}
+
+static inline struct send_wqe *send_queue_internal_slot(const struct send_queue *queue)
+{
+    return (void *)(queue->ring.entries + ((size_t)queue->ring.mask + 1) * queue->ring.stride);
 }
 
 /* The slot `ahead` places past the last posted request, or NULL if the queue would overflow. */

@@ -34,7 +34,7 @@ enum cause wqe_place(struct qp *qp, const struct send_wqe *wqe, uint32_t offset,
 static enum step reject(struct qp *qp, struct send_wqe *wqe, enum ibv_wc_status status)
 {
     wqe->status = status;
-    if (wqe == send_queue_at(&qp->sq, qp->sq.oldest))
+    if (wqe == oldest_wqe(qp))
         fail_send(qp, status, NULL);
     return STEP_WAIT;
 }
@@ -54,7 +54,7 @@ static bool may_begin(const struct qp *qp, const struct send_wqe *wqe)
     if (qp->state != IBV_QPS_RTS)
         return false;
     if (wqe_has(wqe, WR_LOCAL))
-        return qp->sq.oldest == qp->sq.fresh;
+        return !has_outstanding_wqe(qp);
     if (wqe->flags & IBV_SEND_FENCE && rd_atomics_outstanding(requester))
         return false;
     if (could_break_rxe(requester, wqe))
@@ -93,22 +93,37 @@ enum ibv_wc_status wqe_inspect(struct qp *qp, const struct send_wqe *wqe)
     return IBV_WC_SUCCESS;
 }
 
-static enum step begin(struct qp *qp, struct send_wqe *wqe)
+static void assign_psns(struct qp *qp, struct send_wqe *wqe)
 {
     struct requester *requester = &qp->requester;
+    bool takes_one = wqe->opcode == WR_FLUSH || wqe_is_extended(wqe);
 
+    wqe->first_psn = requester->assigned;
+    requester->assigned += takes_one ? 1 : qp_packets(qp, wqe->length);
+    wqe->end_psn = requester->assigned;
+    if (wqe->opcode == IBV_WR_RDMA_READ && wqe->length == 0)
+        requester->empty_read_end = wqe->end_psn;
+}
+
+static enum step begin(struct qp *qp, struct send_wqe *wqe)
+{
     if (wqe_has(wqe, WR_LOCAL))
         return run_local(qp, wqe);
     enum ibv_wc_status status = wqe_inspect(qp, wqe);
     if (status != IBV_WC_SUCCESS)
         return reject(qp, wqe, status);
-    wqe->first_psn = requester->assigned;
-    wqe->end_psn = requester->assigned += wqe->opcode >= WR_FLUSH ? 1 : qp_packets(qp, wqe->length);
-    if (wqe->opcode == IBV_WR_RDMA_READ && wqe->length == 0)
-        requester->empty_read_end = wqe->end_psn;
-    requester->receives_begun += wqe_has(wqe, WR_TAKES_RECEIVE);
+    assign_psns(qp, wqe);
+    if (wqe_has(wqe, WR_TAKES_RECEIVE))
+        qp->requester.receives_begun++;
     qp->sq.fresh++;
     return STEP_SENT;
+}
+
+void requester_begin_internal(struct qp *qp, const struct send_wqe *request)
+{
+    qp->sq.internal = send_queue_internal_slot(&qp->sq);
+    *qp->sq.internal = *request;
+    assign_psns(qp, qp->sq.internal);
 }
 
 /* Describes the whole message as one run. */
@@ -142,7 +157,7 @@ static int emit(struct qp *qp, const struct send_wqe *wqe, uint64_t psn, uint64_
     uint32_t first = (uint32_t)(psn - wqe->first_psn), count = (uint32_t)(end - psn), offset = first * qp->mtu;
     struct packet run;
 
-    if (wqe_has(wqe, WR_TID))
+    if (wqe_is_extended(wqe))
         return tid_send_request(qp, wqe);
     describe(qp, wqe, &run);
     if (wqe->opcode == IBV_WR_RDMA_READ) {
@@ -186,7 +201,7 @@ static enum step plan_run(const struct qp *qp, const struct send_wqe *wqe, uint6
 {
     const struct requester *requester = &qp->requester;
     uint64_t psn = requester->next, wanted = wqe->end_psn - psn;
-    bool is_rd_atomic = wqe_has(wqe, WR_ANSWERED), repeated = psn < requester->highest;
+    bool is_rd_atomic = wqe_needs_response(wqe), repeated = psn < requester->highest;
     uint64_t in_flight = psn - requester->unacknowledged;
 
     /* The rest of a run holds its ack request, without which the window would never open again. */
@@ -197,7 +212,7 @@ static enum step plan_run(const struct qp *qp, const struct send_wqe *wqe, uint6
     if (in_flight * qp_charge_unit(qp) >= qp->congestion->max_window || (requester->one_packet && in_flight))
         return STEP_WAIT;
     /* Its data has a budget of its own, and tid_admit has counted it. */
-    if (wqe_has(wqe, WR_TID)) {
+    if (wqe_is_extended(wqe)) {
         *end = wqe->end_psn;
         return STEP_SENT;
     }
@@ -212,6 +227,26 @@ static enum step plan_run(const struct qp *qp, const struct send_wqe *wqe, uint6
     uint32_t count = window_allows(qp, wanted, runs);
     *end = psn + (is_rd_atomic && repeated ? wanted : count);
     return count ? STEP_SENT : STEP_WINDOW_FULL;
+}
+
+/* The packets from `psn` up to the requester's `next` have left, of a run that was to stop at `end`. */
+static void note_reliable_run(struct qp *qp, const struct send_wqe *wqe, uint64_t psn, uint64_t end, uint64_t now)
+{
+    struct requester *requester = &qp->requester;
+
+    if (psn >= requester->highest) {
+        if (wqe_needs_response(wqe))
+            requester->rd_atomic_ends[requester->rd_atomic_next++ % MAX_RD_ATOMIC] = end;
+    } else if (!wqe_needs_response(wqe)) {
+        qp->ops->count(qp, COUNTER_RESENT_PACKETS, (uint32_t)(MIN(requester->next, requester->highest) - psn));
+    } else if (!wqe_is_extended(wqe)) {
+        qp->ops->count(qp, COUNTER_RESENT_PACKETS, 1);
+    }
+    requester->run_end = end;
+    retry_sent(qp, requester->next, now);
+    /* The end of a whole transfer measures no round trip. */
+    if (wqe_is_extended(wqe))
+        requester->timed_at = 0;
 }
 
 static enum step send_run(struct qp *qp, struct send_wqe *wqe, uint64_t now)
@@ -229,21 +264,13 @@ static enum step send_run(struct qp *qp, struct send_wqe *wqe, uint64_t now)
         return STEP_LINK_FULL;
 
     requester->next += (uint32_t)taken;
-    qp->sq.cursor += requester->next == wqe->end_psn;
-    if (qp_is_reliable(qp)) {
-        if (psn < requester->highest)
-            qp->ops->count(qp, wqe_has(wqe, WR_TID) ? COUNTER_TID_PROBES : COUNTER_RESENT_PACKETS,
-                           wqe_has(wqe, WR_ANSWERED) ? 1 : (uint32_t)(MIN(requester->next, requester->highest) - psn));
-        else if (wqe_has(wqe, WR_ANSWERED))
-            requester->rd_atomic_ends[requester->rd_atomic_next++ % MAX_RD_ATOMIC] = end;
-        requester->run_end = end;
-        retry_sent(qp, requester->next, now);
-        /* The end of a whole transfer measures no round trip. */
-        if (wqe_has(wqe, WR_TID))
-            requester->timed_at = 0;
-    } else if (requester->next == wqe->end_psn && complete_send(qp, IBV_WC_SUCCESS)) {
+    bool sent_all = requester->next == wqe->end_psn;
+    if (sent_all && wqe != qp->sq.internal)
+        qp->sq.cursor++;
+    if (qp_is_reliable(qp))
+        note_reliable_run(qp, wqe, psn, end, now);
+    else if (sent_all && complete_send(qp, IBV_WC_SUCCESS))
         qp_check_drained(qp);
-    }
     return requester->next == end ? STEP_SENT : STEP_LINK_FULL;
 }
 
@@ -255,16 +282,19 @@ static bool is_sending(const struct qp *qp)
 static enum step take_step(struct qp *qp, uint64_t now)
 {
     struct send_queue *sq = &qp->sq;
-    struct send_wqe *wqe = send_queue_at(sq, sq->cursor);
+    bool is_internal = internal_wqe_is_next(qp);
+    struct send_wqe *wqe = is_internal ? sq->internal : send_queue_at(sq, sq->cursor);
 
-    /* An error that had to wait is found afresh, since its diagnosis has not been kept. */
-    if (wqe->status != IBV_WC_SUCCESS && sq->cursor != sq->oldest)
+    /* Once a failed WQE is the oldest it is tried again, because its diagnosis has not been kept. */
+    if (wqe->status != IBV_WC_SUCCESS && wqe != oldest_wqe(qp))
         return STEP_WAIT;
-    if (sq->cursor != sq->fresh)
+    if (is_internal || sq->cursor != sq->fresh)
         return send_run(qp, wqe, now);
-    if (!may_begin(qp, wqe) || (qp->extensions.context && !tid_admit(qp, wqe)))
+    if (!may_begin(qp, wqe))
         return STEP_WAIT;
-    return begin(qp, send_queue_at(sq, sq->cursor));
+    if (qp->extensions.context && !tid_admit(qp, wqe))
+        return internal_wqe_is_next(qp) ? STEP_SENT : STEP_WAIT;
+    return begin(qp, wqe);
 }
 
 enum transmit_result qp_request(struct qp *qp, uint64_t now)
@@ -286,21 +316,20 @@ enum transmit_result qp_request(struct qp *qp, uint64_t now)
 uint64_t requester_repeat_oldest(struct qp *qp)
 {
     struct requester *requester = &qp->requester;
-    struct send_wqe *wqe = send_queue_at(&qp->sq, qp->sq.oldest);
+    struct send_wqe *wqe = oldest_wqe(qp);
     uint64_t psn = requester->unacknowledged;
-    uint64_t end = wqe_has(wqe, WR_ANSWERED) ? rd_atomic_end_after(requester, psn) : psn + 1;
+    uint64_t end = wqe_needs_response(wqe) ? rd_atomic_end_after(requester, psn) : psn + 1;
 
     int taken = emit(qp, wqe, psn, end);
     if (taken == EMIT_FAULT) {
         reject(qp, wqe, IBV_WC_LOC_PROT_ERR);
-    } else if (wqe_has(wqe, WR_TID)) {
-        qp->ops->count(qp, COUNTER_TID_PROBES, 1);
-    } else if (taken) {
-        requester->timed_at = 0;
-        qp->ops->count(qp, COUNTER_RESENT_PACKETS, 1);
-        return end;
+        return 0;
     }
-    return 0;
+    if (taken == 0 || wqe_is_extended(wqe))
+        return 0;
+    requester->timed_at = 0;
+    qp->ops->count(qp, COUNTER_RESENT_PACKETS, 1);
+    return end;
 }
 
 /* The oldest unacknowledged packet draws an answer whether it was lost, or its ACK was, or the peer's NAK. */

@@ -59,15 +59,22 @@ static void set_charge(struct qp *qp, int64_t charge)
     qp->requester.charged = charge;
 }
 
+/* Only a socket has ACKs and the peer's data in one buffer, and only its window adapts. */
+static uint32_t acks_to_charge(const struct qp *qp)
+{
+    if (!qp->congestion || !qp->congestion->adapts)
+        return 0;
+    uint32_t messages = qp->sq.cursor - qp->sq.oldest;
+    return qp->sq.internal && !internal_wqe_is_next(qp) ? messages + 1 : messages;
+}
+
 static void recharge(struct qp *qp)
 {
     struct requester *requester = &qp->requester;
     requester->charged_from = MIN(MAX(requester->charged_from, requester->unacknowledged), requester->next);
 
     uint64_t packets = requester->next - requester->charged_from;
-    /* Only a socket has ACKs and the peer's data in one buffer, and only its window adapts. */
-    uint64_t messages = qp->congestion && qp->congestion->adapts ? MIN(qp->sq.cursor - qp->sq.oldest, packets) : 0;
-    set_charge(qp, (int64_t)(packets * qp_charge_unit(qp) + messages * ACK_CHARGE));
+    set_charge(qp, (int64_t)(packets * qp_charge_unit(qp) + MIN(acks_to_charge(qp), packets) * ACK_CHARGE));
 }
 
 void qp_set_congestion(struct qp *qp, struct congestion *congestion)
@@ -138,7 +145,7 @@ static void go_back(struct qp *qp)
 
 static void note_loss(struct qp *qp, uint64_t now)
 {
-    bool reads = send_queue_at(&qp->sq, qp->sq.oldest)->opcode == IBV_WR_RDMA_READ;
+    bool reads = wqe_is_plain_read(oldest_wqe(qp));
 
     congestion_lost(qp->congestion, (reads ? READ_PACKETS_AFTER_LOSS : PACKETS_AFTER_LOSS) * qp_charge_unit(qp), now);
     if (qp->requester.probe_at != NEVER)
@@ -165,8 +172,8 @@ void retry_after_rnr(struct qp *qp, const struct packet *nak, uint64_t now)
     if (requester->rnr_at != NEVER)
         return;
     qp->ops->count(qp, COUNTER_RNR_NAKS_RECEIVED, 1);
-    /* A converted request needs no receive: the peer is short of flows, which is not the program's doing. */
-    bool counts = !wqe_has(send_queue_at(&qp->sq, qp->sq.oldest), WR_TID);
+    /* An extended request needs no receive: the peer's extension lacks a resource, which the program cannot help. */
+    bool counts = !wqe_is_extended(oldest_wqe(qp));
     if (counts && qp->attr.rnr_retry != RNR_RETRY_FOREVER && requester->rnr_retries++ >= qp->attr.rnr_retry) {
         qp->ops->count(qp, COUNTER_RNR_RETRIES_EXCEEDED, 1);
         diagnose(&qp->why, CAUSE_RNR_RETRIES, code, qp->attr.rnr_retry);

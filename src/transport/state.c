@@ -128,6 +128,7 @@ void qp_reset(struct qp *qp)
     qp->why = (struct diagnosis){0};
     qp->sq.oldest = qp->sq.cursor = qp->sq.fresh = qp->sq.posted;
     qp->sq.released = qp->sq.posted;
+    qp->sq.internal = NULL;
     qp->rq.oldest = qp->rq.posted;
     memset(&qp->responder, 0, sizeof qp->responder);
     retry_reset(qp, 0);
@@ -145,7 +146,7 @@ void qp_migrate(struct qp *qp)
 
 void qp_check_drained(struct qp *qp)
 {
-    if (!qp->attr.sq_draining || qp->state != IBV_QPS_SQD || qp->sq.oldest != qp->sq.fresh)
+    if (!qp->attr.sq_draining || qp->state != IBV_QPS_SQD || has_outstanding_wqe(qp))
         return;
     qp->attr.sq_draining = 0;
     if (qp->attr.en_sqd_async_notify)

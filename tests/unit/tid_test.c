@@ -109,6 +109,28 @@ static void the_opfn_request_follows_the_bit_and_has_no_completion(void **state)
     assert_true(memory_is_untouched());
 }
 
+static void negotiation_and_tid_leave_a_full_send_queue_as_it_was_posted(void **state)
+{
+    start();
+    script.link_room = 0;
+    while (send_queue_vacancy(&QP->sq, 0))
+        post(IBV_WR_RDMA_WRITE, LARGE);
+    uint32_t depth = QP->sq.posted;
+    script.link_room = UINT32_MAX;
+    transmit();
+    EXPECT(OPCODE_WRITE_ONLY, 0);
+    GIVE(OPCODE_ACKNOWLEDGE, 0, .opfn = true, .syndrome = PLAIN_ACK);
+    EXPECT(OPCODE_COMPARE_SWAP, 1);
+    assert_true(QP->sq.oldest == 0 && QP->sq.cursor == 0 && QP->sq.fresh == 0);
+    GIVE(OPCODE_ATOMIC_ACKNOWLEDGE, 1, .syndrome = PLAIN_ACK, .original = PEER_PARAMETERS);
+    EXPECT_SOME(TID_MAX_WRITES);
+    for (uint32_t i = 0; i < depth; i++)
+        assert_int_equal(send_queue_at(&QP->sq, i)->opcode, IBV_WR_RDMA_WRITE);
+    move_to(IBV_QPS_ERR);
+    for (uint32_t i = 0; i < depth; i++)
+        COMPLETES(i, WR_FLUSH_ERR);
+}
+
 static void a_peer_that_has_not_shown_the_bit_gets_no_opfn_request(void **state)
 {
     start();
@@ -489,6 +511,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         SCRIPTED(the_opfn_request_follows_the_bit_and_has_no_completion),
+        SCRIPTED(negotiation_and_tid_leave_a_full_send_queue_as_it_was_posted),
         SCRIPTED(a_peer_that_has_not_shown_the_bit_gets_no_opfn_request),
         SCRIPTED(without_extensions_the_bit_is_neither_sent_nor_heeded),
         SCRIPTED(a_refusal_or_the_parameters_of_hfi1_leave_requests_plain),

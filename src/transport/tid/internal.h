@@ -86,6 +86,11 @@ struct tid {
     bool is_writer;
 };
 
+static inline bool wqe_is_tid(const struct send_wqe *wqe, unsigned wr_opcode)
+{
+    return wqe_is_extended(wqe) && wqe->opcode == wr_opcode;
+}
+
 static inline uint64_t all_packets(uint32_t count)
 {
     return count >= MAX_SEGMENT_PACKETS ? UINT64_MAX : (1ULL << count) - 1;

@@ -22,23 +22,16 @@ static uint64_t own_parameters(const struct qp *qp)
            MAX_SEGMENTS << 10 | MAX_SEGMENTS << 4 | FEATURE_TID_RDMA;
 }
 
-static void put_in_front(struct send_queue *sq, struct send_wqe request)
+void opfn_start(struct qp *qp, uint8_t wr_opcode)
 {
-    sq->cursor = sq->fresh = --sq->oldest;
-    request.flags = WQE_HIDDEN;
-    *send_queue_at(sq, sq->oldest) = request;
-}
-
-void opfn_probe(struct qp *qp, uint8_t wr_opcode)
-{
-    put_in_front(&qp->sq, (struct send_wqe){.opcode = wr_opcode});
-}
-
-void opfn_request(struct qp *qp)
-{
-    put_in_front(&qp->sq, (struct send_wqe){.opcode = WR_OPFN,
-                                            .remote = {.address = OPFN_ADDRESS, .compare = own_parameters(qp)}});
-    qp->extensions.state = OPFN_REQUESTED;
+    if (qp->extensions.state == OPFN_PEER_UNKNOWN) {
+        requester_begin_internal(qp, &(struct send_wqe){.opcode = wr_opcode});
+    } else if (qp->extensions.state == OPFN_OFFERED) {
+        struct send_wqe request = {.opcode = IBV_WR_ATOMIC_CMP_AND_SWP,
+                                   .remote = {.address = OPFN_ADDRESS, .compare = own_parameters(qp)}};
+        requester_begin_internal(qp, &request);
+        qp->extensions.state = OPFN_REQUESTED;
+    }
 }
 
 bool opfn_is_request(const struct qp *qp, const struct packet *request)

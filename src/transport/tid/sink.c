@@ -167,7 +167,7 @@ static bool finish_transfer(struct qp *qp, struct sink *sink, uint32_t kdeth_psn
     if (sink->direction == TID_WRITE)
         sink_acknowledge(qp, sink, kdeth_psn);
     else
-        completer_note_tid(qp, WR_TID_READ, sink->finished_psn, true, now);
+        tid_note_progress(qp, IBV_WR_RDMA_READ, sink->finished_psn, true, now);
     return qp->extensions.tid;
 }
 
@@ -292,10 +292,9 @@ void sink_take_data(struct qp *qp, struct sink *sink, const struct packet *data,
     sink->owes_reduction = false;
     /* This also completes the plain requests before the READ, so that a failure below is the READ's own. */
     if (sink->direction == TID_READ && !sink_is_idle(sink) &&
-        ((ends_grant && (data->length || !sink_is_stuck(sink))) ||
-         !wqe_has(send_queue_at(&qp->sq, qp->sq.oldest), WR_TID))) {
-        completer_note_tid(qp, WR_TID_READ, data->kdeth.verbs_psn, false, now);
-        if (!qp->extensions.tid || send_queue_at(&qp->sq, qp->sq.oldest) != sink_transfer(sink, sink->oldest)->wqe)
+        ((ends_grant && (data->length || !sink_is_stuck(sink))) || !wqe_is_extended(oldest_wqe(qp)))) {
+        tid_note_progress(qp, IBV_WR_RDMA_READ, data->kdeth.verbs_psn, false, now);
+        if (!qp->extensions.tid || oldest_wqe(qp) != sink_transfer(sink, sink->oldest)->wqe)
             return;
     }
     struct segment *segment = data->length ? find_segment(qp, sink, data) : NULL;

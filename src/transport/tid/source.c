@@ -6,7 +6,7 @@ static const struct send_wqe *find_write(const struct qp *qp, const struct tid_g
 {
     for (uint32_t index = qp->sq.oldest; index != qp->sq.fresh; index++) {
         const struct send_wqe *wqe = send_queue_at(&qp->sq, index);
-        if (wqe->opcode != WR_TID_WRITE)
+        if (!wqe_is_tid(wqe, IBV_WR_RDMA_WRITE))
             break;
         if ((wqe->first_psn & PSN_MASK) == grant->psn)
             return grant->length <= wqe->length && grant->offset <= wqe->length - grant->length ? wqe : NULL;
@@ -74,7 +74,7 @@ static void describe_run(const struct qp *qp, enum direction direction, const st
 static void fail_job(struct qp *qp, enum direction direction, const struct tid_grant *grant, const struct send_wqe *wqe)
 {
     if (direction == TID_WRITE) {
-        if (wqe == send_queue_at(&qp->sq, qp->sq.oldest))
+        if (wqe == oldest_wqe(qp))
             fail_send(qp, IBV_WC_LOC_PROT_ERR, NULL);
     } else if (!grant->behind) {
         responder_fail_read(qp, grant->psn, grant->repeated);

@@ -81,55 +81,77 @@ static bool has_valid_source(struct qp *qp, const struct send_wqe *wqe)
     return true;
 }
 
-/* Without the means, the request simply stays a plain one. */
-static void choose_tid(struct qp *qp, struct send_wqe *wqe)
+/* False if something is lacking. The request is then sent as a plain one. */
+static bool reserve(struct qp *qp, const struct send_wqe *wqe)
 {
-    struct tid *tid = state_of(qp);
+    struct tid *tid = wqe_inspect(qp, wqe) == IBV_WC_SUCCESS ? state_of(qp) : NULL;
 
-    if (tid && wqe->opcode == IBV_WR_RDMA_WRITE && has_valid_source(qp, wqe) && start_writing(qp, tid))
-        wqe->opcode = WR_TID_WRITE;
-    else if (tid && wqe->opcode == IBV_WR_RDMA_READ && sink_take_flow(qp, &tid->sinks[TID_READ]))
-        wqe->opcode = WR_TID_READ;
+    if (!tid)
+        return false;
+    if (wqe->opcode == IBV_WR_RDMA_READ)
+        return sink_take_flow(qp, &tid->sinks[TID_READ]);
+    return has_valid_source(qp, wqe) && start_writing(qp, tid);
+}
+
+static bool is_eligible(const struct qp *qp, const struct send_wqe *wqe)
+{
+    if (wqe->opcode != IBV_WR_RDMA_WRITE && wqe->opcode != IBV_WR_RDMA_READ)
+        return false;
+    if (wqe->length < qp->extensions.context->min_length || wqe->length > MAX_MESSAGE_SIZE)
+        return false;
+    /* A peer whose QP number has no slot is another adapter, and is not worth an OPFN probe. */
+    if (qp->extensions.state == OPFN_PEER_UNKNOWN)
+        return qpn_slot(qp->attr.dest_qp_num) != 0;
+    return qp->extensions.state != OPFN_NOT_OFFERED && qp->extensions.state != OPFN_DECLINED;
 }
 
 /*
- * Converted data travels outside the PSN sequence, so order needs waits. A converted request may follow plain SENDs and
- * WRITEs, or converted ones of its own kind. Nothing else may follow it.
+ * TID data travels outside the PSN sequence, so order needs waits. A TID request may follow plain SENDs and WRITEs, or
+ * TID requests of its own kind. Nothing else may follow it.
  */
 bool tid_admit(struct qp *qp, struct send_wqe *wqe)
 {
-    const struct send_queue *sq = &qp->sq;
-    const struct send_wqe *previous = sq->oldest == sq->fresh ? NULL : send_queue_at(sq, sq->fresh - 1);
-    bool follows_tid = previous && wqe_has(previous, WR_TID);
-    bool is_large = (wqe->opcode == IBV_WR_RDMA_WRITE || wqe->opcode == IBV_WR_RDMA_READ) &&
-                    wqe->length >= qp->extensions.context->min_length && wqe->length <= MAX_MESSAGE_SIZE;
+    const struct send_wqe *previous = send_queue_at(&qp->sq, qp->sq.fresh - 1);
+    bool follows_tid = qp->sq.oldest != qp->sq.fresh && wqe_is_extended(previous);
+    uint32_t outstanding = rd_atomics_outstanding(&qp->requester);
 
-    /* Our own QP numbers have a slot. A peer's that has none is not worth a greeting. */
-    bool may_agree = qp->extensions.state == OPFN_PEER_UNKNOWN
-                         ? qpn_slot(qp->attr.dest_qp_num)
-                         : qp->extensions.state != OPFN_NOT_OFFERED && qp->extensions.state != OPFN_DECLINED;
-
-    if (!is_large || !may_agree)
+    if (wqe_is_extended(wqe) || !is_eligible(qp, wqe))
         return !follows_tid;
-    if (qp->extensions.state == OPFN_PEER_UNKNOWN && !previous) {
-        opfn_probe(qp, wqe->opcode);
-        return true;
+    if (qp->extensions.state != OPFN_AGREED) {
+        if (!has_outstanding_wqe(qp))
+            opfn_start(qp, wqe->opcode);
+        return false;
     }
-    if (qp->extensions.state == OPFN_OFFERED && !previous) {
-        opfn_request(qp);
-        return true;
-    }
-    if (qp->extensions.state != OPFN_AGREED)
+    if (outstanding && !(follows_tid && previous->opcode == wqe->opcode))
         return false;
-    if (follows_tid ? wr_table[previous->opcode].completion != wr_table[wqe->opcode].completion
-                    : rd_atomics_outstanding(&qp->requester))
+    if (outstanding >= (wqe->opcode == IBV_WR_RDMA_WRITE ? TID_MAX_WRITES : rd_atomic_limit(qp)))
         return false;
-    if (rd_atomics_outstanding(&qp->requester) >=
-        (wqe->opcode == IBV_WR_RDMA_WRITE ? TID_MAX_WRITES : rd_atomic_limit(qp)))
-        return false;
-    if (wqe_inspect(qp, wqe) == IBV_WC_SUCCESS)
-        choose_tid(qp, wqe);
-    return wqe_has(wqe, WR_TID) || !follows_tid;
+    if (!reserve(qp, wqe))
+        return !follows_tid;
+    wqe->flags |= WQE_EXTENDED;
+    return true;
+}
+
+void tid_note_progress(struct qp *qp, unsigned wr_opcode, uint32_t psn, bool finished, uint64_t now)
+{
+    struct requester *requester = &qp->requester;
+    uint64_t named = requester->unacknowledged + ((psn - requester->unacknowledged) & PSN_MASK);
+
+    if (named >= requester->highest)
+        return;
+    /* TID requests are the newest outstanding WQEs, with a PSN each. */
+    uint64_t age = requester->assigned - named;
+    if (age > qp->sq.fresh - qp->sq.oldest ||
+        !wqe_is_tid(send_queue_at(&qp->sq, qp->sq.fresh - (uint32_t)age), wr_opcode))
+        return;
+    completer_acknowledge(qp, named);
+    while (finished && qp->state != IBV_QPS_ERR && requester->unacknowledged <= named)
+        completer_advance(qp, requester->unacknowledged + 1);
+    if (qp->state == IBV_QPS_ERR)
+        return;
+    requester->probe_end = 0;
+    retry_progress(qp, now);
+    qp_check_drained(qp);
 }
 
 static bool send_read_request(struct qp *qp, const struct send_wqe *wqe)
@@ -154,14 +176,11 @@ static bool send_read_request(struct qp *qp, const struct send_wqe *wqe)
     return false;
 }
 
-bool tid_send_request(struct qp *qp, const struct send_wqe *wqe)
+static bool send_write_request(struct qp *qp, const struct send_wqe *wqe)
 {
     struct packet request;
-    bool is_oldest = wqe == send_queue_at(&qp->sq, qp->sq.oldest);
 
-    if (wqe->opcode == WR_TID_READ)
-        return send_read_request(qp, wqe);
-    if (is_oldest && qp->requester.retries)
+    if (wqe == oldest_wqe(qp) && qp->requester.retries)
         source_resync(qp);
     start_writing(qp, qp->extensions.tid);
     tid_start_packet(qp, &request, OPCODE_TID_WRITE_REQUEST, wqe->first_psn & PSN_MASK);
@@ -170,6 +189,15 @@ bool tid_send_request(struct qp *qp, const struct send_wqe *wqe)
     request.rkey = wqe->remote.rkey;
     request.dma_length = wqe->length;
     return qp_emit_bare(qp, &request);
+}
+
+bool tid_send_request(struct qp *qp, const struct send_wqe *wqe)
+{
+    bool sent = wqe->opcode == IBV_WR_RDMA_READ ? send_read_request(qp, wqe) : send_write_request(qp, wqe);
+
+    if (sent && wqe->first_psn < qp->requester.highest)
+        qp->ops->count(qp, COUNTER_TID_PROBES, 1);
+    return sent;
 }
 
 bool tid_is_placing(const struct qp *qp)
@@ -271,9 +299,9 @@ static void take_write_response(struct qp *qp, const struct packet *packet, uint
     bool has_grant = tid_grant_parse(&job.grant, packet);
     uint32_t finished = has_grant ? job.grant.finished_psn : packet->kdeth.verbs_psn;
 
-    completer_note_tid(qp, WR_TID_WRITE, finished, true, now);
+    tid_note_progress(qp, IBV_WR_RDMA_WRITE, finished, true, now);
     if (!has_grant || !job.grant.stuck)
-        completer_note_tid(qp, WR_TID_WRITE, has_grant ? job.grant.psn : packet->kdeth.resync_psn, false, now);
+        tid_note_progress(qp, IBV_WR_RDMA_WRITE, has_grant ? job.grant.psn : packet->kdeth.resync_psn, false, now);
     if (!qp->extensions.tid)
         return;
     if (has_grant && job.grant.repeated)
