@@ -1,5 +1,6 @@
 /* What the requester makes of ACKs, NAKs, READ responses and atomic results. */
 #include "transport/internal.h"
+#include "transport/rxe.h"
 
 enum { MAX_PLACED_AHEAD = 64 };
 
@@ -103,13 +104,12 @@ static bool is_fatal(uint8_t syndrome)
 static void take_stale(struct qp *qp, const struct packet *response, uint64_t psn, uint8_t syndrome)
 {
     struct requester *requester = &qp->requester;
-    bool outstanding = requester->unacknowledged < requester->highest;
 
     if (psn + 1 == requester->unacknowledged && opcode_table[response->opcode].operation == OPERATION_ACKNOWLEDGE &&
         (syndrome & SYNDROME_KIND_MASK) == SYNDROME_ACK) {
         take_credits(requester, syndrome); /* a ghost ACK */
-    } else if (outstanding && is_fatal(syndrome) && psn >= oldest_wqe(qp)->first_psn && psn < requester->highest) {
-        take_fatal_nak(qp, response); /* rxe fails a READ half-way with the request's own PSN */
+    } else if (is_fatal(syndrome) && rxe_nak_names_oldest_wqe(qp, psn)) {
+        take_fatal_nak(qp, response);
     } else if (syndrome == NAK_PSN_SEQUENCE || psn >= requester->highest) {
         requester->saw_unmatched = true;
         requester->unmatched_psn = (response->psn + (syndrome != NAK_PSN_SEQUENCE)) & PSN_MASK;

@@ -2,6 +2,7 @@
 #include <errno.h>
 
 #include "transport/internal.h"
+#include "transport/rxe.h"
 
 #define CNP_INTERVAL MICROSECONDS(50)
 
@@ -141,7 +142,7 @@ void qp_receive(struct qp *qp, const struct path *path, struct packet *packet, b
         return;
     }
 
-    qp->requester.peer_sets_migrated |= packet->migrated;
+    rxe_note_packet(qp, packet);
     bool is_cnp = opcode_table[packet->opcode].operation == OPERATION_CNP;
     bool marked = packet->fecn || (path->traffic_class & ECN_MASK) == ECN_CONGESTED;
     if (marked)

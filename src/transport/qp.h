@@ -80,10 +80,13 @@ struct requester {
     uint64_t repair_end;    /* of the part of that READ which was last asked for again */
     uint32_t unmatched_psn; /* of a response about nothing that we sent */
     uint8_t retries, rnr_retries, probes;
-    uint64_t empty_read_end; /* of the newest READ of no bytes */
-    bool peer_sets_migrated; /* adapters do, and rxe does not */
-    bool suspects_tail;      /* the last progress was a probe's answer, and went no further */
+    bool suspects_tail; /* the last progress was a probe's answer, and went no further */
     bool probe_due, rewound, one_packet, saw_unmatched;
+
+    struct {
+        uint64_t empty_read_end; /* of the newest READ of no bytes */
+        bool ruled_out;
+    } rxe; /* for rxe.h */
 };
 
 /* An accepted request whose response carries data, or must be repeated exactly. */

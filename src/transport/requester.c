@@ -1,5 +1,6 @@
 /* Turns work requests into packets, for every service. */
 #include "transport/internal.h"
+#include "transport/rxe.h"
 
 /* A run ends with an ack request. Four runs to a window keep the pipe full while their ACKs return. */
 enum { RUNS_PER_WINDOW = 4 };
@@ -39,14 +40,6 @@ static enum step reject(struct qp *qp, struct send_wqe *wqe, enum ibv_wc_status 
     return STEP_WAIT;
 }
 
-/* rxe fails a repeated READ if it was empty and the newest READ or WRITE is not, or the other way round. */
-static bool could_break_rxe(const struct requester *requester, const struct send_wqe *wqe)
-{
-    bool is_empty = wqe->length == 0 && opcode_has(wr_table[wqe->opcode].opcode, HAS_RETH);
-    return !requester->peer_sets_migrated &&
-           (is_empty ? rd_atomics_outstanding(requester) : requester->unacknowledged < requester->empty_read_end);
-}
-
 static bool may_begin(const struct qp *qp, const struct send_wqe *wqe)
 {
     const struct requester *requester = &qp->requester;
@@ -57,7 +50,7 @@ static bool may_begin(const struct qp *qp, const struct send_wqe *wqe)
         return !has_outstanding_wqe(qp);
     if (wqe->flags & IBV_SEND_FENCE && rd_atomics_outstanding(requester))
         return false;
-    if (could_break_rxe(requester, wqe))
+    if (rxe_holds_back(qp, wqe))
         return false;
     /* One message may go beyond the credits, so that its ACK or RNR NAK brings news. */
     return !wqe_has(wqe, WR_TAKES_RECEIVE) || !requester->counts_credits ||
@@ -101,8 +94,7 @@ static void assign_psns(struct qp *qp, struct send_wqe *wqe)
     wqe->first_psn = requester->assigned;
     requester->assigned += takes_one ? 1 : qp_packets(qp, wqe->length);
     wqe->end_psn = requester->assigned;
-    if (wqe->opcode == IBV_WR_RDMA_READ && wqe->length == 0)
-        requester->empty_read_end = wqe->end_psn;
+    rxe_note_wqe(qp, wqe);
 }
 
 static enum step begin(struct qp *qp, struct send_wqe *wqe)
@@ -141,14 +133,12 @@ static void describe(const struct qp *qp, const struct send_wqe *wqe, struct pac
         return;
     }
     run->address = wqe->remote.address;
-    /* rxe records an empty READ under key 0, and would not recognise a duplicate with another. */
-    run->rkey = wqe->opcode == IBV_WR_RDMA_READ && wqe->length == 0 ? 0 : wqe->remote.rkey;
+    run->rkey = wqe->remote.rkey;
     run->dma_length = wqe->length;
     run->swap_add = wqe->remote.swap_add;
     run->compare = wqe->remote.compare;
     run->flush = wqe->remote.flush;
-    /* A FLUSH goes out as the specification has it. Unanswered, it takes turns with the form that rxe wants. */
-    run->rxe_icrc = !qp->requester.peer_sets_migrated && qp->requester.probes % 2;
+    rxe_adjust_request(qp, wqe, run);
 }
 
 /* Sends the request's packets from `psn` up to `end`, and returns how many PSNs that covered, or EMIT_FAULT. */

@@ -1,5 +1,6 @@
 /* The reliable responder: sequence, duplicates, and the requests that are not SENDs or WRITEs. */
 #include "transport/internal.h"
+#include "transport/rxe.h"
 
 /* 1.28 ms, about as long as a large transfer holds a flow. */
 enum { FLOW_WAIT_CODE = 14 };
@@ -197,12 +198,6 @@ static enum cause accept_all_but_last(struct qp *qp, struct packet *run)
     return CAUSE_NO_RECEIVE;
 }
 
-/* rxe does not complete a message whose ACK comes while it is resending it, and no longer retries it either. */
-static bool ack_could_stall_rxe(const struct packet *duplicate)
-{
-    return !duplicate->migrated && !duplicate->ack_request && !opcode_has(duplicate->opcode, ENDS_MESSAGE);
-}
-
 static void take_out_of_sequence(struct qp *qp, const struct path *path, const struct packet *request, bool ahead)
 {
     struct responder *responder = &qp->responder;
@@ -222,7 +217,7 @@ static void take_out_of_sequence(struct qp *qp, const struct path *path, const s
         if (!responder->awaiting_resend)
             owe_nak(responder, NAK_PSN_SEQUENCE, responder->expected_psn);
     } else if (is_message(request)) {
-        if (!ack_could_stall_rxe(request))
+        if (!rxe_could_stall_on_ack(request))
             responder->acks_owed++;
     } else {
         responder_replay(qp, request);
