@@ -51,7 +51,7 @@ lint:
 
 bench:
 	@scripts/install-packages build bench
-	@$(call build,-DUROCE_BENCH=ON)
+	@$(call build,-DUROCE_TESTS=OFF -DUROCE_BENCH=ON)
 	@/usr/bin/python3 bench/run.py --build $(BUILD) $(BENCH_FLAGS)
 
 coverage:

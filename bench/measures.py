@@ -1,10 +1,11 @@
 """Everything that is measured. Latencies are in microseconds, bandwidths in GB/s and rates in millions a second."""
+import os
 import re
 from functools import partial
 from pathlib import Path
-from typing import Callable, Mapping, Optional
+from typing import Callable, Mapping, Optional, Sequence
 
-from lab import Host, cable, run_pair
+from lab import TIMEOUT, Host, cable, run_pair, stop
 
 KIB, MIB = 1 << 10, 1 << 20
 LATENCY_SIZES = (8, 512, 4 * KIB, 64 * KIB)
@@ -42,8 +43,8 @@ class Measures:
         return {"": float(self.host.run([str(self.build / "bench/limits"), name]).split()[1])}
 
     def perftest(self, options: list[str], tool: str, size: int, count: int, hosts: tuple[Host, Host],
-                 env: Optional[Mapping[str, str]] = None) -> tuple[list[float], str]:
-        argv = [*self.uroce, *options, tool, "-F", "-s", str(size), "-n", str(count)]
+                 env: Optional[Mapping[str, str]] = None, flags: Sequence[str] = ()) -> tuple[list[float], str]:
+        argv = [*self.uroce, *options, tool, *flags, "-F", "-s", str(size), "-n", str(count)]
         if tool.endswith("_bw"):
             argv += ["--noPeak", "--report_gbits"]
         server, client = run_pair(hosts, 18515, argv, argv, env)
@@ -53,6 +54,23 @@ class Measures:
     def latency(self, link: str, operation: str, size: int) -> Figures:
         count = min(iterations(size, link == "shm") // 10, 100_000)
         return {"": self.perftest(LINKS[link], f"ib_{operation}_lat", size, count, self.local)[0][4]}
+
+    def mean_latency(self, options: list[str], operation: str, flags: Sequence[str] = (), spinners: int = 0) -> Figures:
+        """Unlike the typical latency, the mean shows the rounds in which a thread slept or lost its core."""
+        loops = [self.host.start(["timeout", str(TIMEOUT), "sh", "-c", "while :; do :; done"]) for _ in range(spinners)]
+        try:
+            return {"": self.perftest(options, f"ib_{operation}_lat", 8, 10_000, self.local, flags=flags)[0][5]}
+        finally:
+            for loop in loops:
+                stop(loop)
+
+    def idle_policy(self, link: str) -> dict[str, Callable[[], Figures]]:
+        options = LINKS[link]
+        return {f"{link}.idle.polling": partial(self.mean_latency, options, "send"),
+                f"{link}.idle.watching": partial(self.mean_latency, options, "write"),
+                f"{link}.idle.sleeping": partial(self.mean_latency, options, "send", ["-e"]),
+                f"{link}.idle.one_core": partial(self.mean_latency, [*options, "taskset", "1"], "send"),
+                f"{link}.idle.busy_cores": partial(self.mean_latency, options, "send", spinners=os.cpu_count() or 1)}
 
     def bandwidth(self, options: list[str], operation: str, size: int,
                   env: Optional[Mapping[str, str]] = None) -> Figures:
@@ -116,6 +134,7 @@ class Measures:
                 table[f"libfabric_{peer}.lat.{size}"] = partial(self.libfabric, peer, size)
             for operation in ("write", "read"):
                 table[f"{link}.{operation}_lat.8"] = partial(self.latency, link, operation, 8)
+            table.update(self.idle_policy(link))
             latency_probe, bandwidth_probe = PROBES[link]
             table[f"probe.{latency_probe}"] = partial(self.probe, latency_probe)
             for size in (8, *BANDWIDTH_SIZES):

@@ -31,6 +31,8 @@ def targets() -> list[Target]:
     for link in ("shm", "wire"):
         rows += [Target(f"{link}.qps.4096_busy", f"{link}.qps.1_cycling", 0.7),
                  Target(f"{link}.qps.10000_idle", f"{link}.qps.1_alone", 0.95)]
+        rows += [Target(f"{link}.idle.{way}", f"{link}.idle.polling", None)
+                 for way in ("watching", "sleeping", "one_core", "busy_cores")]
     for operation in ("write", "read"):
         plain, tid = f"plain.{operation}", f"tid.{operation}"
         rows += [Target(f"wire.{operation}_bw.{MIB}", f"{plain}_bw", None),

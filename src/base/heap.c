@@ -1,56 +1,62 @@
 #include "base/heap.h"
 
+#include <assert.h>
 #include <stdlib.h>
 
-bool heap_reserve(struct heap *timers, size_t count)
+bool heap_reserve(struct heap *heap, size_t count)
 {
+    assert(count >= heap->count);
     if (count == 0) {
-        free(timers->heap);
-        *timers = (struct heap){0};
+        free(heap->nodes);
+        *heap = (struct heap){0};
     }
-    if (count <= timers->capacity)
+    if (count <= heap->capacity)
         return true;
-    struct heap_node **heap = reallocarray(timers->heap, 2 * count + 1, sizeof(struct heap_node *));
-    if (!heap)
+    struct heap_node **nodes = reallocarray(heap->nodes, 2 * count + 1, sizeof(struct heap_node *));
+    if (!nodes)
         return false;
-    timers->heap = heap;
-    timers->capacity = 2 * count;
+    heap->nodes = nodes;
+    heap->capacity = 2 * count;
     return true;
 }
 
-static void place(struct heap *timers, struct heap_node *timer, size_t position)
+static void place(struct heap *heap, struct heap_node *node, size_t position)
 {
-    timers->heap[position] = timer;
-    timer->position = position;
+    heap->nodes[position] = node;
+    node->position = position;
 }
 
-/* Puts `timer` where it belongs, starting from a hole at `at`. */
-static void settle(struct heap *timers, struct heap_node *timer, size_t at)
+/* Puts `node` where it belongs, starting from a hole at `at`. */
+static void settle(struct heap *heap, struct heap_node *node, size_t at)
 {
-    for (; at > 1 && timers->heap[at / 2]->due > timer->due; at /= 2)
-        place(timers, timers->heap[at / 2], at);
-    for (size_t child; (child = 2 * at) <= timers->count; at = child) {
-        if (child < timers->count && timers->heap[child + 1]->due < timers->heap[child]->due)
+    for (; at > 1 && heap->nodes[at / 2]->due > node->due; at /= 2)
+        place(heap, heap->nodes[at / 2], at);
+    for (size_t child; (child = 2 * at) <= heap->count; at = child) {
+        if (child < heap->count && heap->nodes[child + 1]->due < heap->nodes[child]->due)
             child++;
-        if (timers->heap[child]->due >= timer->due)
+        if (heap->nodes[child]->due >= node->due)
             break;
-        place(timers, timers->heap[child], at);
+        place(heap, heap->nodes[child], at);
     }
-    place(timers, timer, at);
+    place(heap, node, at);
 }
 
-void heap_set(struct heap *timers, struct heap_node *timer, uint64_t due)
+void heap_set(struct heap *heap, struct heap_node *node, uint64_t due)
 {
-    timer->due = due;
-    settle(timers, timer, timer->position ? timer->position : ++timers->count);
+    node->due = due;
+    if (!node->position)
+        node->position = ++heap->count;
+    assert(heap->count <= heap->capacity);
+    settle(heap, node, node->position);
 }
 
-void heap_remove(struct heap *timers, struct heap_node *timer)
+void heap_remove(struct heap *heap, struct heap_node *node)
 {
-    if (!timer->position)
+    if (!node->position)
         return;
-    struct heap_node *last = timers->heap[timers->count--];
-    if (last != timer)
-        settle(timers, last, timer->position);
-    timer->position = 0;
+    assert(heap->nodes[node->position] == node);
+    struct heap_node *last = heap->nodes[heap->count--];
+    if (last != node)
+        settle(heap, last, node->position);
+    node->position = 0;
 }

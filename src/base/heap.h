@@ -1,4 +1,4 @@
-/* A binary heap of deadlines. A zeroed heap is empty, and a zeroed timer is stopped. */
+/* An intrusive binary heap of deadlines. A zeroed heap is empty, and a zeroed node is in no heap. */
 #pragma once
 
 #include "base/util.h"
@@ -9,19 +9,26 @@ struct heap_node {
 };
 
 struct heap {
-    struct heap_node **heap;
+    struct heap_node **nodes;
     size_t count, capacity;
 };
 
-/* Makes room for this many running timers, so that starting one cannot fail. 0 frees the memory. */
-bool heap_reserve(struct heap *timers, size_t count);
+/* Makes room for this many nodes, so that heap_set cannot fail. 0 frees the memory. */
+bool heap_reserve(struct heap *heap, size_t count);
 
-/* Starts or moves a timer. */
-void heap_set(struct heap *timers, struct heap_node *timer, uint64_t due);
-void heap_remove(struct heap *timers, struct heap_node *timer);
+/* Adds or moves a node. */
+void heap_set(struct heap *heap, struct heap_node *node, uint64_t due);
+
+/* Does nothing to a node that is in no heap. */
+void heap_remove(struct heap *heap, struct heap_node *node);
 
 /* The one that is due first, or NULL. */
-static inline struct heap_node *heap_first(const struct heap *timers)
+static inline struct heap_node *heap_first(const struct heap *heap)
 {
-    return timers->count ? timers->heap[1] : NULL;
+    return heap->count ? heap->nodes[1] : NULL;
+}
+
+static inline uint64_t heap_first_due(const struct heap *heap)
+{
+    return heap->count ? heap->nodes[1]->due : NEVER;
 }

@@ -6,11 +6,12 @@
 #include "diag/inquiry.h"
 #include "diag/reason.h"
 #include "diag/silence.h"
-#include "engine/engine.h"
 #include "engine/timers.h"
 #include "link/known_cause.h"
 #include "os/clock.h"
 #include "os/log.h"
+#include "verbs/adapter.h"
+#include "verbs/qp.h"
 #include "wire/describe.h"
 
 /* A little less than the least time for which our own requester retries, so that both sides get to speak. */
@@ -112,20 +113,20 @@ static struct text about_arrival(const struct qp *qp, const char *action, const 
  */
 static bool is_teardown(const struct verbs_qp *vqp, const struct qp_facts *peer)
 {
-    const struct qp *qp = &vqp->qp;
+    const struct qp *qp = &vqp->engine.qp;
     bool closed =
         peer->status == PEER_FOUND && !peer->failure[0] && (peer->state == IBV_QPS_ERR || peer->state == IBV_QPS_RESET);
     bool left = closed || peer->status == PEER_NO_PROCESS || peer->status == PEER_NO_QP;
 
     if (vqp->trouble.disconnected)
         return true;
-    if (!(left || peer->status == PEER_UNKNOWN) || vqp->device->down)
+    if (!(left || peer->status == PEER_UNKNOWN) || vqp->device->port.down)
         return false;
     for (uint32_t i = qp->sq.oldest; i != qp->sq.posted; i++) {
         const struct send_wqe *request = send_queue_at(&qp->sq, i);
         bool keep_alive = request->length == 0 && request->opcode == IBV_WR_RDMA_WRITE;
         bool awaited = request->length && (qp->signal_all || request->flags & IBV_SEND_SIGNALED);
-        if (!keep_alive && (awaited || !left || !vqp->counters[COUNTER_RECEIVED_PACKETS]))
+        if (!keep_alive && (awaited || !left || !vqp->engine.counters[COUNTER_RECEIVED_PACKETS]))
             return false;
     }
     return true;
@@ -162,7 +163,7 @@ static enum log_level add_failure(struct text *text, struct verbs_qp *vqp, const
 
 void explain_failure(struct verbs_qp *vqp, const struct send_wqe *request, const struct packet *packet)
 {
-    const struct qp *qp = &vqp->qp;
+    const struct qp *qp = &vqp->engine.qp;
     struct text text = {0}, reason = {0};
 
     if (vqp->trouble.explained || !log_enabled(LOG_WARN))
@@ -193,7 +194,7 @@ void explain_failure(struct verbs_qp *vqp, const struct send_wqe *request, const
 void explain_rnr(struct verbs_qp *vqp)
 {
     struct trouble *trouble = &vqp->trouble;
-    const struct qp *qp = &vqp->qp;
+    const struct qp *qp = &vqp->engine.qp;
     uint64_t now = clock_now();
 
     if (trouble->refused_psn != qp->requester.unacknowledged) {
@@ -211,7 +212,7 @@ void explain_rnr(struct verbs_qp *vqp)
 /* With a long timeout, or none, the failure that would explain this is far off. */
 void explain_silence(struct verbs_qp *vqp)
 {
-    const struct qp *qp = &vqp->qp;
+    const struct qp *qp = &vqp->engine.qp;
     uint64_t waited = clock_now() - qp->requester.heard_at;
     struct qp_facts peer;
 
@@ -235,7 +236,7 @@ void explain_silence(struct verbs_qp *vqp)
 static void report_drop(struct verbs_qp *vqp, const struct diagnosis *why, const struct path *path,
                         const struct packet *packet)
 {
-    const struct qp *qp = &vqp->qp;
+    const struct qp *qp = &vqp->engine.qp;
     bool held_off = why->cause == CAUSE_NO_RECEIVE && is_reliable(qp);
     struct text text = about_arrival(qp, held_off ? "cannot take" : "dropped", packet, &path->source);
     struct text reason = {0}, cause = {0};
@@ -256,7 +257,7 @@ static void report_drop(struct verbs_qp *vqp, const struct diagnosis *why, const
 /* Changes whenever the QP accepts a request. */
 static uint64_t progress_of(const struct verbs_qp *vqp)
 {
-    return is_reliable(&vqp->qp) ? vqp->qp.responder.expected_psn : accepted_packets(vqp);
+    return is_reliable(&vqp->engine.qp) ? vqp->engine.qp.responder.expected_psn : accepted_packets(vqp);
 }
 
 static uint64_t patience_for(enum cause cause)
@@ -266,13 +267,13 @@ static uint64_t patience_for(enum cause cause)
 
 static bool never_had_receives(const struct verbs_qp *vqp)
 {
-    return !vqp->srq && !vqp->xrcd && vqp->qp.rq.posted == 0;
+    return !vqp->srq && !vqp->xrcd && vqp->engine.qp.rq.posted == 0;
 }
 
 /* Whether the same packet would still be dropped, and is no leftover from a sender that has finished. */
 static bool persists(struct verbs_qp *vqp, const struct suspicion *suspicion, uint64_t now)
 {
-    const struct qp *qp = &vqp->qp;
+    const struct qp *qp = &vqp->engine.qp;
     bool repeats = now < suspicion->last_at + patience_for(suspicion->why.cause) / 2;
 
     if (qp->state == IBV_QPS_ERR || vqp->trouble.disconnected || progress_of(vqp) != suspicion->progress)
@@ -299,8 +300,8 @@ void explain_review(struct verbs_qp *vqp, uint64_t now)
 
     uint64_t due = suspicion->first_at + patience_for(suspicion->why.cause);
     if (now < due) {
-        if (due < vqp->armed_for)
-            timers_arm(vqp, due);
+        if (due < vqp->engine.armed_for)
+            timers_arm(&vqp->engine, due);
         return;
     }
     if (persists(vqp, suspicion, now))
@@ -328,7 +329,8 @@ void explain_link_format(const struct path *path)
     struct text text = {0};
 
     reason_add_link_format(&text, path->format, settings()->link);
-    known_cause_report(&path->source, "cannot take packets from %s: %s", gid_text(&path->source).text, text.bytes);
+    known_cause_report(&adapter_worker()->links, &path->source, "cannot take packets from %s: %s",
+                       gid_text(&path->source).text, text.bytes);
 }
 
 void explain_drop(struct verbs_qp *vqp, const struct diagnosis *why, const struct path *path,
@@ -345,8 +347,8 @@ void explain_drop(struct verbs_qp *vqp, const struct diagnosis *why, const struc
     if (cause == CAUSE_LINK_FORMAT)
         explain_link_format(path);
     /* A packet for no QP may be meant for whoever had our slot before. A broken UC message follows any loss. */
-    if (!vqp || has_told(vqp, cause) || vqp->qp.state == IBV_QPS_ERR || opcode_has(packet->opcode, IS_RESPONSE) ||
-        cause == CAUSE_OPCODE_ORDER)
+    if (!vqp || has_told(vqp, cause) || vqp->engine.qp.state == IBV_QPS_ERR ||
+        opcode_has(packet->opcode, IS_RESPONSE) || cause == CAUSE_OPCODE_ORDER)
         return;
 
     /* A group's member need not listen, and other drops can be races or strays. The rest are mistakes for certain. */
@@ -372,15 +374,44 @@ void explain_reset(struct verbs_qp *vqp)
     free(trouble->failure);
     free(trouble->silence_cause);
     first_message_note_reset(vqp);
-    *trouble = (struct trouble){.disconnected = trouble->disconnected || vqp->qp.state >= IBV_QPS_RTR};
+    *trouble = (struct trouble){.disconnected = trouble->disconnected || vqp->engine.qp.state >= IBV_QPS_RTR};
 }
 
 void explain_disconnected(uint32_t qp_number)
 {
-    struct verbs_qp *vqp = engine_find_qp(qp_number);
+    struct verbs_qp *vqp = verbs_qp_find(qp_number);
     if (!vqp)
         return;
-    lock_take(&vqp->lock);
+    lock_take(&vqp->engine.lock);
     vqp->trouble.disconnected = true;
-    lock_give(&vqp->lock);
+    lock_give(&vqp->engine.lock);
+}
+
+void explain_event(struct worker *worker, const struct engine_event *event)
+{
+    struct verbs_qp *vqp = event->eqp ? verbs_qp_around(&event->eqp->qp) : NULL;
+
+    switch (event->type) {
+    case ENGINE_QP_FAILED:
+        explain_failure(vqp, event->request, event->packet);
+        break;
+    case ENGINE_PACKET_DROPPED:
+        explain_drop(vqp, event->why, event->path, event->packet);
+        break;
+    case ENGINE_RNR_NAK:
+        explain_rnr(vqp);
+        break;
+    case ENGINE_PROBE:
+        explain_silence(vqp);
+        break;
+    case ENGINE_FIRST_DATAGRAM:
+        first_message_check(vqp, event->path, event->packet->dest_qp);
+        break;
+    case ENGINE_TIMER:
+        explain_review(vqp, clock_now());
+        break;
+    case ENGINE_QP_REMOVED:
+        explain_reset(vqp);
+        break;
+    }
 }

@@ -26,3 +26,6 @@ void explain_disconnected(uint32_t qp_number);
 
 /* A packet or a connection message came in another format than --link says. */
 void explain_link_format(const struct path *path);
+
+/* As worker_ops.report. */
+void explain_event(struct worker *worker, const struct engine_event *event);

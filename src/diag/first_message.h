@@ -9,6 +9,6 @@
 /* Comes before the message is sent, since its receiver may leave as soon as it has it. */
 void first_message_check(struct verbs_qp *vqp, const struct path *path, uint32_t dest_qp);
 
-/* These two also need the engine's lock. The second is for a QP that is about to be reset or destroyed. */
+/* These two also need the worker's lock. The second is for a QP that is about to be reset or destroyed. */
 void first_message_review(struct verbs_qp *vqp);
 void first_message_note_reset(const struct verbs_qp *vqp);

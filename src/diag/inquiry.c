@@ -3,12 +3,13 @@
 #include <sched.h>
 #include <stdio.h>
 
-#include "engine/engine.h"
 #include "fabric/local.h"
 #include "fabric/reception.h"
 #include "os/descriptor.h"
 #include "os/settings.h"
 #include "os/wait.h"
+#include "verbs/adapter.h"
+#include "verbs/qp.h"
 
 #define SOCKET_NAME_FORMAT "slot.%u/why"
 #define ANSWER_PATIENCE MILLISECONDS(300)
@@ -16,16 +17,16 @@
 #define SILENCE_MEMORY MILLISECONDS(3000)
 
 static struct reception reception;
-static uint64_t silent_until[UINT8_MAX + 1]; /* by slot; the engine's lock covers it */
+static uint64_t silent_until[UINT8_MAX + 1]; /* by slot; the worker's lock covers it */
 
 static void gather(const struct verbs_qp *vqp, struct qp_facts *facts)
 {
-    const struct qp *qp = &vqp->qp;
+    const struct qp *qp = &vqp->engine.qp;
 
     *facts = (struct qp_facts){.status = PEER_FOUND, .format = settings()->link};
     facts->state = (uint8_t)qp->state;
     facts->service = qp->service;
-    facts->port_down = vqp->device->down;
+    facts->port_down = vqp->device->port.down;
     facts->started = qp->responder.started;
     facts->dest_qp = qp->attr.dest_qp_num;
     facts->expected_psn = qp->responder.expected_psn;
@@ -45,7 +46,7 @@ static struct {
 static void set_asker(const struct verbs_qp *vqp)
 {
     lock_take(&asker.lock);
-    asker.number = vqp ? vqp->qp.number : 0;
+    asker.number = vqp ? vqp->engine.qp.number : 0;
     if (vqp)
         gather(vqp, &asker.facts);
     lock_give(&asker.lock);
@@ -53,13 +54,13 @@ static void set_asker(const struct verbs_qp *vqp)
 
 static bool try_to_gather(struct verbs_qp *vqp, struct qp_facts *facts)
 {
-    if (lock_try(&vqp->lock)) {
+    if (lock_try(&vqp->engine.lock)) {
         gather(vqp, facts);
-        lock_give(&vqp->lock);
+        lock_give(&vqp->engine.lock);
         return true;
     }
     lock_take(&asker.lock);
-    bool is_asker = asker.number == vqp->qp.number;
+    bool is_asker = asker.number == vqp->engine.qp.number;
     if (is_asker)
         *facts = asker.facts;
     lock_give(&asker.lock);
@@ -69,7 +70,7 @@ static bool try_to_gather(struct verbs_qp *vqp, struct qp_facts *facts)
 /* Needs the control lock or the engine's. An asker takes a second QP's lock here, out of order, so it only tries. */
 static void look_up(uint32_t number, struct qp_facts *facts)
 {
-    struct verbs_qp *vqp = engine_find_qp(number);
+    struct verbs_qp *vqp = verbs_qp_find(number);
     uint64_t limit = clock_now() + ANSWER_PATIENCE;
 
     *facts = (struct qp_facts){.status = vqp ? PEER_UNKNOWN : PEER_NO_QP, .format = settings()->link};
@@ -160,11 +161,11 @@ static void ask_process(uint32_t number, struct qp_facts *facts)
 
 void inquiry_ask(struct verbs_qp *vqp, struct qp_facts *facts)
 {
-    const struct qp *qp = &vqp->qp;
+    const struct qp *qp = &vqp->engine.qp;
     int saved_errno = errno;
 
     *facts = (struct qp_facts){.status = PEER_UNKNOWN};
-    if (!vqp->route.shared && !gid_equal(&qp->path.source, &qp->path.destination))
+    if (!link_is_local(&vqp->engine.route) && !gid_equal(&qp->path.source, &qp->path.destination))
         return;
     set_asker(vqp);
     if (qpn_slot(qp->attr.dest_qp_num) == qpn_slot(qp->number))

@@ -22,5 +22,5 @@ void inquiry_listen(uint8_t slot);
 /* Whether no process of this fabric has the slot. Needs no lock, and does not wait. */
 bool inquiry_slot_is_free(uint8_t slot);
 
-/* Needs the engine's lock and the QP's. It waits long only for a process that is stopped, and then seldom. */
+/* Needs the worker's lock and the QP's. It waits long only for a process that is stopped, and then seldom. */
 void inquiry_ask(struct verbs_qp *vqp, struct qp_facts *facts);

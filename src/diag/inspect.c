@@ -5,13 +5,13 @@
 
 #include "diag/inspection.h"
 #include "diag/resources.h"
-#include "engine/engine.h"
 #include "fabric/local.h"
 #include "fabric/reception.h"
-#include "link/counters.h"
 #include "link/fault/stage.h"
 #include "os/log.h"
 #include "os/sys.h"
+#include "verbs/adapter.h"
+#include "verbs/qp.h"
 
 enum { MAX_CLIENTS = 32 };
 
@@ -30,7 +30,7 @@ static uint64_t serial;
 static struct verbs_qp *next_qp(uint32_t *index)
 {
     for (uint32_t first = (uint32_t)fabric_slot() << 16; first && *index < QP_NUMBERS;) {
-        struct verbs_qp *vqp = engine_find_qp(first | (*index)++);
+        struct verbs_qp *vqp = verbs_qp_find(first | (*index)++);
         if (vqp)
             return vqp;
     }
@@ -40,28 +40,28 @@ static struct verbs_qp *next_qp(uint32_t *index)
 
 static void report_qp(struct qp_report *report, struct verbs_qp *vqp)
 {
-    const struct qp *qp = &vqp->qp;
+    const struct qp *qp = &vqp->engine.qp;
 
-    lock_take(&vqp->lock);
+    lock_take(&vqp->engine.lock);
     report->number = qp->number;
-    report->ordinal = vqp->route.qp_ordinal;
-    report->device = (uint8_t)vqp->device->index;
+    report->ordinal = vqp->engine.route.qp_ordinal;
+    report->device = (uint8_t)vqp->device->port.index;
     report->type = (uint8_t)qp->type;
     report->state = (uint8_t)qp->state;
     report->mtu = qp->mtu;
-    report->connected = vqp->peer;
+    report->connected = vqp->engine.peer;
     report->peer_number = qp->attr.dest_qp_num;
     report->address = qp->path.source;
     report->peer_address = qp->path.destination;
-    report->shared_memory = link_is_shared(&vqp->route);
-    report->peer_is_local = vqp->route.shared || device_with_gid(&qp->path.destination, NULL);
+    report->shared_memory = link_is_shared(&vqp->engine.route);
+    report->peer_is_local = link_is_local(&vqp->engine.route) || device_with_gid(&qp->path.destination, NULL);
     report->sends = qp->sq.posted - qp->sq.released;
     report->max_sends = qp->sq.ring.max_wr;
     report->has_receive_queue = !qp->shares_receives && qp->service != SERVICE_XRC;
     report->receives = receive_queue_count(&qp->rq);
     report->max_receives = qp->rq.ring.max_wr;
-    memcpy(report->counters, vqp->counters, sizeof report->counters);
-    lock_give(&vqp->lock);
+    memcpy(report->counters, vqp->engine.counters, sizeof report->counters);
+    lock_give(&vqp->engine.lock);
 }
 
 static void report_process(struct process_report *report)
@@ -69,24 +69,24 @@ static void report_process(struct process_report *report)
     report->slot = fabric_slot();
     report->format = (uint8_t)settings()->link;
     report->device_count = device_count();
-    snprintf(report->faults, sizeof report->faults, "%s", stage_faults());
+    snprintf(report->faults, sizeof report->faults, "%s", stage_faults(&adapter_worker()->links));
     for (unsigned i = 0; i < device_count(); i++) {
         const struct device *device = device_at(i);
         struct device_report *entry = &report->devices[i];
         snprintf(entry->name, sizeof entry->name, "%.15s", device->ibv.name);
         memcpy(entry->netdev, device->netdev.name, sizeof entry->netdev);
-        entry->down = device->down;
+        entry->down = device->port.down;
         entry->forced_down = device->forced_down;
         for (enum counter counter = 0; counter < COUNTER_COUNT; counter++)
-            entry->counters[counter] = counter_read(i, counter);
+            entry->counters[counter] = port_counter(&device->port, counter);
     }
     /* device_counter would go through the QPs once for each counter. */
     uint32_t index = 0;
     for (struct verbs_qp *vqp; (vqp = next_qp(&index));) {
-        lock_take(&vqp->lock);
+        lock_take(&vqp->engine.lock);
         for (enum counter counter = 0; counter < COUNTER_COUNT; counter++)
-            report->devices[vqp->device->index].counters[counter] += vqp->counters[counter];
-        lock_give(&vqp->lock);
+            report->devices[vqp->device->port.index].counters[counter] += vqp->engine.counters[counter];
+        lock_give(&vqp->engine.lock);
     }
 }
 
@@ -94,10 +94,10 @@ static void set_faults(const char *text, struct inspection_reply *reply)
 {
     struct fault_error error;
 
-    if (!stage_set_faults(text, &error))
+    if (!stage_set_faults(&adapter_worker()->links, text, &error))
         REFUSE(reply, "%s", error.text);
-    else if (stage_faults()[0])
-        log_print(LOG_INFO, "injecting faults: %s", stage_faults());
+    else if (stage_faults(&adapter_worker()->links)[0])
+        log_print(LOG_INFO, "injecting faults: %s", stage_faults(&adapter_worker()->links));
 }
 
 static void set_port(const char *name, bool down, struct inspection_reply *reply)
@@ -116,12 +116,12 @@ static void set_port(const char *name, bool down, struct inspection_reply *reply
 
 static bool fail_qp(struct verbs_qp *vqp)
 {
-    engine_lock();
-    lock_take(&vqp->lock);
-    bool alive = vqp->qp.state != IBV_QPS_RESET && vqp->qp.state != IBV_QPS_ERR;
-    qp_fail(&vqp->qp, CAUSE_FORCED);
-    lock_give(&vqp->lock);
-    engine_unlock();
+    worker_lock(adapter_worker());
+    lock_take(&vqp->engine.lock);
+    bool alive = vqp->engine.qp.state != IBV_QPS_RESET && vqp->engine.qp.state != IBV_QPS_ERR;
+    qp_fail(&vqp->engine.qp, CAUSE_FORCED);
+    lock_give(&vqp->engine.lock);
+    worker_unlock(adapter_worker());
     return alive;
 }
 
@@ -133,7 +133,7 @@ static void fail_qps(uint32_t number, struct inspection_reply *reply)
     if (!number) {
         while ((vqp = next_qp(&index)))
             reply->count += fail_qp(vqp);
-    } else if (!(vqp = engine_find_qp(number))) {
+    } else if (!(vqp = verbs_qp_find(number))) {
         REFUSE(reply, "it has no QP %#x; 'uroce stat' lists its QPs", number);
     } else if (!(reply->count = fail_qp(vqp))) {
         REFUSE(reply, "QP %#x is in RESET or ERR already", number);

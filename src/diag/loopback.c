@@ -7,6 +7,7 @@
 #include "link/known_cause.h"
 #include "os/log.h"
 #include "os/netdev.h"
+#include "verbs/adapter.h"
 
 /* That of 127.0.0.1. */
 enum { LOOPBACK_LID = 1 };
@@ -64,7 +65,7 @@ void loopback_check_path(const struct path *path)
     struct text text = {0};
 
     if (log_enabled(LOG_WARN) && loopback_add_remote_destination(&text, path))
-        known_cause_report(&path->destination, "%s", text.bytes);
+        known_cause_report(&adapter_worker()->links, &path->destination, "%s", text.bytes);
 }
 
 /* On a device of the loopback interface every LID stands for a loopback address, and its own LID is always 1. */

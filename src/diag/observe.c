@@ -5,9 +5,10 @@
 
 #include "diag/check/check.h"
 #include "diag/text.h"
-#include "engine/engine.h"
 #include "os/clock.h"
 #include "os/log.h"
+#include "verbs/adapter.h"
+#include "verbs/qp.h"
 #include "wire/describe.h"
 
 /* The time is that of the monotonic clock, so the lines of several processes on one host can be sorted together. */
@@ -69,7 +70,7 @@ static int emit(struct qp *qp, const struct path *path, const struct packet *run
     struct packet sent = *run;
     if ((uint32_t)taken < packet_count(run))
         packet_narrow(&sent, 0, (uint32_t)taken);
-    print_packet(before, qp->number, link_is_shared(&verbs_qp_around(qp)->route) ? "output shm" : "output udp", path,
+    print_packet(before, qp->number, link_is_shared(&engine_qp_of(qp)->route) ? "output shm" : "output udp", path,
                  &sent, true);
     return taken;
 }
@@ -108,24 +109,24 @@ static void failed(struct qp *qp, const struct send_wqe *request, const struct p
     verbs_qp_ops.failed(qp, request, packet);
 }
 
-static bool receive(struct arrival *arrival, uint64_t now)
+static bool receive(struct links *links, struct arrival *arrival, uint64_t now)
 {
     const struct packet *packet = &arrival->packet;
     uint32_t number = arrival->known_opcode ? packet_qpn(packet) : packet->dest_qp;
     bool is_response = opcode_has(packet->opcode, IS_RESPONSE);
-    struct verbs_qp *vqp = engine_find_qp(number);
+    struct verbs_qp *vqp = verbs_qp_find(number);
 
     print_packet(clock_now(), number, "input", &arrival->path, packet, arrival->known_opcode);
     if (vqp && vqp->checks && !is_response)
         check_peer_spoke(vqp);
-    bool taken = engine_receive(arrival, now);
+    bool taken = worker_receive(links, arrival, now);
     if (vqp && log_enabled(LOG_TRACE)) {
-        lock_take(&vqp->lock);
+        lock_take(&vqp->engine.lock);
         if (is_response)
-            trace_requester(&vqp->qp, "ack");
+            trace_requester(&vqp->engine.qp, "ack");
         else
-            trace_responder(&vqp->qp, taken ? "responder" : "held");
-        lock_give(&vqp->lock);
+            trace_responder(&vqp->engine.qp, taken ? "responder" : "held");
+        lock_give(&vqp->engine.lock);
     }
     return taken;
 }
@@ -152,14 +153,15 @@ const struct transport_ops *observe_operations(void)
     return &operations;
 }
 
-link_receiver *observe_receiver(void)
+void observe_worker(struct worker *worker)
 {
-    return observe_is_on() ? receive : engine_receive;
+    if (observe_is_on())
+        worker->links.receiver = receive;
 }
 
 void observe_posts(struct verbs_qp *vqp, uint32_t count)
 {
-    const struct qp *qp = &vqp->qp;
+    const struct qp *qp = &vqp->engine.qp;
 
     for (uint32_t i = 0; i < count && log_enabled(LOG_TRACE); i++) {
         const struct send_wqe *request = send_queue_at(&qp->sq, qp->sq.posted + i);

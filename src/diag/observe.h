@@ -8,7 +8,7 @@
 
 /* verbs_qp_ops and engine_receive, or versions of them that look on. These need the control lock. */
 const struct transport_ops *observe_operations(void);
-link_receiver *observe_receiver(void);
+void observe_worker(struct worker *worker);
 
 bool observe_is_on(void);
 

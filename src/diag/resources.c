@@ -48,14 +48,14 @@ static void describe_qp(struct verbs_qp *vqp, struct resource *resource)
 {
     struct ibv_qp_attr attr;
 
-    lock_take(&vqp->lock);
-    qp_query(&vqp->qp, &attr);
-    lock_give(&vqp->lock);
+    lock_take(&vqp->engine.lock);
+    qp_query(&vqp->engine.qp, &attr);
+    lock_give(&vqp->engine.lock);
     resource->kind = RESOURCE_QP;
-    resource->number = vqp->qp.number;
+    resource->number = vqp->engine.qp.number;
     resource->port = attr.port_num;
-    resource->pd = number_on_device(vqp->qp.pd);
-    resource->qp.type = (uint8_t)vqp->qp.type;
+    resource->pd = number_on_device(vqp->engine.qp.pd);
+    resource->qp.type = (uint8_t)vqp->engine.qp.type;
     resource->qp.state = (uint8_t)attr.qp_state;
     resource->qp.migration_state = (uint8_t)attr.path_mig_state;
     resource->qp.peer_number = attr.dest_qp_num;

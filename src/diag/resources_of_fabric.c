@@ -38,7 +38,7 @@ static int ask(int fd, pid_t pid, const struct device *device, struct inspection
 {
     struct inspection_request request = {.version = INSPECTION_VERSION, .question = INSPECT_RESOURCES};
 
-    memcpy(request.text, settings()->netdevs[device->index], IF_NAMESIZE);
+    memcpy(request.text, settings()->netdevs[device->port.index], IF_NAMESIZE);
     do {
         int error = exchange(fd, &request, reply);
         if (error)

@@ -6,6 +6,8 @@
 #include "diag/reason.h"
 #include "link/known_cause.h"
 #include "os/clock.h"
+#include "verbs/adapter.h"
+#include "verbs/qp.h"
 
 /* A peer that could never be reached may have stopped sending this long before our own first request. */
 #define CAUSE_LIFETIME MILLISECONDS(10000)
@@ -29,13 +31,13 @@ static bool add_cause_of_qp(struct text *text, const struct verbs_qp *vqp)
 /* Adds what an earlier message has said about the peer's address. */
 static bool add_cause_of_address(struct text *text, const struct verbs_qp *vqp)
 {
-    const struct qp *qp = &vqp->qp;
+    const struct qp *qp = &vqp->engine.qp;
     uint64_t since = qp->requester.heard_at;
     struct known_cause known;
 
     if (!accepted_packets(vqp))
         since -= MIN(since, CAUSE_LIFETIME);
-    if (!known_cause_find(&qp->path.destination, qp->number, since, &known))
+    if (!known_cause_find(&adapter_worker()->links, &qp->path.destination, qp->number, since, &known))
         return false;
     text_add(text, "%s", known.text);
     return true;
@@ -43,10 +45,10 @@ static bool add_cause_of_address(struct text *text, const struct verbs_qp *vqp)
 
 bool silence_add_cause(struct text *text, const struct verbs_qp *vqp, const struct qp_facts *peer, uint64_t waited)
 {
-    const struct qp *qp = &vqp->qp;
+    const struct qp *qp = &vqp->engine.qp;
     bool is_found = peer->status == PEER_FOUND || peer->status == PEER_SILENT;
 
-    if (vqp->device->down) {
+    if (vqp->device->port.down) {
         text_add(text, "the port of %s is down. Bring it up", vqp->device->ibv.name);
         return true;
     }

@@ -12,5 +12,5 @@ void silence_remember(struct verbs_qp *vqp, const struct text *cause);
 
 static inline uint64_t accepted_packets(const struct verbs_qp *vqp)
 {
-    return vqp->counters[COUNTER_RECEIVED_PACKETS] - vqp->counters[COUNTER_DROPPED_PACKETS];
+    return vqp->engine.counters[COUNTER_RECEIVED_PACKETS] - vqp->engine.counters[COUNTER_DROPPED_PACKETS];
 }

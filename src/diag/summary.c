@@ -25,9 +25,9 @@ void summary_print(const struct device *device)
         if (value)
             length += snprintf(line + length, sizeof line - length, " %s=%" PRIu64, counter_names[counter], value);
     }
-    if (sum && sum != printed_sums[device->index])
+    if (sum && sum != printed_sums[device->port.index])
         log_print(LOG_INFO, "%s counters of process %d:%s", device->ibv.name, getpid(), line);
-    printed_sums[device->index] = sum;
+    printed_sums[device->port.index] = sum;
 }
 
 void device_summarize(void)

@@ -1,87 +1,90 @@
 #include "engine/peer.h"
 
+#include <errno.h>
 #include <stdlib.h>
 
 #include "base/bytes.h"
-#include "os/log.h"
-#include "os/sys.h"
+#include "engine/scheduler.h"
 
-static struct table peers;
-static struct tid_context tid_context;
+static uint64_t key_of(const struct gid *address, uint8_t slot)
+{
+    return table_key_add(table_key_add(slot, get_be64(address->raw)), get_be64(address->raw + 8));
+}
 
-struct peer *peer_get(const struct path *path, uint32_t dest_qp)
+int peer_get(struct worker *worker, const struct path *path, uint32_t dest_qp, struct peer **found)
 {
     uint8_t slot = qpn_slot(dest_qp);
-    uint64_t key =
-        table_key_add(table_key_add(slot, get_be64(path->destination.raw)), get_be64(path->destination.raw + 8));
+    uint64_t key = key_of(&path->destination, slot);
     struct link_route route = {0};
 
-    if (!link_find_route(&route, path, dest_qp))
-        return REFUSE_NULL(EADDRNOTAVAIL, "ibv_modify_qp", "the device could not bind %s",
-                           gid_text(&path->source).text);
+    assert(lock_is_held(&worker->lock));
+    if (!link_find_route(&worker->links, &route, path, dest_qp))
+        return EADDRNOTAVAIL;
     bool shared = link_is_shared(&route);
-    TABLE_EACH (struct peer, peer, &peers, key, node) {
+    TABLE_EACH (struct peer, peer, &worker->peers, key, node) {
         if (peer->slot == slot && peer->shared == shared && gid_equal(&peer->path.source, &path->source) &&
             gid_equal(&peer->path.destination, &path->destination)) {
             peer->users++;
-            return peer;
+            *found = peer;
+            return 0;
         }
     }
 
     struct peer *peer = malloc(sizeof *peer);
     if (!peer)
-        return NULL;
+        return ENOMEM;
     *peer = (struct peer){.route = route, .path = *path, .slot = slot, .shared = shared, .users = 1};
     congestion_init(&peer->congestion, link_capacity(&route), !shared);
-    table_insert(&peers, &peer->node, key);
-    return peer;
+    table_insert(&worker->peers, &peer->node, key);
+    *found = peer;
+    return 0;
 }
 
-void peer_put(struct peer *peer)
+void peer_put(struct worker *worker, struct peer *peer)
 {
     if (!peer || --peer->users)
         return;
-    table_remove(&peers, &peer->node);
+    assert(!peer->queues.node.linked && peer->congestion.in_flight == 0);
+    table_remove(&worker->peers, &peer->node);
     free(peer);
 }
 
 /* Shared memory loses nothing and pushes back by itself, so TID RDMA would only add round trips to it. */
-static struct tid_context *extensions_for(const struct verbs_qp *vqp, const struct peer *peer)
+static struct tid_context *extensions_for(const struct engine_qp *eqp, const struct peer *peer)
 {
-    if (!settings()->extensions || peer->shared || vqp->qp.type != IBV_QPT_RC)
+    struct worker *worker = eqp->worker;
+
+    if (!worker->config.extensions || peer->shared || eqp->qp.type != IBV_QPT_RC)
         return NULL;
-    if (!tid_context.min_length)
-        tid_context_init(&tid_context, link_capacity(&peer->route), sys_random());
-    return &tid_context;
+    if (!worker->tid.min_length)
+        tid_context_init(&worker->tid, link_capacity(&peer->route), worker->config.tid_secret);
+    return &worker->tid;
 }
 
-struct peer *peer_connect(struct verbs_qp *vqp, struct peer *peer)
+static void change_peer(struct engine_qp *eqp, struct peer *peer)
 {
-    struct peer *old = vqp->peer;
+    struct peer *old = eqp->peer;
 
-    backlog_move(vqp, peer ? &peer->room : &vqp->own_room);
-    qp_set_congestion(&vqp->qp, peer ? &peer->congestion : NULL);
-    vqp->peer = peer;
-    if (peer) {
-        vqp->route.socket = peer->route.socket;
-        vqp->route.shared = peer->route.shared;
-        vqp->route.position = 0;
-        vqp->route.draws = (struct fault_draws){0};
-    }
-    if (!old)
-        vqp->qp.extensions.context = peer ? extensions_for(vqp, peer) : NULL;
-    return old;
+    assert(lock_is_held(&eqp->worker->lock) && lock_is_held(&eqp->lock));
+    scheduler_move(eqp, peer ? &peer->queues : &eqp->own_queues);
+    qp_set_congestion(&eqp->qp, peer ? &peer->congestion : NULL);
+    eqp->peer = peer;
+    peer_put(eqp->worker, old);
 }
 
-void peer_disconnect(struct verbs_qp *vqp)
+void peer_connect(struct engine_qp *eqp, struct peer *peer)
 {
-    peer_put(peer_connect(vqp, NULL));
-    peer_put(vqp->alternate_peer);
-    vqp->alternate_peer = NULL;
+    /* A change of path keeps what has been negotiated. */
+    if (!eqp->peer)
+        tid_attach(&eqp->qp, extensions_for(eqp, peer));
+    link_copy_route(&eqp->route, &peer->route);
+    change_peer(eqp, peer);
 }
 
-void peers_after_fork(void)
+void peer_disconnect(struct engine_qp *eqp)
 {
-    peers = (struct table){0};
-    tid_context.min_length = 0;
+    change_peer(eqp, NULL);
+    tid_detach(&eqp->qp);
+    peer_put(eqp->worker, eqp->alternate_peer);
+    eqp->alternate_peer = NULL;
 }

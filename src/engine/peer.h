@@ -1,11 +1,12 @@
-/* The processes that connected QPs send to. The engine's lock covers them. */
+/* The workers that connected QPs send to. All QPs to one of them share a window and wait queues. Needs the worker's
+ * lock. */
 #pragma once
 
-#include "engine/scheduler.h"
+#include "engine/worker.h"
 
 struct peer {
     struct congestion congestion;
-    struct waiting_room room;
+    struct wait_queues queues;
     struct link_route route;
     struct path path;
     uint8_t slot;
@@ -14,17 +15,14 @@ struct peer {
     struct table_node node;
 };
 
-/* The peer at the end of a prepared path, with one more user; or NULL with errno. */
-struct peer *peer_get(const struct path *path, uint32_t dest_qp);
+/* Finds the peer at the end of a prepared path, and gives it one more user. Returns as engine_qp_set_peers. */
+int peer_get(struct worker *worker, const struct path *path, uint32_t dest_qp, struct peer **found);
 
 /* Does nothing to NULL. */
-void peer_put(struct peer *peer);
+void peer_put(struct worker *worker, struct peer *peer);
 
-/* Hands one use of `peer` to a locked QP, and returns the use that it had before, or NULL. */
-struct peer *peer_connect(struct verbs_qp *vqp, struct peer *peer);
+/* Hands one use of `peer` to a locked QP, which gives up the peer that it had. */
+void peer_connect(struct engine_qp *eqp, struct peer *peer);
 
 /* Gives up both of a locked QP's peers. */
-void peer_disconnect(struct verbs_qp *vqp);
-
-/* Inherited QPs never look at their peers, so a child only has to start a new table. */
-void peers_after_fork(void);
+void peer_disconnect(struct engine_qp *eqp);

@@ -1,91 +1,88 @@
 #include "engine/ready.h"
 
-#include "engine/engine.h"
+#include "engine/scheduler.h"
 #include "engine/timers.h"
 
 enum { MAX_ACK_PENALTY = 128 };
 
-static struct list attention;
-
-void attention_add(struct verbs_qp *vqp)
+void ready_add(struct engine_qp *eqp)
 {
-    if (vqp->attention.linked)
+    assert(lock_is_held(&eqp->worker->lock));
+    if (eqp->ready.linked)
         return;
-    list_append(&attention, &vqp->attention);
-    vqp->ack_waits_since = 0;
+    list_append(&eqp->worker->ready, &eqp->ready);
+    eqp->ack_deferred_at = 0;
 }
 
-void attention_remove(struct verbs_qp *vqp)
+void ready_remove(struct engine_qp *eqp)
 {
-    list_remove(&attention, &vqp->attention);
+    assert(lock_is_held(&eqp->worker->lock));
+    list_remove(&eqp->worker->ready, &eqp->ready);
 }
 
 /*
  * An ACK costs as much as a small message. If the program has been replying to this QP's messages, the ACK waits to
  * travel with the reply. Each wait in vain is followed by twice as many ACKs that do not wait.
  */
-static bool ack_may_wait(struct verbs_qp *vqp, uint64_t now, uint64_t patience)
+static bool defer_ack(struct engine_qp *eqp, uint64_t now, uint64_t delay)
 {
-    const struct responder *responder = &vqp->qp.responder;
-    bool replied = vqp->replies.posted;
+    const struct responder *responder = &eqp->qp.responder;
+    bool replied = eqp->replies.posted;
 
-    if (responder->acks_owed != 1 || responder->operation != OPERATION_UNKNOWN || vqp->qp.state != IBV_QPS_RTS)
+    if (!delay || responder->acks_owed != 1 || responder->operation != OPERATION_UNKNOWN ||
+        eqp->qp.state != IBV_QPS_RTS)
         return false;
-    if (vqp->ack_waits_since && !replied) {
-        if (now < vqp->ack_waits_since + patience)
+    if (eqp->ack_deferred_at && !replied) {
+        if (now < eqp->ack_deferred_at + delay)
             return true;
-        vqp->replies.skips = vqp->replies.penalty = (uint8_t)MIN(vqp->replies.penalty * 2 + 1, MAX_ACK_PENALTY);
+        eqp->replies.penalty = (uint8_t)MIN(eqp->replies.penalty * 2 + 1, MAX_ACK_PENALTY);
+        eqp->replies.skips = eqp->replies.penalty;
         return false;
     }
-    vqp->replies.posted = false;
-    if (vqp->replies.skips) {
-        vqp->replies.skips--;
+    eqp->replies.posted = false;
+    if (eqp->replies.skips) {
+        eqp->replies.skips--;
         return false;
     }
-    vqp->ack_waits_since = now;
+    eqp->ack_deferred_at = now;
     return replied;
 }
 
-void attention_serve(uint64_t now, uint64_t ack_patience)
+void ready_run(struct worker *worker, uint64_t now, uint64_t ack_delay)
 {
-    LIST_EACH (struct verbs_qp, vqp, &attention, attention) {
-        lock_take(&vqp->lock);
-        round_note_backlog(backlog_request(vqp, now));
-        if (vqp->qp.responder.acks_owed && ack_patience && ack_may_wait(vqp, now, ack_patience)) {
-            this_round.again_at = MIN(this_round.again_at, vqp->ack_waits_since + ack_patience);
+    LIST_EACH (struct engine_qp, eqp, &worker->ready, ready) {
+        lock_take(&eqp->lock);
+        round_note_unsent(&worker->round, scheduler_request(eqp, now));
+        if (defer_ack(eqp, now, ack_delay)) {
+            round_repeat_by(&worker->round, eqp->ack_deferred_at + ack_delay);
         } else {
-            if (vqp->qp.responder.acks_owed || qp_owes_response(&vqp->qp))
-                round_note_backlog(backlog_respond(vqp, true));
-            list_remove(&attention, &vqp->attention);
+            if (eqp->qp.responder.acks_owed || qp_owes_response(&eqp->qp))
+                round_note_unsent(&worker->round, scheduler_respond(eqp));
+            ready_remove(eqp);
         }
-        timers_update(vqp);
-        lock_give(&vqp->lock);
+        timers_update(eqp);
+        lock_give(&eqp->lock);
     }
 }
 
-bool attention_flush(const struct timespec *limit)
+bool ready_flush(struct worker *worker, const struct timespec *limit)
 {
-    LIST_EACH (struct verbs_qp, vqp, &attention, attention) {
-        if (!lock_take_until(&vqp->lock, limit))
+    LIST_EACH (struct engine_qp, eqp, &worker->ready, ready) {
+        if (!lock_take_until(&eqp->lock, limit))
             return false;
-        qp_respond(&vqp->qp, true);
-        lock_give(&vqp->lock);
+        qp_respond(&eqp->qp, true);
+        lock_give(&eqp->lock);
     }
     return true;
 }
 
 /* An adapter's ACK comes before the program's reply. The link keeps that order, and lets the two travel as one. */
-enum backlog_state attention_reply(struct verbs_qp *vqp, uint64_t now)
+enum unsent ready_send_reply(struct engine_qp *eqp, uint64_t now)
 {
-    link_hold_ack(&vqp->route);
-    enum backlog_state responding = backlog_respond(vqp, true);
-    enum backlog_state requesting = backlog_request(vqp, now);
-    link_release_ack(&vqp->route, &vqp->qp.path);
-    vqp->replies.penalty /= 2;
-    return MAX(responding, requesting);
-}
-
-void attention_after_fork(void)
-{
-    attention = (struct list){0};
+    link_hold_ack(&eqp->route);
+    enum unsent responses = scheduler_respond(eqp);
+    enum unsent requests = scheduler_request(eqp, now);
+    link_release_ack(&eqp->route, &eqp->qp.path);
+    eqp->replies.penalty /= 2;
+    return MAX(responses, requests);
 }

@@ -1,21 +1,19 @@
 /*
- * The QPs that have received something and may have something to send, and when their ACKs go. The engine's lock covers
- * the list.
+ * The ready list: QPs that have received something in this round, and so may have an ACK or more requests to send. It
+ * also decides when an ACK waits for the program's reply. The worker's lock covers it.
  */
 #pragma once
 
-#include "engine/scheduler.h"
+#include "engine/worker.h"
 
-void attention_add(struct verbs_qp *vqp);
-void attention_remove(struct verbs_qp *vqp);
+void ready_add(struct engine_qp *eqp);
+void ready_remove(struct engine_qp *eqp);
 
-/* Lets each send. An ACK may wait `ack_patience` for a reply, and its QP then stays in the list. */
-void attention_serve(uint64_t now, uint64_t ack_patience);
+/* Lets each send. An ACK may wait `ack_delay` for a reply, and its QP then stays in the list. */
+void ready_run(struct worker *worker, uint64_t now, uint64_t ack_delay);
 
 /* Sends every ACK. False if a QP's lock was not free by `limit`, a real time. */
-bool attention_flush(const struct timespec *limit);
+bool ready_flush(struct worker *worker, const struct timespec *limit);
 
 /* Sends what has just been posted on a locked QP, with the ACK that it owes. Needs no other lock. */
-enum backlog_state attention_reply(struct verbs_qp *vqp, uint64_t now);
-
-void attention_after_fork(void);
+enum unsent ready_send_reply(struct engine_qp *eqp, uint64_t now);

@@ -5,191 +5,202 @@
 /* Enough that short turns add up to a batch, and few enough that ACKs are read in between. */
 enum { TURNS_PER_VISIT = 4 };
 
-static struct lock lock;
-static struct list rooms;           /* those in which someone waits */
-static _Atomic unsigned room_count; /* also read without the lock, to skip an empty backlog */
-
-/* All QPs grant TID data out of one budget, whoever their peers are. */
-static struct waiting_room budget_room;
-
-static struct waiting_room *room_of(const struct verbs_qp *vqp, enum wait_kind kind)
+static struct scheduler *scheduler_of(const struct engine_qp *eqp)
 {
-    return kind == WAIT_TO_GRANT ? &budget_room : vqp->room;
+    return &eqp->worker->scheduler;
 }
 
-static void enqueue(struct verbs_qp *vqp, enum wait_kind kind)
+static struct wait_queues *queues_of(const struct engine_qp *eqp, enum wait_kind kind)
 {
-    struct waiting_room *room = room_of(vqp, kind);
+    return kind == WAIT_TO_GRANT ? &scheduler_of(eqp)->grants : eqp->queues;
+}
 
-    vqp->waiting[kind] = true;
-    list_append(&room->queues[kind], &vqp->wait_nodes[kind]);
-    room->lengths[kind]++;
-    if (!room->node.linked) {
-        list_append(&rooms, &room->node);
-        room_count++;
+static void enqueue(struct engine_qp *eqp, enum wait_kind kind)
+{
+    struct scheduler *scheduler = scheduler_of(eqp);
+    struct wait_queues *queues = queues_of(eqp, kind);
+
+    assert(lock_is_held(&eqp->lock) && lock_is_held(&scheduler->lock) && !eqp->waiting[kind]);
+    eqp->waiting[kind] = true;
+    list_append(&queues->queues[kind], &eqp->wait_nodes[kind]);
+    queues->lengths[kind]++;
+    if (!queues->node.linked) {
+        list_append(&scheduler->busy, &queues->node);
+        scheduler->busy_count++;
     }
 }
 
-static void dequeue(struct verbs_qp *vqp, enum wait_kind kind)
+static bool are_empty(const struct wait_queues *queues)
 {
-    struct waiting_room *room = room_of(vqp, kind);
+    for (enum wait_kind kind = 0; kind < WAIT_KINDS; kind++)
+        if (queues->queues[kind].first)
+            return false;
+    return true;
+}
 
-    if (!vqp->waiting[kind])
+static void dequeue(struct engine_qp *eqp, enum wait_kind kind)
+{
+    struct scheduler *scheduler = scheduler_of(eqp);
+    struct wait_queues *queues = queues_of(eqp, kind);
+
+    assert(lock_is_held(&eqp->lock) && lock_is_held(&scheduler->lock));
+    if (!eqp->waiting[kind])
         return;
-    vqp->waiting[kind] = false;
-    list_remove(&room->queues[kind], &vqp->wait_nodes[kind]);
-    room->lengths[kind]--;
-    if (!room->queues[WAIT_TO_RESPOND].first && !room->queues[WAIT_TO_REQUEST].first &&
-        !room->queues[WAIT_TO_GRANT].first) {
-        list_remove(&rooms, &room->node);
-        room_count--;
+    assert(queues->lengths[kind] > 0 && queues->node.linked);
+    eqp->waiting[kind] = false;
+    list_remove(&queues->queues[kind], &eqp->wait_nodes[kind]);
+    queues->lengths[kind]--;
+    if (are_empty(queues)) {
+        list_remove(&scheduler->busy, &queues->node);
+        scheduler->busy_count--;
     }
 }
 
-static enum backlog_state state_after(enum transmit_result result)
+static enum unsent unsent_after(enum transmit_result result)
 {
-    return result == TRANSMIT_TURN_OVER   ? BACKLOG_READY
-           : result == TRANSMIT_LINK_FULL ? BACKLOG_LINK_FULL
-                                          : BACKLOG_QUIET;
+    if (result == TRANSMIT_TURN_OVER)
+        return UNSENT_READY;
+    return result == TRANSMIT_LINK_FULL ? UNSENT_LINK_FULL : UNSENT_NONE;
 }
 
-static enum backlog_state wait_unless_idle(struct verbs_qp *vqp, enum wait_kind kind, enum transmit_result result)
+static enum unsent wait_unless_idle(struct engine_qp *eqp, enum wait_kind kind, enum transmit_result result)
 {
-    if (result != TRANSMIT_IDLE && !vqp->waiting[kind]) {
-        lock_take(&lock);
-        enqueue(vqp, kind);
-        lock_give(&lock);
-        /* The ACK that emptied the window may have come just before we joined the queue, and no other will. */
-        const struct congestion *window =
-            kind == WAIT_TO_GRANT ? &vqp->qp.extensions.context->budget : vqp->qp.congestion;
-        if (result == TRANSMIT_WINDOW_FULL && window->in_flight == 0)
-            return BACKLOG_READY;
+    if (result == TRANSMIT_IDLE || eqp->waiting[kind])
+        return unsent_after(result);
+    lock_take(&scheduler_of(eqp)->lock);
+    enqueue(eqp, kind);
+    lock_give(&scheduler_of(eqp)->lock);
+
+    /* The ACK that emptied the window may have come just before we joined the queue, and no other will. */
+    const struct congestion *window = kind == WAIT_TO_GRANT ? &eqp->worker->tid.budget : eqp->qp.congestion;
+    if (result == TRANSMIT_WINDOW_FULL && window->in_flight == 0)
+        return UNSENT_READY;
+    return unsent_after(result);
+}
+
+enum unsent scheduler_respond(struct engine_qp *eqp)
+{
+    if (eqp->waiting[WAIT_TO_RESPOND])
+        return UNSENT_NONE;
+    return wait_unless_idle(eqp, WAIT_TO_RESPOND, qp_respond(&eqp->qp, true));
+}
+
+static enum unsent request(struct engine_qp *eqp, uint64_t now)
+{
+    if (!qp_has_requests(&eqp->qp) || eqp->waiting[WAIT_TO_REQUEST])
+        return UNSENT_NONE;
+    if (!atomic_load_explicit(&eqp->queues->lengths[WAIT_TO_REQUEST], memory_order_relaxed))
+        return wait_unless_idle(eqp, WAIT_TO_REQUEST, qp_request(&eqp->qp, now));
+
+    /* If those ahead have just left, nobody else will look at this queue. */
+    lock_take(&scheduler_of(eqp)->lock);
+    bool is_first = !eqp->queues->queues[WAIT_TO_REQUEST].first;
+    enqueue(eqp, WAIT_TO_REQUEST);
+    lock_give(&scheduler_of(eqp)->lock);
+    return is_first ? UNSENT_READY : UNSENT_NONE;
+}
+
+enum unsent scheduler_request(struct engine_qp *eqp, uint64_t now)
+{
+    enum unsent requests = request(eqp, now);
+    if (!qp_has_grants(&eqp->qp))
+        return requests;
+    bool others_wait = scheduler_of(eqp)->grants.lengths[WAIT_TO_GRANT];
+    enum unsent grants = wait_unless_idle(eqp, WAIT_TO_GRANT, qp_grant(&eqp->qp, !others_wait, now));
+    return MAX(requests, grants);
+}
+
+static struct engine_qp *first_in(struct scheduler *scheduler, struct wait_queues *queues, enum wait_kind kind)
+{
+    lock_take(&scheduler->lock);
+    struct list_node *node = queues->queues[kind].first;
+    lock_give(&scheduler->lock);
+    return node ? CONTAINER_OF(node - kind, struct engine_qp, wait_nodes) : NULL;
+}
+
+static enum transmit_result transmit(struct qp *qp, enum wait_kind kind, uint64_t now)
+{
+    switch (kind) {
+    case WAIT_TO_RESPOND:
+        return qp_respond(qp, true);
+    case WAIT_TO_GRANT:
+        return qp_grant(qp, true, now);
+    default:
+        return qp_request(qp, now);
     }
-    return state_after(result);
 }
 
-enum backlog_state backlog_respond(struct verbs_qp *vqp, bool acknowledge)
+static enum transmit_result give_turn(struct engine_qp *eqp, enum wait_kind kind, uint64_t now)
 {
-    if (vqp->waiting[WAIT_TO_RESPOND])
-        return BACKLOG_QUIET;
-    return wait_unless_idle(vqp, WAIT_TO_RESPOND, qp_respond(&vqp->qp, acknowledge));
-}
+    lock_take(&eqp->lock);
+    uint64_t sent = eqp->counters[COUNTER_SENT_PACKETS];
+    enum transmit_result result = transmit(&eqp->qp, kind, now);
 
-static enum backlog_state request(struct verbs_qp *vqp, uint64_t now)
-{
-    if (!qp_has_requests(&vqp->qp) || vqp->waiting[WAIT_TO_REQUEST])
-        return BACKLOG_QUIET;
-    if (!atomic_load_explicit(&vqp->room->lengths[WAIT_TO_REQUEST], memory_order_relaxed))
-        return wait_unless_idle(vqp, WAIT_TO_REQUEST, qp_request(&vqp->qp, now));
-
-    /* If those ahead have just left, nobody else will think of this room. */
-    lock_take(&lock);
-    bool is_first = !vqp->room->queues[WAIT_TO_REQUEST].first;
-    enqueue(vqp, WAIT_TO_REQUEST);
-    lock_give(&lock);
-    return is_first ? BACKLOG_READY : BACKLOG_QUIET;
-}
-
-enum backlog_state backlog_request(struct verbs_qp *vqp, uint64_t now)
-{
-    enum backlog_state state = request(vqp, now);
-    if (!qp_has_grants(&vqp->qp))
-        return state;
-    enum transmit_result result = qp_grant(&vqp->qp, !budget_room.lengths[WAIT_TO_GRANT], now);
-    enum backlog_state granting = wait_unless_idle(vqp, WAIT_TO_GRANT, result);
-    return MAX(state, granting);
-}
-
-static struct verbs_qp *first_in(struct waiting_room *room, enum wait_kind kind)
-{
-    lock_take(&lock);
-    struct list_node *node = room->queues[kind].first;
-    lock_give(&lock);
-    return node ? CONTAINER_OF(node - kind, struct verbs_qp, wait_nodes) : NULL;
-}
-
-/* A QP that got nothing out keeps its place. */
-static enum transmit_result give_turn(struct verbs_qp *vqp, enum wait_kind kind, uint64_t now)
-{
-    lock_take(&vqp->lock);
-    uint64_t sent = vqp->counters[COUNTER_SENT_PACKETS];
-    enum transmit_result result = kind == WAIT_TO_RESPOND ? qp_respond(&vqp->qp, true)
-                                  : kind == WAIT_TO_GRANT ? qp_grant(&vqp->qp, true, now)
-                                                          : qp_request(&vqp->qp, now);
-    if (result <= TRANSMIT_TURN_OVER || vqp->counters[COUNTER_SENT_PACKETS] != sent) {
-        lock_take(&lock);
-        dequeue(vqp, kind);
+    /* A QP that got nothing out keeps its place. */
+    bool was_blocked = result == TRANSMIT_LINK_FULL || result == TRANSMIT_WINDOW_FULL;
+    if (!was_blocked || eqp->counters[COUNTER_SENT_PACKETS] != sent) {
+        lock_take(&scheduler_of(eqp)->lock);
+        dequeue(eqp, kind);
         if (result != TRANSMIT_IDLE)
-            enqueue(vqp, kind);
-        lock_give(&lock);
+            enqueue(eqp, kind);
+        lock_give(&scheduler_of(eqp)->lock);
     }
-    /* A converted READ that has just begun has its data to ask for. */
-    if (kind == WAIT_TO_REQUEST && qp_has_grants(&vqp->qp))
-        wait_unless_idle(vqp, WAIT_TO_GRANT, TRANSMIT_TURN_OVER);
-    timers_update(vqp);
-    lock_give(&vqp->lock);
+    /* A TID READ that has just begun has its data to ask for. */
+    if (kind == WAIT_TO_REQUEST && qp_has_grants(&eqp->qp))
+        wait_unless_idle(eqp, WAIT_TO_GRANT, TRANSMIT_TURN_OVER);
+    timers_update(eqp);
+    lock_give(&eqp->lock);
     return result;
 }
 
-static enum backlog_state serve_queue(struct waiting_room *room, enum wait_kind kind, uint64_t now)
+static enum unsent serve_queue(struct scheduler *scheduler, struct wait_queues *queues, enum wait_kind kind,
+                               uint64_t now)
 {
     for (unsigned turn = 0; turn < TURNS_PER_VISIT; turn++) {
-        struct verbs_qp *vqp = first_in(room, kind);
-        if (!vqp)
-            return BACKLOG_QUIET;
-        enum transmit_result result = give_turn(vqp, kind, now);
+        struct engine_qp *eqp = first_in(scheduler, queues, kind);
+        if (!eqp)
+            return UNSENT_NONE;
+        enum transmit_result result = give_turn(eqp, kind, now);
         if (result != TRANSMIT_IDLE)
-            return state_after(result);
+            return unsent_after(result);
     }
-    return BACKLOG_READY;
+    return UNSENT_READY;
 }
 
-/* Rooms go only under the engine's lock, so one stays valid while it is served without ours. */
-static struct waiting_room *rotate_rooms(void)
+/* Queues are freed only under the worker's lock, so they stay valid while they are served without the scheduler's. */
+static struct wait_queues *rotate(struct scheduler *scheduler)
 {
-    lock_take(&lock);
-    struct waiting_room *room = LIST_FIRST_ITEM(&rooms, struct waiting_room, node);
-    if (room) {
-        list_remove(&rooms, &room->node);
-        list_append(&rooms, &room->node);
+    lock_take(&scheduler->lock);
+    struct wait_queues *queues = LIST_FIRST_ITEM(&scheduler->busy, struct wait_queues, node);
+    if (queues) {
+        list_remove(&scheduler->busy, &queues->node);
+        list_append(&scheduler->busy, &queues->node);
     }
-    lock_give(&lock);
-    return room;
+    lock_give(&scheduler->lock);
+    return queues;
 }
 
-enum backlog_state backlog_serve(uint64_t now)
+enum unsent scheduler_run(struct scheduler *scheduler, uint64_t now)
 {
-    enum backlog_state state = BACKLOG_QUIET;
-    unsigned grants_before = budget_room.lengths[WAIT_TO_GRANT];
-    struct waiting_room *room;
+    enum unsent unsent = UNSENT_NONE;
+    bool had_grants = scheduler->grants.lengths[WAIT_TO_GRANT];
+    struct wait_queues *queues;
 
-    for (unsigned left = room_count; left && (room = rotate_rooms()); left--) {
-        for (enum wait_kind kind = 0; kind < WAIT_KINDS; kind++) {
-            enum backlog_state after = serve_queue(room, kind, now);
-            state = MAX(state, after);
-        }
-    }
-    return grants_before == 0 && budget_room.lengths[WAIT_TO_GRANT] ? BACKLOG_READY : state;
+    for (unsigned left = scheduler->busy_count; left && (queues = rotate(scheduler)); left--)
+        for (enum wait_kind kind = 0; kind < WAIT_KINDS; kind++)
+            unsent = MAX(unsent, serve_queue(scheduler, queues, kind, now));
+
+    /* A grant that was queued just now has had no turn. */
+    if (!had_grants && scheduler->grants.lengths[WAIT_TO_GRANT])
+        return UNSENT_READY;
+    return unsent;
 }
 
-bool backlog_is_empty(void)
+void scheduler_move(struct engine_qp *eqp, struct wait_queues *queues)
 {
-    return room_count == 0;
-}
-
-void backlog_move(struct verbs_qp *vqp, struct waiting_room *room)
-{
-    lock_take(&lock);
+    lock_take(&scheduler_of(eqp)->lock);
     for (enum wait_kind kind = 0; kind < WAIT_KINDS; kind++)
-        dequeue(vqp, kind);
-    vqp->room = room;
-    lock_give(&lock);
-}
-
-void backlog_after_fork(void)
-{
-    lock_reset(&lock);
-    rooms = (struct list){0};
-    budget_room = (struct waiting_room){0};
-    room_count = 0;
+        dequeue(eqp, kind);
+    eqp->queues = queues;
+    lock_give(&scheduler_of(eqp)->lock);
 }

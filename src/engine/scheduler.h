@@ -1,27 +1,25 @@
-/* QPs that have more to send than their turn, the link or the window allowed. Each peer serves them in rotation. */
+/*
+ * The send scheduler. A QP that has more to send than its turn, the link or the window allows waits in its peer's
+ * queues. The peers take turns, and so do the QPs of each.
+ */
 #pragma once
 
-#include "verbs/qp.h"
-
-/* What is left after serving, from the least urgent to the most. */
-enum backlog_state {
-    BACKLOG_QUIET,     /* nothing, or only what an ACK or a timer will free */
-    BACKLOG_LINK_FULL, /* nothing will say when there is room, so look again soon */
-    BACKLOG_READY,
-};
+#include "engine/worker.h"
 
 /*
- * Lets a locked QP send its responses (with an owed ACK if `acknowledge`) or its requests and grants, unless others are
- * ahead of it, and queues it if it has more.
+ * Lets a locked QP send its responses and ACK, or its requests and grants, unless others are ahead of it. It is queued
+ * if it has more.
  */
-enum backlog_state backlog_respond(struct verbs_qp *vqp, bool acknowledge);
-enum backlog_state backlog_request(struct verbs_qp *vqp, uint64_t now);
+enum unsent scheduler_respond(struct engine_qp *eqp);
+enum unsent scheduler_request(struct engine_qp *eqp, uint64_t now);
 
-/* Gives waiting QPs a bounded number of turns. Needs the engine's lock. */
-enum backlog_state backlog_serve(uint64_t now);
-bool backlog_is_empty(void);
+/* Gives waiting QPs a bounded number of turns. Needs the worker's lock. */
+enum unsent scheduler_run(struct scheduler *scheduler, uint64_t now);
 
-/* Takes a locked QP out of its queues, and has it wait in `room` from now on. Needs the engine's lock. */
-void backlog_move(struct verbs_qp *vqp, struct waiting_room *room);
+static inline bool scheduler_is_empty(const struct scheduler *scheduler)
+{
+    return scheduler->busy_count == 0;
+}
 
-void backlog_after_fork(void);
+/* Takes a locked QP out of its queues, and has it wait in these from now on. Needs the worker's lock. */
+void scheduler_move(struct engine_qp *eqp, struct wait_queues *queues);

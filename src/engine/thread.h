@@ -1,30 +1,28 @@
-/*
- * The background thread, which serves a process that makes no calls. It has two ways of sleeping. While it listens,
- * every packet wakes it. While the program polls, it stands by instead: packets do not wake it, and it looks in at
- * least once a millisecond, to find whether the program has stopped and to send what was left waiting.
- */
+/* A worker with a real clock and a real background thread. That thread also serves the control loop (os/control.h). */
 #pragma once
 
-#include "engine/engine.h"
+#include "engine/worker.h"
 
-/* Returns 0 or an errno. Needs the control lock. */
-int background_start(void);
-void background_after_fork(void);
+struct worker_thread {
+    struct worker worker;
+    int eventfd; /* wakes the thread; -1 until it has started */
 
-void background_wake(void);
+    /* The thread's own. */
+    int control_fd;
+    uint64_t control_seen_at;
+    unsigned control_misses;
+};
 
-/* Sees that the engine runs again by about this time, which is 0 or that of a timer. */
-void background_wake_by(uint64_t deadline);
+/* The part of worker_ops that goes with it. */
+#define WORKER_THREAD_OPS                                                                                              \
+    .now = worker_thread_now, .recent = worker_thread_recent, .wake = worker_thread_wake,                              \
+    .yield = worker_thread_yield, .nap = worker_thread_nap
 
-/* Ends a stand-by. */
-void background_listen(void);
+uint64_t worker_thread_now(struct worker *worker);
+uint64_t worker_thread_recent(struct worker *worker);
+void worker_thread_wake(struct worker *worker);
+void worker_thread_yield(struct worker *worker);
+void worker_thread_nap(struct worker *worker, uint64_t length);
 
-/* Whether it will look in by itself, so that an ACK may wait. Stable under the engine's lock. */
-bool background_stands_by(void);
-
-/* Whether packets may be left in a batch. Ask after adding them. */
-bool background_covers_batches(uint64_t now);
-
-/* Called after each poll of an empty queue, and each post. */
-void background_note_poll(uint64_t now, const struct round *round, bool found);
-void background_note_post(enum backlog_state state);
+/* Returns 0, or an errno with the name of the call that failed. The thread never ends. Needs the control lock. */
+int worker_thread_start(struct worker_thread *thread, const char **failed_call);

@@ -1,109 +1,69 @@
 #include "engine/timers.h"
 
-#include <stdlib.h>
+#include "engine/background.h"
 
-#include "engine/thread.h"
+enum { TIMERS_PER_ROUND = 64 };
 
-struct entry {
-    uint64_t time;
-    struct verbs_qp *vqp;
-};
-
-static struct lock lock;
-static struct entry *heap; /* from index 1; a QP with `timer_index` 0 is not in it */
-static uint32_t used, reserved, capacity;
-static _Atomic uint64_t earliest = NEVER;
-
-static void place(uint32_t index, struct entry entry)
+bool timers_reserve(struct timers *timers, size_t count)
 {
-    heap[index] = entry;
-    entry.vqp->timer_index = index;
+    lock_take(&timers->lock);
+    bool reserved = heap_reserve(&timers->heap, count);
+    lock_give(&timers->lock);
+    return reserved;
 }
 
-/* Puts `entry` where it belongs, starting from a hole at `index`. */
-static void settle(uint32_t index, struct entry entry)
+static void publish_and_unlock(struct timers *timers)
 {
-    for (; index > 1 && heap[index / 2].time > entry.time; index /= 2)
-        place(index, heap[index / 2]);
-    for (uint32_t child; (child = index * 2) <= used; index = child) {
-        child += child < used && heap[child + 1].time < heap[child].time;
-        if (heap[child].time >= entry.time)
-            break;
-        place(index, heap[child]);
-    }
-    place(index, entry);
+    timers->earliest = heap_first_due(&timers->heap);
+    lock_give(&timers->lock);
 }
 
-static void take_out(struct verbs_qp *vqp)
+void timers_arm(struct engine_qp *eqp, uint64_t deadline)
 {
-    uint32_t index = vqp->timer_index;
+    struct timers *timers = &eqp->worker->timers;
 
-    vqp->timer_index = 0;
-    if (index && index <= --used)
-        settle(index, heap[used + 1]);
-    earliest = used ? heap[1].time : NEVER;
+    assert(lock_is_held(&eqp->lock));
+    eqp->armed_for = deadline;
+    lock_take(&timers->lock);
+    heap_set(&timers->heap, &eqp->timer, deadline);
+    publish_and_unlock(timers);
+    background_wake_by(eqp->worker, deadline);
 }
 
-static bool grow(void)
+void timers_remove(struct engine_qp *eqp)
 {
-    uint32_t wanted = capacity * 2 + 64;
-    struct entry *larger = reallocarray(heap, wanted, sizeof *heap);
+    struct timers *timers = &eqp->worker->timers;
 
-    if (!larger)
-        return false;
-    heap = larger;
-    capacity = wanted;
-    return true;
+    lock_take(&timers->lock);
+    heap_remove(&timers->heap, &eqp->timer);
+    publish_and_unlock(timers);
 }
 
-bool timers_add(struct verbs_qp *vqp)
+static struct engine_qp *take_due(struct timers *timers, uint64_t now)
 {
-    lock_take(&lock);
-    bool fits = reserved + 1 < capacity || grow();
-    reserved += fits;
-    lock_give(&lock);
-    vqp->armed_for = NEVER;
-    return fits;
-}
-
-void timers_remove(struct verbs_qp *vqp)
-{
-    lock_take(&lock);
-    take_out(vqp);
-    reserved--;
-    lock_give(&lock);
-}
-
-void timers_arm(struct verbs_qp *vqp, uint64_t deadline)
-{
-    vqp->armed_for = deadline;
-    lock_take(&lock);
-    settle(vqp->timer_index ? vqp->timer_index : ++used, (struct entry){deadline, vqp});
-    earliest = heap[1].time;
-    lock_give(&lock);
-    background_wake_by(deadline);
-}
-
-uint64_t timers_earliest(void)
-{
-    return earliest;
-}
-
-struct verbs_qp *timers_take_due(uint64_t now)
-{
-    if (now < earliest)
+    if (now < timers->earliest)
         return NULL;
-    lock_take(&lock);
-    struct verbs_qp *vqp = used && heap[1].time <= now ? heap[1].vqp : NULL;
-    if (vqp)
-        take_out(vqp);
-    lock_give(&lock);
-    return vqp;
+    lock_take(&timers->lock);
+    struct heap_node *first = now >= heap_first_due(&timers->heap) ? heap_first(&timers->heap) : NULL;
+    if (first)
+        heap_remove(&timers->heap, first);
+    publish_and_unlock(timers);
+    return first ? CONTAINER_OF(first, struct engine_qp, timer) : NULL;
 }
 
-void timers_after_fork(void)
+void timers_run(struct worker *worker, uint64_t now)
 {
-    lock_reset(&lock);
-    used = reserved = 0;
-    earliest = NEVER;
+    struct engine_qp *eqp;
+
+    for (unsigned i = 0; i < TIMERS_PER_ROUND && (eqp = take_due(&worker->timers, now)); i++) {
+        lock_take(&eqp->lock);
+        eqp->armed_for = NEVER;
+        if (now >= qp_deadline(&eqp->qp)) {
+            qp_expire(&eqp->qp, now);
+            engine_qp_transmit(eqp, now);
+        }
+        worker->ops->report(worker, &(struct engine_event){.type = ENGINE_TIMER, .eqp = eqp});
+        timers_update(eqp);
+        lock_give(&eqp->lock);
+    }
 }

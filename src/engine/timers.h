@@ -4,26 +4,22 @@
  */
 #pragma once
 
-#include "verbs/qp.h"
+#include "engine/worker.h"
 
-/* Makes room for one more QP, so that arming never fails. False if there is no memory. */
-bool timers_add(struct verbs_qp *vqp);
-void timers_remove(struct verbs_qp *vqp);
+/* Makes room for this many QPs, so that arming never fails. False if there is no memory. */
+bool timers_reserve(struct timers *timers, size_t count);
 
-void timers_arm(struct verbs_qp *vqp, uint64_t deadline);
+/* These need the QP's lock. */
+void timers_arm(struct engine_qp *eqp, uint64_t deadline);
+void timers_remove(struct engine_qp *eqp);
 
-/* Call with the QP locked, after anything that may have brought its deadline forward. */
-static inline void timers_update(struct verbs_qp *vqp)
+/* Call after anything that may have brought the QP's deadline forward. */
+static inline void timers_update(struct engine_qp *eqp)
 {
-    uint64_t deadline = qp_deadline(&vqp->qp);
-    if (deadline < vqp->armed_for)
-        timers_arm(vqp, deadline);
+    uint64_t deadline = qp_deadline(&eqp->qp);
+    if (deadline < eqp->armed_for)
+        timers_arm(eqp, deadline);
 }
 
-/* The earliest time in the heap, or NEVER. */
-uint64_t timers_earliest(void);
-
-/* Takes out a QP whose time has come, or NULL. The caller, with the engine's lock, sets its `armed_for` to NEVER. */
-struct verbs_qp *timers_take_due(uint64_t now);
-
-void timers_after_fork(void);
+/* Runs a bounded number of those that are due. Needs the worker's lock. */
+void timers_run(struct worker *worker, uint64_t now);

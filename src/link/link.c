@@ -1,49 +1,190 @@
+/* Passes each call on to the links that have an operation for it. */
 #include "link/link.h"
 
-#include "link/counters.h"
-#include "link/fault/stage.h"
-#include "link/knock.h"
-#include "link/shm/shm.h"
-#include "link/udp/udp.h"
-#include "os/clock.h"
-#include "os/settings.h"
+#include <assert.h>
+#include <errno.h>
 
-/* Shorter silences are most likely loss, which a probe mends. */
-#define KNOCK_AFTER MILLISECONDS(20)
-/* Other traffic may keep us behind for ever, and a dead peer must still be found out. */
-#define BACKLOG_PATIENCE MILLISECONDS(10000)
+enum { ALL_TX_QUEUES = (1 << LINK_TX_QUEUES) - 1 };
 
-void link_start(uint8_t slot, link_receiver *receiver)
+/* Declares `item` and visits each link that has the operation, in order of preference. */
+#define EACH_LINK_WITH(operation, item, links)                                                                         \
+    for (struct link *const *at = (links)->list, *const *end = at + link_count(links), *item;                          \
+         at < end && (item = *at, true); at++)                                                                         \
+        if (item->ops->operation)
+
+/* The TX queues that this thread has added to. `links` is only compared, so it may have gone. */
+static _Thread_local struct {
+    const struct links *links;
+    unsigned tx_queues;
+} unflushed;
+
+static unsigned link_count(const struct links *links)
 {
-    udp_start(slot, receiver);
-    shm_start(slot, receiver);
-    knock_start(slot);
+    return atomic_load_explicit(&links->count, memory_order_acquire);
 }
 
-bool link_prepare(const struct path *path, unsigned scope)
+static void reset_all_but_stage(struct links *links, link_receiver *receiver)
 {
-    return shm_prepare(&path->destination, scope);
+    memset(links, 0, offsetof(struct links, recorder));
+    links->receiver = receiver;
+    links->loop.fd = -1;
 }
 
-bool link_find_route(struct link_route *route, const struct path *path, uint32_t dest_qp)
+void links_init(struct links *links, link_receiver *receiver)
 {
-    route->socket = udp_find(&path->source);
-    route->shared = shm_find(path, qpn_slot(dest_qp));
+    reset_all_but_stage(links, receiver);
+    memset(&links->recorder, 0, sizeof links->recorder);
+    stage_init(&links->stage);
+}
+
+void links_add(struct links *links, struct link *link, const struct link_ops *ops)
+{
+    unsigned count = link_count(links);
+
+    assert(count < LINK_MAX_LINKS && ops->find_channel && ops->capacity && ops->send);
+    *link = (struct link){.ops = ops, .links = links};
+    links->list[count] = link;
+    atomic_store_explicit(&links->count, count + 1, memory_order_release);
+}
+
+void links_before_fork(struct links *links)
+{
+    stage_before_fork(links);
+    EACH_LINK_WITH(before_fork, link, links)
+    link->ops->before_fork(link);
+}
+
+void links_after_fork(struct links *links, bool in_child)
+{
+    if (in_child)
+        reset_all_but_stage(links, links->receiver);
+    EACH_LINK_WITH(after_fork_in_parent, link, links)
+    link->ops->after_fork_in_parent(link);
+    stage_after_fork(links, in_child);
+}
+
+struct port *link_find_port(const struct links *links, const struct gid *address)
+{
+    unsigned count = atomic_load_explicit(&links->address_count, memory_order_acquire);
+
+    for (unsigned i = 0; i < count; i++)
+        if (gid_equal(&links->addresses[i].gid, address))
+            return links->addresses[i].port;
+    return NULL;
+}
+
+int link_add_address(struct links *links, struct port *port, const struct gid *address, unsigned scope)
+{
+    unsigned count = links->address_count;
+    bool is_new = !link_find_port(links, address);
+
+    if (is_new && count == LINK_MAX_ADDRESSES)
+        return ENOMEM;
+    if (is_new)
+        recorder_add_address(links, address);
+    EACH_LINK_WITH(add_address, link, links)
+    {
+        int error = link->ops->add_address(link, port, address, scope);
+        if (error)
+            return error;
+    }
+    if (is_new) {
+        links->addresses[count] = (struct local_address){*address, port};
+        atomic_store_explicit(&links->address_count, count + 1, memory_order_release);
+    }
+    return 0;
+}
+
+int link_join_group(struct links *links, struct port *port, const struct gid *group, unsigned scope)
+{
+    EACH_LINK_WITH(join_group, link, links)
+    {
+        int error = link->ops->join_group(link, port, group, scope);
+        if (error)
+            return error;
+    }
+    return 0;
+}
+
+void link_leave_group(struct links *links, struct port *port, const struct gid *group)
+{
+    EACH_LINK_WITH(leave_group, link, links)
+    link->ops->leave_group(link, port, group);
+}
+
+void link_move_groups(struct links *links, struct port *port, unsigned scope)
+{
+    EACH_LINK_WITH(move_groups, link, links)
+    link->ops->move_groups(link, port, scope);
+}
+
+bool link_prepare(struct links *links, const struct path *path, unsigned scope)
+{
+    bool took_events = false;
+
+    EACH_LINK_WITH(prepare, link, links)
+    took_events |= link->ops->prepare(link, path, scope);
+    return took_events;
+}
+
+bool link_find_route(struct links *links, struct link_route *route, const struct path *path, uint32_t dest_qp)
+{
+    struct link_channel *channel = NULL;
+    unsigned found = 0;
+
+    route->links = links;
     route->position = 0;
-    return route->socket;
+    EACH_LINK_WITH(find_channel, link, links)
+    {
+        channel = link->ops->find_channel(link, path, qpn_slot(dest_qp));
+        if (channel)
+            route->channels[found++] = channel;
+    }
+    while (found < LINK_MAX_LINKS)
+        route->channels[found++] = NULL;
+    return channel;
+}
+
+void link_copy_route(struct link_route *to, const struct link_route *from)
+{
+    struct link_route copy = {
+        .links = from->links, .tx_queue = to->tx_queue, .qp_number = to->qp_number, .qp_ordinal = to->qp_ordinal};
+
+    memcpy(copy.channels, from->channels, sizeof copy.channels);
+    *to = copy;
+}
+
+static bool is_connected(const struct link_channel *channel)
+{
+    const struct link_ops *ops = channel->link->ops;
+    return !ops->is_connected || ops->is_connected(channel);
+}
+
+struct link_channel *link_current_channel(const struct link_route *route)
+{
+    for (unsigned i = 0; i < LINK_MAX_LINKS && route->channels[i]; i++)
+        if (is_connected(route->channels[i]))
+            return route->channels[i];
+    return NULL;
+}
+
+bool link_is_local(const struct link_route *route)
+{
+    return route->channels[0] && route->channels[0]->link->ops->shared;
 }
 
 bool link_is_shared(const struct link_route *route)
 {
-    return route->shared && shm_is_connected(route->shared);
+    return link_is_local(route) && is_connected(route->channels[0]);
 }
 
 uint32_t link_capacity(const struct link_route *route)
 {
-    return link_is_shared(route) ? SHM_CAPACITY : udp_capacity(route->socket);
+    const struct link_channel *channel = link_current_channel(route);
+    return channel ? channel->link->ops->capacity(channel) : 0;
 }
 
-static const struct packet *take_held_ack(struct link_route *route, struct packet *ack)
+const struct packet *link_take_held_ack(struct link_route *route, struct packet *ack)
 {
     bool held = route->ack_state == ACK_HELD;
 
@@ -54,26 +195,36 @@ static const struct packet *take_held_ack(struct link_route *route, struct packe
 int link_send_unstaged(struct link_route *route, const struct path *path, const struct packet *run,
                        const struct span *payload)
 {
+    assert(route->tx_queue < LINK_TX_QUEUES);
     if (route->ack_state == ACK_AWAITED && run->opcode == OPCODE_ACKNOWLEDGE) {
         packet_build(route->ack, run);
         route->ack_state = ACK_HELD;
         return 1;
     }
-    int taken = route->shared ? shm_send(route, path, run, payload) : SHM_NOT_CONNECTED;
-    if (taken != SHM_NOT_CONNECTED)
-        return taken;
-    struct packet ack;
-    return udp_send(route->socket, route->lane, path, run, payload, take_held_ack(route, &ack));
+    for (unsigned i = 0; i < LINK_MAX_LINKS && route->channels[i]; i++) {
+        struct link_channel *channel = route->channels[i];
+        int taken = channel->link->ops->send(channel, route, path, run, payload);
+        if (taken != LINK_NOT_CONNECTED)
+            return taken;
+    }
+    return (int)packet_count(run); /* lost */
+}
+
+static bool is_staged(const struct link_route *route)
+{
+    return route->links && stage_is_on(route->links);
 }
 
 int link_send(struct link_route *route, const struct path *path, const struct packet *run, const struct span *payload)
 {
-    return stage_is_on() ? stage_send(route, path, run, payload) : link_send_unstaged(route, path, run, payload);
+    return is_staged(route) ? stage_send(route, path, run, payload) : link_send_unstaged(route, path, run, payload);
 }
 
 void link_hold_ack(struct link_route *route)
 {
-    route->ack_state = stage_is_on() ? ACK_NOT_HELD : ACK_AWAITED;
+    assert(route->ack_state == ACK_NOT_HELD);
+    if (!is_staged(route))
+        route->ack_state = ACK_AWAITED;
 }
 
 void link_release_ack(struct link_route *route, const struct path *path)
@@ -81,59 +232,111 @@ void link_release_ack(struct link_route *route, const struct path *path)
     static const struct span nothing;
     struct packet ack;
 
-    if (take_held_ack(route, &ack))
+    if (link_take_held_ack(route, &ack))
         link_send_unstaged(route, path, &ack, &nothing);
 }
 
-bool link_peer_is_behind(const struct link_route *route, const struct path *path, uint32_t dest_qp, uint64_t heard_at)
+void link_note_unflushed(struct links *links, unsigned tx_queue)
 {
-    if (link_is_shared(route))
-        return shm_is_unread(route->shared, route->position);
-    uint64_t now = clock_now();
-    if (now < heard_at + KNOCK_AFTER)
+    if (!unflushed.tx_queues)
+        unflushed.links = links;
+    if (unflushed.links == links)
+        unflushed.tx_queues |= 1U << tx_queue;
+    else
+        atomic_fetch_or(&links->unflushed, 1U << tx_queue);
+}
+
+static bool has_unflushed_for_all(const struct links *links)
+{
+    return atomic_load_explicit(&links->unflushed, memory_order_relaxed);
+}
+
+bool link_has_unflushed(const struct links *links)
+{
+    return (unflushed.tx_queues && unflushed.links == links) || has_unflushed_for_all(links);
+}
+
+static unsigned take_unflushed(struct links *links)
+{
+    unsigned tx_queues = has_unflushed_for_all(links) ? atomic_exchange(&links->unflushed, 0) : 0;
+
+    if (unflushed.links == links) {
+        tx_queues |= unflushed.tx_queues;
+        unflushed.tx_queues = 0;
+    }
+    return tx_queues;
+}
+
+static bool flush(struct links *links, unsigned tx_queues, const struct timespec *limit)
+{
+    bool any = false;
+
+    EACH_LINK_WITH(flush, link, links)
+    any |= link->ops->flush(link, tx_queues, limit);
+    return any;
+}
+
+void link_flush(struct links *links)
+{
+    if (link_has_unflushed(links))
+        flush(links, take_unflushed(links), NULL);
+}
+
+bool link_flush_all(struct links *links, const struct timespec *limit)
+{
+    take_unflushed(links);
+    return flush(links, ALL_TX_QUEUES, limit);
+}
+
+bool link_peer_is_behind(const struct link_route *route, const struct path *path, uint32_t dest_qp, uint64_t heard_at,
+                         uint64_t now)
+{
+    struct link_channel *channel = link_current_channel(route);
+
+    if (!channel || !channel->link->ops->peer_is_behind)
         return false;
-    /* The answer may lie in our own socket. */
-    if (udp_has_backlog(now) && now < heard_at + BACKLOG_PATIENCE)
-        return true;
-    return udp_find(&path->destination) && knock_is_unanswered(qpn_slot(dest_qp), now);
+    return channel->link->ops->peer_is_behind(channel, route, path, qpn_slot(dest_qp), heard_at, now);
 }
 
-unsigned link_receive(uint64_t now)
+unsigned link_receive(struct links *links, uint64_t now)
 {
-    if (stage_is_on())
-        stage_release(now);
-    return shm_receive(now) + udp_receive(now);
+    unsigned taken = 0;
+
+    if (stage_is_on(links))
+        stage_release(links, now);
+    EACH_LINK_WITH(receive, link, links)
+    taken += link->ops->receive(link, now);
+    return taken;
 }
 
-int link_prepare_sleep(struct pollfd fds[LINK_MAX_DESCRIPTORS], bool listening, uint64_t until)
+int link_prepare_sleep(struct links *links, struct pollfd fds[LINK_MAX_DESCRIPTORS], bool listening, uint64_t until)
 {
-    if (!shm_prepare_sleep(listening))
-        return -1;
-    fds[0] = (struct pollfd){.fd = shm_descriptor(), .events = POLLIN};
-    return 1 + udp_list_descriptors(fds + 1, listening ? NEVER : until);
+    int count = 1;
+
+    fds[0] = (struct pollfd){.fd = links->loop.fd, .events = POLLIN};
+    EACH_LINK_WITH(prepare_sleep, link, links)
+    {
+        link->descriptors = link->ops->prepare_sleep(link, fds + count, listening, until);
+        if (link->descriptors < 0)
+            return -1;
+        count += link->descriptors;
+    }
+    assert(count <= LINK_MAX_DESCRIPTORS);
+    return count;
 }
 
-void link_wake(const struct pollfd *fds, int count, uint64_t now)
+void link_wake(struct links *links, const struct pollfd *fds, int count, uint64_t now)
 {
+    int done = 1;
+
     if (count <= 0)
         return;
-    shm_wake(fds[0].revents);
-    udp_wake(fds + 1, count - 1, now);
-}
-
-void link_before_fork(void)
-{
-    stage_before_fork();
-    shm_before_fork();
-}
-
-void link_after_fork(bool in_child)
-{
-    shm_after_fork(in_child);
-    stage_after_fork(in_child);
-    if (!in_child)
-        return;
-    udp_forget_sockets();
-    udp_forget_batches();
-    counters_clear();
+    EACH_LINK_WITH(wake, link, links)
+    {
+        link->ops->wake(link, fds + done, link->descriptors, now);
+        done += link->descriptors;
+    }
+    assert(done <= count);
+    if (fds[0].revents)
+        event_loop_dispatch(&links->loop);
 }

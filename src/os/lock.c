@@ -7,6 +7,10 @@
 /* Most holders are running on another core, and are done sooner than a sleep would begin. */
 enum { SPINS = 1000 };
 
+#ifndef NDEBUG
+_Thread_local char lock_thread;
+#endif
+
 bool lock_take_until(struct lock *lock, const struct timespec *limit)
 {
     for (unsigned i = 0; i < SPINS; i++)
@@ -18,6 +22,8 @@ bool lock_take_until(struct lock *lock, const struct timespec *limit)
     while (!late && atomic_exchange(&lock->state, LOCK_AWAITED) != LOCK_FREE)
         late = sys_futex_wait_until(&lock->state, LOCK_AWAITED, limit) && errno == ETIMEDOUT;
     errno = saved_errno;
+    if (!late)
+        LOCK_SET_HOLDER(lock, &lock_thread);
     return !late;
 }
 

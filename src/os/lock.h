@@ -1,6 +1,7 @@
 /* A mutex for the data path: one inline atomic instruction each way, and a futex when it is contended. Zero is free. */
 #pragma once
 
+#include <assert.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -8,7 +9,25 @@
 
 struct lock {
     _Atomic uint32_t state;
+#ifndef NDEBUG
+    const char *_Atomic holder; /* that thread's `lock_thread` */
+#endif
 };
+
+#ifdef NDEBUG
+#define LOCK_SET_HOLDER(lock, thread) ((void)0)
+#else
+#define LOCK_SET_HOLDER(lock, thread) atomic_store_explicit(&(lock)->holder, thread, memory_order_relaxed)
+
+/* Its address stands for the calling thread. */
+extern _Thread_local char lock_thread;
+
+/* For assertions only. Relaxed is enough, since no other thread stores this thread's address. */
+static inline bool lock_is_held(const struct lock *lock)
+{
+    return atomic_load_explicit(&lock->holder, memory_order_relaxed) == &lock_thread;
+}
+#endif
 
 enum { LOCK_FREE, LOCK_HELD, LOCK_AWAITED };
 
@@ -19,7 +38,10 @@ __attribute__((cold)) void lock_wake(struct lock *lock);
 static inline bool lock_try(struct lock *lock)
 {
     uint32_t expected = LOCK_FREE;
-    return atomic_compare_exchange_strong(&lock->state, &expected, LOCK_HELD);
+    if (!atomic_compare_exchange_strong(&lock->state, &expected, LOCK_HELD))
+        return false;
+    LOCK_SET_HOLDER(lock, &lock_thread);
+    return true;
 }
 
 static inline void lock_take(struct lock *lock)
@@ -30,6 +52,7 @@ static inline void lock_take(struct lock *lock)
 
 static inline void lock_give(struct lock *lock)
 {
+    LOCK_SET_HOLDER(lock, NULL);
     if (__builtin_expect(atomic_exchange(&lock->state, LOCK_FREE) == LOCK_AWAITED, 0))
         lock_wake(lock);
 }
@@ -37,5 +60,6 @@ static inline void lock_give(struct lock *lock)
 /* For a forked child, in which the holder does not exist. */
 static inline void lock_reset(struct lock *lock)
 {
+    LOCK_SET_HOLDER(lock, NULL);
     lock->state = LOCK_FREE;
 }

@@ -10,7 +10,11 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 
-#include "os/sys.h"
+#include "os/wait.h"
+
+/* A real-time thread that keeps yielding leaves this much of its core to ordinary threads. */
+#define REAL_TIME_PAUSE MICROSECONDS(100)
+#define PAUSE_INTERVAL MILLISECONDS(1)
 
 enum { STACK_SIZE = 512 << 10, SMALL_ADDRESS_SPACE = 1 << 30 };
 
@@ -35,10 +39,23 @@ __attribute__((constructor)) static void note_process(void)
     dl_iterate_phdr(add_thread_local_size, NULL);
 }
 
-bool thread_is_real_time(void)
+static bool thread_is_real_time(void)
 {
     int policy = sched_getscheduler(0) & ~SCHED_RESET_ON_FORK;
     return policy == SCHED_FIFO || policy == SCHED_RR;
+}
+
+void thread_yield(void)
+{
+    static _Thread_local uint64_t next_pause;
+    uint64_t now = clock_recent();
+
+    sched_yield();
+    if (now < next_pause)
+        return;
+    next_pause = now + PAUSE_INTERVAL;
+    if (thread_is_real_time())
+        wait_idly(REAL_TIME_PAUSE);
 }
 
 /* A mask of several cores is respected. The kernel keeps any mask within the cpuset. */
@@ -84,7 +101,7 @@ static void share_heap_if_memory_is_limited(void)
         mallopt(M_ARENA_MAX, 1);
 }
 
-static int create(pthread_t *thread, void *(*run)(void *))
+static int create(pthread_t *thread, void *(*run)(void *), void *argument)
 {
     pthread_attr_t attr;
     sigset_t blocked, before;
@@ -98,21 +115,21 @@ static int create(pthread_t *thread, void *(*run)(void *))
     /* glibc takes the whole program's thread-local variables out of the stack. */
     pthread_attr_setstacksize(&attr, STACK_SIZE + process.thread_local_size);
     pthread_sigmask(SIG_SETMASK, &blocked, &before);
-    int error = pthread_create(thread, &attr, run, NULL);
+    int error = pthread_create(thread, &attr, run, argument);
     /* A tunable or a sanitizer can make it take more still. */
-    if (error == EINVAL && !(error = pthread_create(thread, NULL, run, NULL)))
+    if (error == EINVAL && !(error = pthread_create(thread, NULL, run, argument)))
         pthread_detach(*thread);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     pthread_attr_destroy(&attr);
     return error;
 }
 
-int thread_start(void *(*run)(void *))
+int thread_start(void *(*run)(void *), void *argument)
 {
     pthread_t thread;
 
     share_heap_if_memory_is_limited();
-    int error = create(&thread, run);
+    int error = create(&thread, run, argument);
     if (error)
         return error;
     /* Done from here, since the thread may not get the core to do it. As attributes, a sandbox's refusal would be

@@ -63,7 +63,7 @@ struct entry {
 #define GUID_PARTS(at) get_be16(at), get_be16((at) + 2), get_be16((at) + 4), get_be16((at) + 6)
 #define COUNT(name) device_counter(facts->node->device, COUNTER_##name)
 #define NAME facts->node->device->ibv.name
-#define INDEX facts->node->device->index
+#define INDEX facts->node->device->port.index
 #define ADDRESS pci_address(INDEX).text
 #define FUNCTION pci_root_name().text, ADDRESS
 
@@ -287,7 +287,7 @@ size_t sysfs_text(const struct node *node, char *text, size_t size)
 dev_t sysfs_device_number(const struct node *node)
 {
     if (node->device)
-        return makedev(UVERBS_MAJOR, UVERBS_FIRST_MINOR + node->device->index);
+        return makedev(UVERBS_MAJOR, UVERBS_FIRST_MINOR + node->device->port.index);
     return makedev(MISC_MAJOR, RDMA_CM_MINOR);
 }
 
@@ -401,14 +401,14 @@ static void append_suffix(struct node *node)
         break;
     case PER_DEVICE:
     case OWN_NUMBER:
-        snprintf(end, room, "%u", node->device->index);
+        snprintf(end, room, "%u", node->device->port.index);
         break;
     case PER_DEVICE_NAME:
     case OWN_NAME:
         snprintf(end, room, "%s", node->device->ibv.name);
         break;
     case PER_FUNCTION:
-        snprintf(end, room, "%s", pci_address(node->device->index).text);
+        snprintf(end, room, "%s", pci_address(node->device->port.index).text);
         break;
     case PER_GID:
     case PER_USED_GID:
@@ -418,7 +418,7 @@ static void append_suffix(struct node *node)
         snprintf(end, room, "%s", counter_names[node->index]);
         break;
     case OWN_INTERFACE:
-        snprintf(end, room, "%s", settings()->netdevs[node->device->index]);
+        snprintf(end, room, "%s", settings()->netdevs[node->device->port.index]);
         break;
     case PCI_ROOT:
         snprintf(end, room, "%s", pci_root_name().text);

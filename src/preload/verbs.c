@@ -121,7 +121,7 @@ EXPORT(__be64, ibv_get_device_guid, struct ibv_device *device)
 /* The index by which RDMA netlink knows it. */
 EXPORT(int, ibv_get_device_index, struct ibv_device *device)
 {
-    return (int)CONTAINER_OF(device, struct device, ibv)->index;
+    return (int)CONTAINER_OF(device, struct device, ibv)->port.index;
 }
 
 EXPORT(struct ibv_context *, ibv_open_device, struct ibv_device *device)

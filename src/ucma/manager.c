@@ -3,11 +3,9 @@
 #include <errno.h>
 
 #include "diag/explain.h"
-#include "engine/engine.h"
 #include "fabric/broker_message.h"
 #include "fabric/fabric.h"
 #include "link/capture/recorder.h"
-#include "link/counters.h"
 #include "link/udp/nat.h"
 #include "os/clock.h"
 #include "os/log.h"
@@ -19,6 +17,7 @@
 #include "ucma/liveness.h"
 #include "ucma/unacknowledged.h"
 #include "ucma/unanswered.h"
+#include "verbs/adapter.h"
 
 enum { CATCH_UP_ROUNDS = 16 };
 
@@ -86,25 +85,25 @@ static void check_liveness(void)
 /* Messages come by way of the broker, so a DREQ could overtake the data and ACKs that were sent before it. */
 static void catch_up(void)
 {
-    engine_lock();
-    for (int i = 0; i < CATCH_UP_ROUNDS && engine_run(clock_now(), 0).packets; i++)
+    worker_lock(adapter_worker());
+    for (int i = 0; i < CATCH_UP_ROUNDS && worker_run(adapter_worker(), clock_now(), 0).packets; i++)
         continue;
-    engine_unlock();
+    worker_unlock(adapter_worker());
 }
 
 /* The broker passes on a request with a bad ICRC, because it cannot tell the user of NAT itself. */
-static bool check_icrc(const struct device *device, const struct datagram *datagram, const struct path *path,
+static bool check_icrc(struct device *device, const struct datagram *datagram, const struct path *path,
                        const struct frame_layout *layout)
 {
     struct udp_fields udp = datagram->udp;
 
     if (icrc_check(path, &udp, datagram->frame, layout))
         return true;
-    counter_add(device->index, COUNTER_BAD_ICRC, 1);
+    port_count(&device->port, COUNTER_BAD_ICRC, 1);
     if (path->format == LINK_ROCE) {
-        engine_lock();
-        nat_examine(datagram, layout, QPN_GSI);
-        engine_release();
+        worker_lock(adapter_worker());
+        nat_examine(&adapter_worker()->links, datagram, layout, QPN_GSI);
+        worker_release(adapter_worker());
     }
     return false;
 }
@@ -119,13 +118,13 @@ static void receive(const struct datagram *datagram, uint32_t listener)
     if (!running || frame_parse(&packet, &layout, &path, datagram->frame, datagram->size) != PARSE_OK ||
         !packet_is_mad(&packet) || !mad_parse(&message, packet.payload))
         return;
-    const struct device *device = device_with_gid(&path.destination, NULL);
-    if (!device || device->down)
+    struct device *device = device_with_gid(&path.destination, NULL);
+    if (!device || device->port.down)
         return;
-    recorder_received(datagram);
+    recorder_received(&adapter_worker()->links, datagram);
     if (!check_icrc(device, datagram, &path, &layout))
         return;
-    counter_add(device->index, COUNTER_RECEIVED_PACKETS, 1);
+    port_count(&device->port, COUNTER_RECEIVED_PACKETS, 1);
     unanswered_heard(&path.source);
     log_message("from", &path.source, &message);
     if (path.format != settings()->link)

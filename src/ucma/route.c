@@ -8,7 +8,7 @@ enum { FLOW_LABEL_MASK = 0xfffff, SELECT_EXACTLY = 2, SELECTOR_SHIFT = 6, VALUE_
 
 uint8_t route_largest_mtu(const struct device *device)
 {
-    return device->down ? 0 : (uint8_t)mtu_code(device_mtu(device));
+    return device->port.down ? 0 : (uint8_t)mtu_code(device_mtu(device));
 }
 
 static uint32_t flow_label_of(const struct cm_id *id)

@@ -4,6 +4,7 @@
 #include "link/known_cause.h"
 #include "os/clock.h"
 #include "os/log.h"
+#include "verbs/adapter.h"
 #include "verbs/device.h"
 
 /* By then a REQ has been sent seven times and a SIDR_REQ four times. */
@@ -95,9 +96,9 @@ static void add_cause(struct text *text, const struct cm_connection *connection)
     const struct device *device = device_with_gid(&connection->path.source, NULL);
     struct known_cause known;
 
-    if (device && device->down)
+    if (device && device->port.down)
         text_add(text, "the port of %s is down. Bring it up", device->ibv.name);
-    else if (entry && known_cause_find(&entry->address, 0, entry->since, &known))
+    else if (entry && known_cause_find(&adapter_worker()->links, &entry->address, 0, entry->since, &known))
         text_add(text, "%s", known.text);
     else if (!loopback_add_remote_destination(text, &connection->path))
         add_likely_causes(text, connection);

@@ -2,23 +2,11 @@
 
 #include "base/bytes.h"
 #include "diag/loopback.h"
-#include "engine/engine.h"
 #include "os/log.h"
+#include "verbs/adapter.h"
 #include "verbs/pd.h"
 
 enum { MAX_SERVICE_LEVEL = 15 };
-
-/* InfiniBand's GIDs begin with 0xff. One that ends in an IPv4 group means it; others fold into 239.0.0.0/8. */
-struct gid gid_ipv4_group(const struct gid *gid)
-{
-    struct gid group = gid_from_ipv4(gid->raw + 12);
-    if (!gid_is_multicast(&group)) {
-        uint64_t state = get_be64(gid->raw);
-        state = random_next(&state) ^ get_be64(gid->raw + 8);
-        put_be32(group.raw + 12, 239U << 24 | (uint32_t)(random_next(&state) >> 40));
-    }
-    return group;
-}
 
 static int refuse_gid_index(const struct device *device, unsigned index, const char *verb)
 {
@@ -132,9 +120,9 @@ struct ibv_ah *device_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attr)
     handle->ibv = (struct ibv_ah){pd->context, pd, handle->object.handle};
     handle->path = path;
     pd_of(pd)->object.users++;
-    engine_lock();
-    engine_prepare_path(device, &path);
-    engine_unlock();
+    worker_lock(adapter_worker());
+    worker_prepare_path(adapter_worker(), &path, device->netdev.index);
+    worker_unlock(adapter_worker());
     return &handle->ibv;
 }
 

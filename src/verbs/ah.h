@@ -13,6 +13,3 @@ static inline const struct path *ah_path(struct ibv_ah *ah)
 {
     return &CONTAINER_OF(ah, struct ah, ibv)->path;
 }
-
-/* The IPv4 group that stands for a multicast GID on an IPv4 address. */
-struct gid gid_ipv4_group(const struct gid *gid);

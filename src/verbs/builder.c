@@ -1,5 +1,6 @@
 /* The ibv_wr_* way of posting. Requests are built in the queue's free slots, and posted together or not at all. */
-#include "engine/engine.h"
+#include "verbs/adapter.h"
+#include "verbs/qp.h"
 
 #define VERB "ibv_wr_complete"
 
@@ -41,7 +42,7 @@ static void abort_batch(struct ibv_qp_ex *qp)
 static void check_last(struct verbs_qp *vqp)
 {
     const struct send_wqe *wqe = vqp->building.wqe;
-    if (!vqp->building.error && wqe && vqp->qp.service == SERVICE_UD && wqe->datagram.path.hop_limit == 0)
+    if (!vqp->building.error && wqe && vqp->engine.qp.service == SERVICE_UD && wqe->datagram.path.hop_limit == 0)
         vqp->building.error = refuse(EINVAL, VERB, "a UD request needs ibv_wr_set_ud_addr");
 }
 
@@ -50,9 +51,9 @@ static int complete(struct ibv_qp_ex *qp)
     struct verbs_qp *vqp = pair_of(qp);
 
     check_last(vqp);
-    lock_take(&vqp->lock);
+    lock_take(&vqp->engine.lock);
     int error = vqp->building.error ? vqp->building.error : wqe_check_state(vqp);
-    engine_post_and_unlock(vqp, error ? 0 : vqp->building.count);
+    verbs_qp_post_and_unlock(vqp, error ? 0 : vqp->building.count);
     abort_batch(qp);
     return error;
 }
@@ -70,10 +71,10 @@ static struct send_wqe *current(struct ibv_qp_ex *qp)
 static int start_request(struct verbs_qp *vqp, unsigned opcode)
 {
     if (vqp->checks)
-        lock_take(&vqp->lock);
+        lock_take(&vqp->engine.lock);
     int error = wqe_start(vqp, vqp->building.count++, opcode, &vqp->building.wqe);
     if (vqp->checks)
-        lock_give(&vqp->lock);
+        lock_give(&vqp->engine.lock);
     return error;
 }
 
@@ -190,7 +191,7 @@ static void send_segmented(struct ibv_qp_ex *qp, void *header, uint16_t header_s
 static void set_destination(struct ibv_qp_ex *qp, struct ibv_ah *ah, uint32_t qp_number, uint32_t qkey)
 {
     struct send_wqe *wqe = current(qp);
-    if (wqe && pair_of(qp)->qp.service == SERVICE_UD)
+    if (wqe && pair_of(qp)->engine.qp.service == SERVICE_UD)
         pair_of(qp)->building.error = wqe_set_destination(pair_of(qp), wqe, ah, qp_number, qkey);
 }
 

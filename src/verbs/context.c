@@ -4,7 +4,7 @@
 
 #include "diag/check/check.h"
 #include "diag/summary.h"
-#include "engine/engine.h"
+#include "verbs/adapter.h"
 #include "verbs/cq.h"
 #include "verbs/mr.h"
 #include "verbs/pd.h"
@@ -59,7 +59,7 @@ struct ibv_context *device_open(struct ibv_device *ibv)
     struct context *context = calloc(1, sizeof *context);
     if (!context)
         return NULL;
-    int error = engine_start();
+    int error = adapter_start();
     if (error || (error = event_queue_open(&context->async))) {
         free(context);
         errno = error;
@@ -140,7 +140,7 @@ int device_get_async_event(struct ibv_context *context, struct ibv_async_event *
 
     /* A forked child has no port events until then. */
     control_lock();
-    engine_start();
+    adapter_start();
     control_unlock();
     void *element = event_get(&context_of(context)->async, &type);
     if (!element)

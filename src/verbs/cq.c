@@ -171,7 +171,7 @@ struct ibv_cq_ex *cq_create_ex(struct ibv_context *context, struct ibv_cq_init_a
     cq->ignores_overrun = flags & IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN;
     cq->timestamps = attr->wc_flags & ~(uint64_t)IBV_WC_STANDARD_FLAGS;
     cq->checked = settings()->check;
-    cq->lane = created++ % LINK_LANES;
+    cq->tx_queue = created++ % LINK_TX_QUEUES;
     cq->async_events.element = cq->completion_events.element = &cq->ibv;
     cq_set_polling_operations(&cq->extended);
     if (cq->parent)

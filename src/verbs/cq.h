@@ -26,7 +26,7 @@ struct cq {
     struct purged_qps *purged; /* whose entries are still in the ring, or NULL */
     enum { ARMED_NOT, ARMED_SOLICITED, ARMED_ANY } armed;
     bool overrun, ignores_overrun, timestamps, checked;
-    uint8_t lane;
+    uint8_t tx_queue;
 
     /* Held from ibv_start_poll to ibv_end_poll. */
     struct lock batch_lock;

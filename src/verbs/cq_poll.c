@@ -1,7 +1,7 @@
 /* A completion queue's data path. */
 #include "diag/check/check.h"
-#include "engine/engine.h"
 #include "os/clock.h"
+#include "verbs/adapter.h"
 #include "verbs/cq.h"
 
 static bool take_notification(struct cq *cq, const struct completion *completion)
@@ -38,7 +38,7 @@ bool cq_push(struct cq *cq, const struct completion *completion, struct send_que
 /* `time` gets the last entry's timestamp. */
 static int take(struct cq *cq, uint32_t wanted, struct ibv_wc *wc, uint64_t *time)
 {
-    if (!engine_poll(&cq->count))
+    if (!worker_poll(adapter_worker(), &cq->count, &this_caller))
         return 0;
 
     cq_lock(cq);
@@ -76,7 +76,7 @@ int cq_request_notification(struct ibv_cq *ibv, int solicited_only)
     cq_lock(cq);
     cq->armed = MAX(cq->armed, solicited_only ? ARMED_SOLICITED : ARMED_ANY);
     lock_give(&cq->lock);
-    engine_expect_sleep();
+    worker_expect_sleep(adapter_worker());
     return 0;
 }
 

@@ -4,10 +4,10 @@
 #include <stdio.h>
 
 #include "base/bytes.h"
-#include "engine/engine.h"
-#include "link/counters.h"
 #include "os/log.h"
+#include "verbs/adapter.h"
 #include "verbs/context.h"
+#include "verbs/mr.h"
 #include "verbs/qp.h"
 #include "wire/mad.h"
 
@@ -47,8 +47,9 @@ static bool add_device(const char *interface)
     snprintf(ibv->ibdev_path, sizeof ibv->ibdev_path, "/sys/class/infiniband/uroce%u", count);
     device->guid = make_guid(&device->netdev);
     gid_table_init(&device->gids, &device->netdev);
-    device->down = !device->netdev.up;
-    device->index = count++;
+    device->port.down = !device->netdev.up;
+    device->port.name = ibv->name;
+    device->port.index = count++;
     return true;
 }
 
@@ -102,14 +103,14 @@ static int open_addresses(struct device *device)
 {
     int first_error = 0;
 
-    engine_lock();
-    link_move_groups(device->index, device->netdev.index);
+    worker_lock(adapter_worker());
+    link_move_groups(&adapter_worker()->links, &device->port, device->netdev.index);
     for (unsigned i = 0; i < MAX_GIDS && !first_error; i++) {
         const struct gid *gid = gid_table_at(&device->gids, i);
-        int error = gid ? link_add_address(device->index, gid, device->netdev.index) : 0;
+        int error = gid ? link_add_address(&adapter_worker()->links, &device->port, gid, device->netdev.index) : 0;
         first_error = i == 0 ? error : 0;
     }
-    engine_unlock_and_wake();
+    worker_unlock_and_wake(adapter_worker());
     return first_error;
 }
 
@@ -117,7 +118,7 @@ int device_start(struct device *device)
 {
     if (device->started)
         return 0;
-    int error = engine_join();
+    int error = adapter_join();
     if (!error)
         error = open_addresses(device);
     device->started = !error;
@@ -156,8 +157,8 @@ int device_refresh(struct device *device)
     if (!error)
         take_interface(device, &fresh);
     bool down = !device->netdev.up || device->forced_down;
-    if (atomic_exchange(&device->down, down) != down) {
-        counter_add(device->index, COUNTER_LINK_DOWNED, down);
+    if (atomic_exchange(&device->port.down, down) != down) {
+        port_count(&device->port, COUNTER_LINK_DOWNED, down);
         raise_port_event(device, down ? IBV_EVENT_PORT_ERR : IBV_EVENT_PORT_ACTIVE);
     }
     return error;
@@ -166,7 +167,7 @@ int device_refresh(struct device *device)
 uint64_t device_counter(const struct device *device, enum counter counter)
 {
     CONTROL_SCOPE();
-    uint64_t total = counter_read(device->index, counter);
+    uint64_t total = port_counter(&device->port, counter);
 
     LIST_EACH (struct context, context, &device->contexts, node)
         LIST_EACH (struct object, object, &context->objects, node)
@@ -175,14 +176,25 @@ uint64_t device_counter(const struct device *device, enum counter counter)
     return total;
 }
 
+void devices_after_fork(void)
+{
+    for (struct device *device = devices; device < devices + count; device++) {
+        device->started = false;
+        for (enum counter counter = 0; counter < COUNTER_COUNT; counter++)
+            device->port.counters[counter] = 0;
+    }
+    mrs_after_fork();
+    contexts_after_fork();
+}
+
 void device_send_mad(const struct path *path, const uint8_t mad[256])
 {
-    const struct device *device = device_with_gid(&path->source, NULL);
+    struct device *device = device_with_gid(&path->source, NULL);
     struct packet packet = mad_packet(mad);
     struct link_route route = {0};
     struct span payload;
 
-    if (!device || device->down || !link_find_route(&route, path, QPN_GSI))
+    if (!device || device->port.down || !link_find_route(&adapter_worker()->links, &route, path, QPN_GSI))
         return;
     /* An answer's path is its request's turned round, which says nothing of the way back. */
     struct path routed = *path;
@@ -191,6 +203,6 @@ void device_send_mad(const struct path *path, const uint8_t mad[256])
     /* A disconnect must not overtake the ACK of the last message. */
     device_flush();
     link_send(&route, &routed, &packet, &payload);
-    link_flush();
-    counter_add(device->index, COUNTER_SENT_PACKETS, 1);
+    link_flush(&adapter_worker()->links);
+    port_count(&device->port, COUNTER_SENT_PACKETS, 1);
 }

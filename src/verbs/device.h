@@ -4,7 +4,7 @@
 #include <infiniband/verbs.h>
 
 #include "base/list.h"
-#include "transport/counters.h"
+#include "link/port.h"
 #include "verbs/gid_table.h"
 
 enum { DEFAULT_HOP_LIMIT = 64 };
@@ -14,7 +14,7 @@ struct device {
     struct ibv_device ibv;
     /* Vendor libraries look behind `ibv` for libibverbs's private fields, and must find zeros. */
     uint8_t private_to_libibverbs[1024];
-    unsigned index;
+    struct port port;
     uint64_t guid; /* in host order; differs between hosts and between devices */
 
     /* The control lock covers the rest. */
@@ -25,7 +25,6 @@ struct device {
     uint16_t lid; /* 0 on RoCE */
     bool forced_down;
     bool started;
-    _Atomic bool down; /* also read on the data path */
     struct list contexts;
 };
 
@@ -74,6 +73,9 @@ uint16_t device_lid_of(const struct device *device, const struct gid *gid);
  * thread, which serves os/control.h's watches. Returns 0 or an errno. Needs the control lock; may be repeated.
  */
 int device_start(struct device *device);
+
+/* For a forked child. */
+void devices_after_fork(void);
 
 /* Sends a management datagram from QP 1 to QP 1 of the path's destination. The device must have been started. */
 void device_send_mad(const struct path *path, const uint8_t mad[256]);

@@ -1,6 +1,6 @@
 /* A port's GID table. */
-#include "engine/engine.h"
 #include "os/settings.h"
+#include "verbs/adapter.h"
 #include "verbs/context.h"
 #include "verbs/query.h"
 
@@ -42,7 +42,7 @@ int device_query_gid_ex(struct ibv_context *context, uint32_t port, uint32_t ind
     CONTROL_SCOPE();
     if (check_port(port, "ibv_query_gid"))
         return EINVAL;
-    engine_refresh_if_stopped();
+    adapter_refresh_if_stopped();
     return read_gid(context, index, entry, flags, entry_size);
 }
 
@@ -62,7 +62,7 @@ ssize_t device_query_gid_table(struct ibv_context *context, struct ibv_gid_entry
                                uint32_t flags, size_t entry_size)
 {
     CONTROL_SCOPE();
-    engine_refresh_if_stopped();
+    adapter_refresh_if_stopped();
     unsigned indexes[MAX_GIDS], count = 0;
 
     for (unsigned index = 0; index < MAX_GIDS; index++)

@@ -13,8 +13,6 @@ enum {
     LIMIT_AH = 1 << 20,
     LIMIT_SRQ = 1 << 16,
     LIMIT_SRQ_WR = 32768,
-    LIMIT_GROUPS = 64,
-    LIMIT_GROUP_QPS = 256,
     LIMIT_DEVICE_MEMORY = 1 << 20,
     LIMIT_OTHER = 1 << 16,
     COMPLETION_VECTORS = 8,

@@ -6,9 +6,9 @@
 #include <sys/mman.h>
 
 #include "diag/check/check.h"
-#include "engine/yield.h"
 #include "os/guard.h"
 #include "os/sys.h"
+#include "os/thread.h"
 #include "transport/memory.h"
 #include "verbs/pd.h"
 
@@ -33,7 +33,7 @@ struct key_table *mr_keys(void)
     struct key *block = map_key_block();
     if (!block)
         return NULL;
-    key_table_init(&keys, block, KEY_BLOCK_SIZE, sys_random(), yield_core);
+    key_table_init(&keys, block, KEY_BLOCK_SIZE, sys_random(), thread_yield);
     guard_install(memory_is_touching, memory_recover);
     return &keys;
 }

@@ -1,8 +1,10 @@
 /* ibv_post_send and ibv_post_recv. */
 #include "diag/check/check.h"
+#include "diag/observe.h"
 #include "diag/text.h"
-#include "engine/engine.h"
+#include "verbs/adapter.h"
 #include "verbs/ah.h"
+#include "verbs/qp.h"
 
 #define VERB "ibv_post_send"
 
@@ -11,17 +13,17 @@ enum { KNOWN_FLAGS = IBV_SEND_FENCE | IBV_SEND_SIGNALED | IBV_SEND_SOLICITED, KE
 int wqe_check_state(struct verbs_qp *vqp)
 {
     if (vqp->inherited)
-        return refuse(EINVAL, VERB, "QP %#x belongs to the parent process", vqp->qp.number);
-    if (!qp_accepts_sends(&vqp->qp))
-        return refuse(EINVAL, VERB, "QP %#x is in %s; take it to RTS before sending", vqp->qp.number,
-                      state_name(vqp->qp.state));
+        return refuse(EINVAL, VERB, "QP %#x belongs to the parent process", vqp->engine.qp.number);
+    if (!qp_accepts_sends(&vqp->engine.qp))
+        return refuse(EINVAL, VERB, "QP %#x is in %s; take it to RTS before sending", vqp->engine.qp.number,
+                      state_name(vqp->engine.qp.state));
     return 0;
 }
 
 /* Some programs post until they are refused, so this is said once for each QP. */
 static int refuse_full(struct verbs_qp *vqp)
 {
-    const struct qp *qp = &vqp->qp;
+    const struct qp *qp = &vqp->engine.qp;
 
     if (atomic_exchange(&vqp->told_full, true))
         return errno = ENOMEM;
@@ -34,7 +36,7 @@ static int refuse_full(struct verbs_qp *vqp)
 
 int wqe_start(struct verbs_qp *vqp, uint32_t ahead, unsigned opcode, struct send_wqe **wqe)
 {
-    const struct qp *qp = &vqp->qp;
+    const struct qp *qp = &vqp->engine.qp;
 
     if (!qp_supports(qp, opcode))
         return refuse(EINVAL, VERB, "QP %#x is %s, which does not have opcode %u (%s)", qp->number,
@@ -55,8 +57,9 @@ int wqe_set_list(struct verbs_qp *vqp, struct send_wqe *wqe, const struct ibv_sg
 {
     uint64_t length = 0;
 
-    if (count > vqp->qp.sq.ring.max_sge)
-        return refuse(EINVAL, VERB, "num_sge is %d, but max_send_sge is %u", (int)count, vqp->qp.sq.ring.max_sge);
+    if (count > vqp->engine.qp.sq.ring.max_sge)
+        return refuse(EINVAL, VERB, "num_sge is %d, but max_send_sge is %u", (int)count,
+                      vqp->engine.qp.sq.ring.max_sge);
     for (size_t i = 0; i < count; i++) {
         wqe->sges[i] = list[i];
         length += list[i].length;
@@ -68,11 +71,11 @@ int wqe_set_list(struct verbs_qp *vqp, struct send_wqe *wqe, const struct ibv_sg
 
 int wqe_add_inline(struct verbs_qp *vqp, struct send_wqe *wqe, const void *data, size_t length)
 {
-    if (length > vqp->qp.sq.max_inline - wqe->length)
+    if (length > vqp->engine.qp.sq.max_inline - wqe->length)
         return refuse(EINVAL, VERB,
                       "the inline data has %zu bytes, but max_inline_data is %u; ask ibv_create_qp for more, or leave "
                       "out IBV_SEND_INLINE",
-                      wqe->length + length, vqp->qp.sq.max_inline);
+                      wqe->length + length, vqp->engine.qp.sq.max_inline);
     if (length)
         memcpy((uint8_t *)wqe->sges + wqe->length, data, length);
     wqe->flags |= IBV_SEND_INLINE;
@@ -134,9 +137,9 @@ static int fill(struct verbs_qp *vqp, uint32_t ahead, const struct ibv_send_wr *
     if (wr->opcode == IBV_WR_LOCAL_INV)
         return 0;
 
-    if (vqp->qp.service == SERVICE_XRC)
+    if (vqp->engine.qp.service == SERVICE_XRC)
         wqe->srq_number = wr->qp_type.xrc.remote_srqn;
-    if (vqp->qp.service == SERVICE_UD) {
+    if (vqp->engine.qp.service == SERVICE_UD) {
         error = wqe_set_destination(vqp, wqe, wr->wr.ud.ah, wr->wr.ud.remote_qpn, wr->wr.ud.remote_qkey);
     } else if (wr->opcode == IBV_WR_ATOMIC_CMP_AND_SWP || wr->opcode == IBV_WR_ATOMIC_FETCH_AND_ADD) {
         bool swaps = wr->opcode == IBV_WR_ATOMIC_CMP_AND_SWP;
@@ -151,19 +154,30 @@ static int fill(struct verbs_qp *vqp, uint32_t ahead, const struct ibv_send_wr *
     return error ? error : set_data(vqp, wqe, wr);
 }
 
+void verbs_qp_post_and_unlock(struct verbs_qp *vqp, uint32_t count)
+{
+    if (count == 0) {
+        lock_give(&vqp->engine.lock);
+        return;
+    }
+    if (vqp->observed)
+        observe_posts(vqp, count);
+    engine_qp_post_and_unlock(&vqp->engine, count, &this_caller);
+}
+
 static int post_list(struct verbs_qp *vqp, struct ibv_send_wr **wr, enum ibv_mw_type window_type)
 {
     uint32_t count = 0;
 
     if (vqp->building.extended)
         pthread_mutex_lock(&vqp->building.lock);
-    lock_take(&vqp->lock);
+    lock_take(&vqp->engine.lock);
     int error = wqe_check_state(vqp);
     while (*wr && !error && !(error = fill(vqp, count, *wr, window_type))) {
         *wr = (*wr)->next;
         count++;
     }
-    engine_post_and_unlock(vqp, count);
+    verbs_qp_post_and_unlock(vqp, count);
     if (vqp->building.extended)
         pthread_mutex_unlock(&vqp->building.lock);
     return error;
@@ -211,14 +225,14 @@ int post_receive(struct ibv_qp *qp, struct ibv_recv_wr *wr, struct ibv_recv_wr *
     const struct ibv_recv_wr *first = wr;
     int error = vqp->inherited && wr ? EINVAL : 0;
 
-    lock_take(&vqp->lock);
-    while (wr && !error && !(error = qp_post_receive(&vqp->qp, wr)))
+    lock_take(&vqp->engine.lock);
+    while (wr && !error && !(error = qp_post_receive(&vqp->engine.qp, wr)))
         wr = wr->next;
     if (vqp->checks)
         check_receives(vqp->checks, first, wr);
     if (error)
-        refuse_receive(&vqp->qp, error, wr);
-    lock_give(&vqp->lock);
+        refuse_receive(&vqp->engine.qp, error, wr);
+    lock_give(&vqp->engine.lock);
     if (error && bad_wr)
         *bad_wr = wr;
     return error;

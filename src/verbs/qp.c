@@ -3,11 +3,11 @@
 
 #include "diag/check/check.h"
 #include "diag/observe.h"
-#include "engine/engine.h"
-#include "link/counters.h"
+#include "engine/multicast.h"
 #include "os/clock.h"
+#include "os/guard.h"
+#include "verbs/adapter.h"
 #include "verbs/mr.h"
-#include "verbs/multicast.h"
 
 #define VERB "ibv_create_qp"
 
@@ -21,7 +21,11 @@ struct opened_handle {
 static int destroy_qp(struct object *object)
 {
     struct verbs_qp *vqp = CONTAINER_OF(object, struct verbs_qp, object);
-    multicast_detach_all(vqp);
+    struct worker *worker = vqp->engine.worker;
+
+    worker_lock(worker);
+    multicast_detach_all(&vqp->engine);
+    worker_unlock_and_wake(worker);
     return device_destroy_qp(&vqp->ibv);
 }
 
@@ -35,13 +39,13 @@ static void inherit(struct object *object)
 {
     struct verbs_qp *vqp = CONTAINER_OF(object, struct verbs_qp, object);
 
-    lock_reset(&vqp->lock);
+    lock_reset(&vqp->engine.lock);
     pthread_mutex_init(&vqp->building.lock, NULL);
     vqp->inherited = true;
-    vqp->groups = 0;
-    vqp->qp.state = IBV_QPS_ERR;
+    vqp->engine.groups = 0;
+    vqp->engine.qp.state = IBV_QPS_ERR;
     vqp->async_events.acknowledged = vqp->async_events.delivered;
-    memset(vqp->counters, 0, sizeof vqp->counters);
+    memset(vqp->engine.counters, 0, sizeof vqp->engine.counters);
 }
 
 static const struct object_class qp_class = {"QP", OBJECT_QP, LIMIT_QP, destroy_qp, inherit};
@@ -153,18 +157,19 @@ static void connect_objects(struct verbs_qp *vqp, struct ibv_context *context, c
                                .handle = vqp->object.handle,
                                .qp_type = type};
     vqp->device = context_of(context)->device;
+    vqp->engine.port = &vqp->device->port;
     vqp->send_cq = vqp->ibv.send_cq ? cq_of(vqp->ibv.send_cq) : NULL;
     vqp->receive_cq = vqp->ibv.recv_cq ? cq_of(vqp->ibv.recv_cq) : NULL;
     vqp->srq = vqp->ibv.srq ? srq_of(vqp->ibv.srq) : NULL;
     vqp->xrcd = sends(type) ? NULL : xrcd_of(init->xrcd);
     vqp->async_events.element = &vqp->ibv;
-    vqp->route.lane = vqp->send_cq ? vqp->send_cq->lane : 0;
+    vqp->engine.route.tx_queue = vqp->send_cq ? vqp->send_cq->tx_queue : 0;
     count_uses(vqp, 1);
 }
 
 static int set_up(struct verbs_qp *vqp, const struct ibv_qp_init_attr_ex *init, const struct ibv_qp_cap *cap)
 {
-    struct qp *qp = &vqp->qp;
+    struct qp *qp = &vqp->engine.qp;
     struct pd *domain = pd_used_by(vqp);
 
     if (!(qp->keys = mr_keys()) ||
@@ -192,7 +197,9 @@ static int set_up(struct verbs_qp *vqp, const struct ibv_qp_init_attr_ex *init, 
         vqp->building.enabled = init->send_ops_flags;
         builders_install(&vqp->builders);
     }
-    return engine_add_qp(vqp);
+    int error = engine_qp_add(&vqp->engine, adapter_worker());
+    vqp->ibv.qp_num = qp->number;
+    return error;
 }
 
 static void release(struct verbs_qp *vqp)
@@ -202,7 +209,7 @@ static void release(struct verbs_qp *vqp)
     queue_memory_free(&vqp->receive_memory);
     count_uses(vqp, -1);
     for (enum counter counter = 0; counter < COUNTER_COUNT; counter++)
-        counter_add(vqp->device->index, counter, vqp->counters[counter]);
+        port_count(&vqp->device->port, counter, vqp->engine.counters[counter]);
     OBJECT_DELETE(vqp);
 }
 
@@ -253,7 +260,7 @@ struct ibv_qp *verbs_qp_open(struct ibv_context *context, struct ibv_qp_open_att
         return REFUSE_NULL(EINVAL, "ibv_open_qp", "it needs the number, xrcd and type of an XRC target");
     if (object_check(attr->xrcd, OBJECT_XRCD, "ibv_open_qp"))
         return NULL;
-    struct verbs_qp *vqp = engine_find_qp(attr->qp_num);
+    struct verbs_qp *vqp = verbs_qp_find(attr->qp_num);
     if (!vqp || !vqp->xrcd || vqp->xrcd->id != xrcd_of(attr->xrcd)->id)
         return REFUSE_NULL(EINVAL, "ibv_open_qp", "this process has no XRC target %#x in that domain", attr->qp_num);
     struct opened_handle *handle = OBJECT_NEW(struct opened_handle, &handle_class, context);
@@ -287,14 +294,20 @@ struct ibv_qp_ex *device_qp_to_qp_ex(struct ibv_qp *qp)
     return qp == &vqp->ibv && vqp->building.extended ? &vqp->builders.known : NULL;
 }
 
+struct verbs_qp *verbs_qp_find(uint32_t number)
+{
+    struct engine_qp *eqp = worker_find_qp(adapter_worker(), number);
+    return eqp ? verbs_qp_around(&eqp->qp) : NULL;
+}
+
 uint64_t verbs_qp_counter(struct verbs_qp *vqp, enum counter counter)
 {
     /* A signal handler that exits may have interrupted the lock's holder. */
     struct timespec limit = clock_timespec(clock_read(CLOCK_REALTIME) + MILLISECONDS(10));
-    bool locked = lock_take_until(&vqp->lock, &limit);
-    uint64_t value = vqp->counters[counter];
+    bool locked = lock_take_until(&vqp->engine.lock, &limit);
+    uint64_t value = vqp->engine.counters[counter];
     if (locked)
-        lock_give(&vqp->lock);
+        lock_give(&vqp->engine.lock);
     return value;
 }
 
@@ -312,10 +325,12 @@ static struct verbs_qp *close_handle(struct ibv_qp *qp)
     if (!vqp->abandoned || vqp->object.users)
         return NULL;
     /* The engine has forgotten an inherited QP, and one whose destroy was cancelled while it waited. */
-    if (engine_find_qp(vqp->qp.number) == vqp)
-        engine_remove_qp(vqp);
-    cq_purge(vqp->send_cq, vqp->qp.number);
-    cq_purge(vqp->receive_cq, vqp->qp.number);
+    if (verbs_qp_find(vqp->engine.qp.number) == vqp) {
+        GUARD_SCOPE();
+        engine_qp_remove(&vqp->engine);
+    }
+    cq_purge(vqp->send_cq, vqp->engine.qp.number);
+    cq_purge(vqp->receive_cq, vqp->engine.qp.number);
     return vqp;
 }
 
@@ -326,7 +341,7 @@ int device_destroy_qp(struct ibv_qp *qp)
     const struct context *handle_context = object_find(qp)->context;
 
     control_lock();
-    bool attached = verbs_qp_resolve(qp)->groups;
+    bool attached = verbs_qp_resolve(qp)->engine.groups;
     struct verbs_qp *vqp = attached ? NULL : close_handle(qp);
     control_unlock();
     if (!vqp)

@@ -5,11 +5,11 @@
 #include "diag/explain.h"
 #include "diag/observe.h"
 #include "diag/text.h"
-#include "engine/engine.h"
-#include "engine/peer.h"
 #include "os/clock.h"
 #include "os/guard.h"
 #include "os/log.h"
+#include "verbs/adapter.h"
+#include "verbs/qp.h"
 
 #define VERB "ibv_modify_qp"
 
@@ -82,7 +82,7 @@ static int check(struct verbs_qp *vqp, const struct ibv_qp_attr *attr, int mask)
 {
     static const char *const complaints[] = {
         [REFUSED_MISSING] = "also needs", [REFUSED_EXTRA] = "does not allow", [REFUSED_VALUE] = "has a bad value for"};
-    const struct qp *qp = &vqp->qp;
+    const struct qp *qp = &vqp->engine.qp;
     struct modify_refusal refusal;
     char names[192];
 
@@ -102,26 +102,37 @@ static int check(struct verbs_qp *vqp, const struct ibv_qp_attr *attr, int mask)
                   refusal.reason == REFUSED_VALUE ? allowed_values(refusal.attributes) : "");
 }
 
-/* A path that a modification sets, and the peer at its end. */
-struct new_path {
-    struct path path;
-    struct peer *peer;
-};
-
-static int open_path(struct new_path *new, struct verbs_qp *vqp, const struct ibv_ah_attr *attr, uint32_t dest_qp)
+static int prepare_path(struct path *path, struct verbs_qp *vqp, const struct ibv_ah_attr *attr)
 {
-    if (device_resolve_path(vqp->device, attr, &new->path, VERB))
+    if (device_resolve_path(vqp->device, attr, path, VERB))
         return EINVAL;
-    if (gid_is_multicast(&new->path.destination))
+    if (gid_is_multicast(&path->destination))
         return refuse(EINVAL, VERB, "a connected QP cannot have a multicast destination");
-    engine_prepare_path(vqp->device, &new->path);
-    new->peer = peer_get(&new->path, dest_qp);
-    return new->peer ? 0 : errno;
+    worker_prepare_path(vqp->engine.worker, path, vqp->device->netdev.index);
+    return 0;
+}
+
+static int set_paths(struct verbs_qp *vqp, const struct ibv_qp_attr *attr, int mask, struct path *path,
+                     struct path *alternate)
+{
+    uint32_t dest_qp = mask & IBV_QP_DEST_QPN ? attr->dest_qp_num : vqp->engine.qp.attr.dest_qp_num;
+    bool sets_path = mask & IBV_QP_AV, sets_alternate = mask & IBV_QP_ALT_PATH;
+
+    if ((sets_path && prepare_path(path, vqp, &attr->ah_attr)) ||
+        (sets_alternate && prepare_path(alternate, vqp, &attr->alt_ah_attr)))
+        return EINVAL;
+    int error = engine_qp_set_peers(&vqp->engine, sets_path ? path : NULL, sets_alternate ? alternate : NULL, dest_qp);
+    if (error == EADDRNOTAVAIL)
+        return refuse(error, VERB, "the device could not bind %s",
+                      gid_text(&(sets_path ? path : alternate)->source).text);
+    if (error)
+        errno = error;
+    return error;
 }
 
 static void note_transition(struct verbs_qp *vqp, enum ibv_qp_state to)
 {
-    trace_state(&vqp->qp, to);
+    trace_state(&vqp->engine.qp, to);
     if (to == IBV_QPS_RTR)
         vqp->trouble.disconnected = false;
     if (to != IBV_QPS_RESET)
@@ -133,28 +144,12 @@ static void note_transition(struct verbs_qp *vqp, enum ibv_qp_state to)
 
 static int modify(struct verbs_qp *vqp, const struct ibv_qp_attr *attr, int mask)
 {
-    struct qp *qp = &vqp->qp;
-    uint32_t dest_qp = mask & IBV_QP_DEST_QPN ? attr->dest_qp_num : qp->attr.dest_qp_num;
-    struct new_path primary = {0}, alternate = {0};
+    struct qp *qp = &vqp->engine.qp;
+    struct path path = {0}, alternate = {0};
 
     int error = check(vqp, attr, mask);
-    if (!error && mask & IBV_QP_AV)
-        error = open_path(&primary, vqp, &attr->ah_attr, dest_qp);
-    if (!error && mask & IBV_QP_ALT_PATH)
-        error = open_path(&alternate, vqp, &attr->alt_ah_attr, dest_qp);
-    if (error) {
-        peer_put(primary.peer);
+    if (error || (error = set_paths(vqp, attr, mask, &path, &alternate)))
         return error;
-    }
-
-    /* The peer has had its completions, whatever becomes of this QP. */
-    qp_respond(qp, true);
-    if (primary.peer)
-        peer_put(peer_connect(vqp, primary.peer));
-    if (alternate.peer) {
-        peer_put(vqp->alternate_peer);
-        vqp->alternate_peer = alternate.peer;
-    }
     if (qp->service == SERVICE_UD && qp->state <= IBV_QPS_INIT)
         qp->mtu = device_mtu(vqp->device);
     if (mask & IBV_QP_STATE)
@@ -163,11 +158,7 @@ static int modify(struct verbs_qp *vqp, const struct ibv_qp_attr *attr, int mask
         cq_purge(vqp->send_cq, qp->number);
         cq_purge(vqp->receive_cq, qp->number);
     }
-    qp_modify(qp, attr, mask, &primary.path, &alternate.path);
-    if (qp->state == IBV_QPS_RESET)
-        peer_disconnect(vqp);
-    else
-        engine_transmit(vqp, clock_now());
+    engine_qp_modify(&vqp->engine, attr, mask, &path, &alternate);
     return 0;
 }
 
@@ -187,13 +178,13 @@ int device_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask)
         return errno;
     struct verbs_qp *vqp = verbs_qp_resolve(qp);
 
-    engine_lock();
-    lock_take(&vqp->lock);
+    worker_lock(adapter_worker());
+    lock_take(&vqp->engine.lock);
     int error = modify(vqp, attr, mask & ~ignored_attributes(qp->qp_type));
     if (!error && mask & IBV_QP_STATE)
         qp->state = attr->qp_state;
-    lock_give(&vqp->lock);
-    engine_unlock();
+    lock_give(&vqp->engine.lock);
+    worker_unlock(adapter_worker());
     return error;
 }
 
@@ -203,14 +194,14 @@ int device_query_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask, struc
         return errno;
     struct verbs_qp *vqp = verbs_qp_resolve(qp);
 
-    lock_take(&vqp->lock);
-    qp_query(&vqp->qp, attr);
+    lock_take(&vqp->engine.lock);
+    qp_query(&vqp->engine.qp, attr);
     if (qp->qp_type == IBV_QPT_UD)
-        attr->path_mtu = mtu_code(vqp->qp.mtu);
+        attr->path_mtu = mtu_code(vqp->engine.qp.mtu);
     if (mask & IBV_QP_STATE)
         qp->state = attr->qp_state;
-    lock_give(&vqp->lock);
-    *init = (struct ibv_qp_init_attr){qp->qp_context, qp->send_cq, qp->recv_cq,       qp->srq,
-                                      attr->cap,      qp->qp_type, vqp->qp.signal_all};
+    lock_give(&vqp->engine.lock);
+    *init = (struct ibv_qp_init_attr){
+        qp->qp_context, qp->send_cq, qp->recv_cq, qp->srq, attr->cap, qp->qp_type, vqp->engine.qp.signal_all};
     return 0;
 }

@@ -3,11 +3,11 @@
 
 #include <stdio.h>
 
-#include "engine/engine.h"
-#include "link/counters.h"
+#include "engine/multicast.h"
 #include "os/clock.h"
 #include "os/settings.h"
 #include "transport/qp.h"
+#include "verbs/adapter.h"
 #include "verbs/context.h"
 
 enum { WIDTH_4X = 2, SPEED_25_GBPS = 32, PHYSICAL_DISABLED = 3, PHYSICAL_LINK_UP = 5, ACK_DELAY_CODE = 15 };
@@ -45,9 +45,9 @@ void device_attributes(const struct device *device, struct ibv_device_attr *attr
         .max_qp_init_rd_atom = MAX_RD_ATOMIC,
         .atomic_cap = IBV_ATOMIC_HCA,
         .max_mw = LIMIT_MW,
-        .max_mcast_grp = LIMIT_GROUPS,
-        .max_mcast_qp_attach = LIMIT_GROUP_QPS,
-        .max_total_mcast_qp_attach = LIMIT_GROUPS * LIMIT_GROUP_QPS,
+        .max_mcast_grp = MAX_MULTICAST_GROUPS,
+        .max_mcast_qp_attach = MAX_MULTICAST_QPS,
+        .max_total_mcast_qp_attach = MAX_MULTICAST_GROUPS * MAX_MULTICAST_QPS,
         .max_ah = LIMIT_AH,
         .max_srq = LIMIT_SRQ,
         .max_srq_wr = LIMIT_SRQ_WR,
@@ -64,21 +64,21 @@ void device_port_attributes(struct device *device, struct ibv_port_attr *attr)
     bool roce = settings()->link == LINK_ROCE;
 
     *attr = (struct ibv_port_attr){
-        .state = device->down ? IBV_PORT_DOWN : IBV_PORT_ACTIVE,
+        .state = device->port.down ? IBV_PORT_DOWN : IBV_PORT_ACTIVE,
         .max_mtu = IBV_MTU_4096,
         .active_mtu = mtu_code(device_mtu(device)),
         .gid_tbl_len = MAX_GIDS,
         .port_cap_flags = IBV_PORT_CM_SUP | (roce ? IBV_PORT_IP_BASED_GIDS : 0),
         .max_msg_sz = MAX_MESSAGE_SIZE,
-        .bad_pkey_cntr = (uint32_t)counter_read(device->index, COUNTER_BAD_PKEY),
-        .qkey_viol_cntr = (uint32_t)counter_read(device->index, COUNTER_BAD_QKEY),
+        .bad_pkey_cntr = (uint32_t)port_counter(&device->port, COUNTER_BAD_PKEY),
+        .qkey_viol_cntr = (uint32_t)port_counter(&device->port, COUNTER_BAD_QKEY),
         .pkey_tbl_len = 1,
         .lid = device->lid,
         .sm_lid = device->lid,
         .max_vl_num = 1,
         .active_width = WIDTH_4X,
         .active_speed = SPEED_25_GBPS,
-        .phys_state = device->down ? PHYSICAL_DISABLED : PHYSICAL_LINK_UP,
+        .phys_state = device->port.down ? PHYSICAL_DISABLED : PHYSICAL_LINK_UP,
         .link_layer = roce ? IBV_LINK_LAYER_ETHERNET : IBV_LINK_LAYER_INFINIBAND,
         .flags = roce ? IBV_QPF_GRH_REQUIRED : 0,
     };
@@ -143,7 +143,7 @@ int device_query_port(struct ibv_context *context, uint8_t port, struct ibv_port
 
     if (check_port(port, "ibv_query_port"))
         return EINVAL;
-    engine_refresh_if_stopped();
+    adapter_refresh_if_stopped();
     device_port_attributes(context_of(context)->device, &ours);
     copy_out(attr, size, &ours, sizeof ours);
     return 0;

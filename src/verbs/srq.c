@@ -1,8 +1,8 @@
 #include "verbs/srq.h"
 
 #include "diag/check/check.h"
-#include "engine/engine.h"
 #include "os/sys.h"
+#include "verbs/adapter.h"
 
 /* Changed only with both the control lock and the engine's. */
 static struct table xrc_queues;
@@ -85,9 +85,9 @@ static void join_xrc_domain(struct srq *srq, const struct ibv_srq_init_attr_ex *
     do
         number = random_next(&state) & QPN_MASK;
     while (number == 0 || table_find(&xrc_queues, number));
-    engine_lock();
+    worker_lock(adapter_worker());
     table_insert(&xrc_queues, &srq->number, number);
-    engine_unlock();
+    worker_unlock(adapter_worker());
 }
 
 struct ibv_srq *srq_create_ex(struct ibv_context *context, struct ibv_srq_init_attr_ex *init)
@@ -173,9 +173,9 @@ static int withdraw(struct srq *srq)
     CONTROL_SCOPE();
     if (object_check_unused(&srq->object, "ibv_destroy_srq"))
         return EBUSY;
-    engine_lock();
+    worker_lock(adapter_worker());
     table_remove(&xrc_queues, &srq->number);
-    engine_unlock();
+    worker_unlock(adapter_worker());
     return 0;
 }
 

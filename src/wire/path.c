@@ -1,6 +1,7 @@
 #include "wire/path.h"
 
 #include "base/bytes.h"
+#include "base/util.h"
 
 void grh_build(uint8_t out[GRH_SIZE], const struct path *path, uint16_t length, uint8_t next_header)
 {
@@ -32,4 +33,16 @@ unsigned ip_header_build(uint8_t out[GRH_SIZE], const struct path *path, uint16_
     sum = (sum & 0xffff) + (sum >> 16);
     put_be16(out + 10, (uint16_t) ~(sum + (sum >> 16)));
     return IPV4_HEADER_SIZE;
+}
+
+/* InfiniBand's GIDs begin with 0xff. One that ends in an IPv4 group means it; others fold into 239.0.0.0/8. */
+struct gid gid_ipv4_group(const struct gid *gid)
+{
+    struct gid group = gid_from_ipv4(gid->raw + 12);
+    if (!gid_is_multicast(&group)) {
+        uint64_t state = get_be64(gid->raw);
+        state = random_next(&state) ^ get_be64(gid->raw + 8);
+        put_be32(group.raw + 12, 239U << 24 | (uint32_t)(random_next(&state) >> 40));
+    }
+    return group;
 }

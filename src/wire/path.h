@@ -64,6 +64,9 @@ static inline bool gid_is_link_local(const struct gid *gid)
     return gid->raw[0] == 0xfe && (gid->raw[1] & 0xc0) == 0x80;
 }
 
+/* The IPv4 group that stands for a multicast GID on an IPv4 address. */
+struct gid gid_ipv4_group(const struct gid *gid);
+
 /* Writes the GRH of `length` bytes from the BTH to the ICRC; on RoCE over IPv6 this is the IPv6 header. */
 void grh_build(uint8_t out[GRH_SIZE], const struct path *path, uint16_t length, uint8_t next_header);
 

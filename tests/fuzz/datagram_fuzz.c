@@ -1,6 +1,6 @@
 /*
  * The UDP link's receiver, with the input as its sender: batches of frames, which reach it as merged datagrams. The
- * input also says when the receiver holds a frame back. In a round without damage every frame must be taken once and
+ * input also says when the receiver defers a frame. In a round without damage every frame must be taken once and
  * whole, and in order but for an ACK behind a lone request, which comes first.
  */
 #include <netinet/in.h>
@@ -20,7 +20,9 @@ enum { LAST_PSN = 0xabcdef };
 
 static const struct path path = {
     .source = {{[10] = 0xff, 0xff, 127, 0, 0, 1}}, .destination = {{[10] = 0xff, 0xff, 127, 0, 0, 1}}, .global = true};
-static struct udp_socket receiver;
+static struct port port;
+static struct links links;
+static struct udp_link receiver = {.slot = SLOT, .socket_count = 1};
 static int sender;
 
 static struct round {
@@ -28,18 +30,6 @@ static struct round {
     struct packet expected[MAX_BATCHES * MAX_FRAMES];
     uint32_t sent, taken;
 } round_now;
-
-/* These two stand in for udp_socket.c, which would ask a broker for its sockets. */
-struct udp_socket *udp_sockets(unsigned *count)
-{
-    *count = 1;
-    return &receiver;
-}
-
-struct udp_socket *udp_find(const struct gid *address)
-{
-    return gid_equal(address, &receiver.address) ? &receiver : NULL;
-}
 
 static int open_socket(uint16_t own_port, uint16_t peer_port)
 {
@@ -58,12 +48,12 @@ static uint8_t payload_byte(uint32_t psn, uint32_t index)
     return (uint8_t)(psn * 31 + index);
 }
 
-static bool receive(struct arrival *arrival, uint64_t now)
+static bool receive(struct links *from, struct arrival *arrival, uint64_t now)
 {
     const struct packet *packet = &arrival->packet;
     const struct datagram *datagram = arrival->datagram;
 
-    (void)now;
+    (void)from, (void)now;
     if (!arrival->known_opcode)
         return true;
     REQUIRE(!packet->length ||
@@ -145,18 +135,23 @@ static void play_round(void)
         send_batch();
     send_cut(last, build_frame(last, &(struct packet){.opcode = OPCODE_SEND_ONLY, .psn = LAST_PSN}, 0), 0);
     while (!round_now.ended)
-        udp_receive(0);
+        link_receive(&links, 0);
     REQUIRE(round_now.damaged || round_now.taken == round_now.sent);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     if (!sender) {
-        receiver = (struct udp_socket){.address = path.destination, .polled_until = 1};
-        receiver.fd = open_socket(settings()->port, SENDER_PORT);
+        links_init(&links, receive);
+        links_add(&links, &receiver.link, &udp_ops);
+        receiver.sockets[0] = (struct udp_socket){.fd = open_socket(settings()->port, SENDER_PORT),
+                                                  .address = path.destination,
+                                                  .port = &port,
+                                                  .receives = true,
+                                                  .polled_until = 1};
         sender = open_socket(SENDER_PORT, settings()->port);
     }
-    udp_start(SLOT, receive);
+    receiver.rx.count = receiver.rx.next = 0;
     input = (struct input){data, size};
     for (int rounds = 0; rounds < MAX_ROUNDS && input.left; rounds++)
         play_round();

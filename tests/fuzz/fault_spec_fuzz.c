@@ -15,14 +15,14 @@ static void require(bool condition)
 static void judge_every_opcode(const struct fault_spec *spec)
 {
     struct fault_tally tally = {0};
-    char text[VERDICT_TEXT_SIZE];
+    char text[MATCH_TEXT_SIZE];
 
     for (unsigned opcode = 0; opcode < ARRAY_SIZE(opcode_table); opcode++) {
         struct packet packet = {.opcode = (uint8_t)opcode, .dest_qp = 2, .dma_length = 1};
-        struct verdict verdict =
-            fault_judge(spec, &tally, FAULT_BIT(FAULT_ACTIONS) - 1, &(struct fault_subject){3, 2, 1}, &packet);
-        require(verdict.delay <= MILLISECONDS(120000) && verdict.delay_rule < MAX_FAULT_RULES);
-        require(!verdict_describe(text, &verdict) == !verdict.actions);
+        struct fault_match match =
+            fault_match_packet(spec, &tally, FAULT_BIT(FAULT_ACTIONS) - 1, &(struct fault_subject){3, 2, 1}, &packet);
+        require(match.delay <= MILLISECONDS(120000) && match.delay_rule < MAX_FAULT_RULES);
+        require(!match_describe(text, &match) == !match.actions);
     }
 }
 

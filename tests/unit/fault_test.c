@@ -88,7 +88,7 @@ static unsigned strikes(const char *text)
 
     for (unsigned i = 0; i < 16; i++) {
         struct packet packet = {.opcode = i % 2 ? OPCODE_ACKNOWLEDGE : OPCODE_SEND_ONLY, .dest_qp = 0x22};
-        if (fault_judge(&spec, &tally, ~0U, &(struct fault_subject){0x11, 0x22, 2}, &packet).actions)
+        if (fault_match_packet(&spec, &tally, ~0U, &(struct fault_subject){0x11, 0x22, 2}, &packet).actions)
             struck |= 1U << i;
     }
     return struck;
@@ -119,8 +119,8 @@ static void access_error_counts_requests_and_survives_resends(void **state)
 
     for (size_t i = 0; i < ARRAY_SIZE(psns); i++) {
         struct packet packet = {.opcode = OPCODE_WRITE_ONLY, .psn = psns[i], .dma_length = 1};
-        struct verdict verdict = fault_judge(&spec, &tally, ~0U, &(struct fault_subject){0}, &packet);
-        assert_int_equal(verdict_has(&verdict, FAULT_ACCESS), psns[i] == 1);
+        struct fault_match match = fault_match_packet(&spec, &tally, ~0U, &(struct fault_subject){0}, &packet);
+        assert_int_equal(match_has(&match, FAULT_ACCESS), psns[i] == 1);
     }
 }
 
@@ -131,12 +131,13 @@ static void faults_strike_their_share_independently(void **state)
     unsigned dups = 0, damaged = 0, both = 0, early = 0;
 
     for (unsigned i = 0; i < 100000; i++) {
-        struct verdict verdict = fault_judge(&spec, &tally, ~0U, &(struct fault_subject){0}, &(struct packet){0});
-        dups += verdict_has(&verdict, FAULT_DUP);
-        damaged += verdict_has(&verdict, FAULT_CORRUPT);
-        both += verdict_has(&verdict, FAULT_DUP) && verdict_has(&verdict, FAULT_CORRUPT);
-        early += verdict.delay < MICROSECONDS(1500);
-        assert_in_range(verdict.delay, MILLISECONDS(1), MILLISECONDS(3));
+        struct fault_match match =
+            fault_match_packet(&spec, &tally, ~0U, &(struct fault_subject){0}, &(struct packet){0});
+        dups += match_has(&match, FAULT_DUP);
+        damaged += match_has(&match, FAULT_CORRUPT);
+        both += match_has(&match, FAULT_DUP) && match_has(&match, FAULT_CORRUPT);
+        early += match.delay < MICROSECONDS(1500);
+        assert_in_range(match.delay, MILLISECONDS(1), MILLISECONDS(3));
     }
     assert_in_range(dups, 9600, 10400);
     assert_in_range(damaged, 880, 1120);

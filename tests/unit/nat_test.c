@@ -1,8 +1,8 @@
 /* Which bad ICRCs are taken for NAT. Each test has a sender of its own, because causes are remembered. */
-#include "link/known_cause.h"
-#include "link/udp/nat.h"
+#include "link/link.h"
 #include "script.h"
 
+static struct links links;
 static uint8_t frame[MAX_FRAME_SIZE];
 static struct frame_layout layout;
 static struct datagram datagram;
@@ -25,8 +25,8 @@ static bool is_taken_for_nat(void)
     struct known_cause found;
 
     assert_false(icrc_check(&datagram.path, &datagram.udp, frame, &layout));
-    nat_examine(&datagram, &layout, PEER_QP);
-    return known_cause_find(&datagram.path.source, 0, 0, &found);
+    nat_examine(&links, &datagram, &layout, PEER_QP);
+    return known_cause_find(&links, &datagram.path.source, 0, 0, &found);
 }
 
 static void three_translated_packets_of_any_size_show_nat(void **state)
@@ -39,8 +39,8 @@ static void three_translated_packets_of_any_size_show_nat(void **state)
         }
     }
     struct known_cause found;
-    assert_true(known_cause_find(&datagram.path.destination, PEER_QP, 0, &found));
-    assert_false(known_cause_find(&datagram.path.destination, PEER_QP + 256, 0, &found));
+    assert_true(known_cause_find(&links, &datagram.path.destination, PEER_QP, 0, &found));
+    assert_false(known_cause_find(&links, &datagram.path.destination, PEER_QP + 256, 0, &found));
 }
 
 static void one_byte_that_is_damaged_again_and_again_is_not_nat(void **state)

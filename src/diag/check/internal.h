@@ -34,7 +34,7 @@ struct checks {
 
 static inline struct send_record *send_record_at(const struct checks *checks, uint32_t index)
 {
-    return &checks->sends[index & checks->vqp->qp.sq.ring.mask];
+    return &checks->sends[index & checks->vqp->engine.qp.sq.ring.mask];
 }
 
 /* Notes that the send with this index is the queue's latest to use a region. */

@@ -33,7 +33,7 @@ void check_object_made(struct object *object)
 void objects_excuse_spare_cq(const struct verbs_qp *vqp)
 {
     if (vqp->receive_cq && vqp->receive_cq != vqp->send_cq && vqp->receive_cq->object.origin)
-        vqp->receive_cq->object.origin->excused = vqp->qp.sq.posted && !vqp->qp.rq.posted;
+        vqp->receive_cq->object.origin->excused = vqp->engine.qp.sq.posted && !vqp->engine.qp.rq.posted;
 }
 
 /* The target of one-sided requests cannot know when its peers are done, so exiting is a fair way to tear down. */
@@ -45,9 +45,9 @@ static bool only_serves(struct context *context)
         if (object->class->kind != OBJECT_QP)
             continue;
         const struct verbs_qp *vqp = CONTAINER_OF(object, struct verbs_qp, object);
-        if (vqp->qp.sq.posted || vqp->qp.rq.posted || vqp->srq)
+        if (vqp->engine.qp.sq.posted || vqp->engine.qp.rq.posted || vqp->srq)
             return false;
-        served |= vqp->qp.responder.started;
+        served |= vqp->engine.qp.responder.started;
     }
     return served;
 }

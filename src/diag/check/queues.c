@@ -80,7 +80,7 @@ struct checks *checks_new(struct verbs_qp *vqp, struct srq *srq)
     if (!checks)
         return NULL;
     *checks = (struct checks){.vqp = vqp, .srq = srq, .keys = mr_keys()};
-    if (vqp && !(checks->sends = calloc(vqp->qp.sq.ring.mask + 1UL, sizeof *checks->sends))) {
+    if (vqp && !(checks->sends = calloc(vqp->engine.qp.sq.ring.mask + 1UL, sizeof *checks->sends))) {
         free(checks);
         return NULL;
     }
@@ -90,7 +90,7 @@ struct checks *checks_new(struct verbs_qp *vqp, struct srq *srq)
 void checks_reset(struct checks *checks)
 {
     forget_work(checks);
-    checks->settled = checks->signalled_end = checks->vqp->qp.sq.posted;
+    checks->settled = checks->signalled_end = checks->vqp->engine.qp.sq.posted;
 }
 
 void checks_free(struct checks *checks)
@@ -190,7 +190,7 @@ static bool claim(const struct buffer *fresh, struct buffer *old)
 static uintptr_t locate(const struct checks *checks, const struct ibv_sge *sge)
 {
     struct key_request request = {.key = sge->lkey,
-                                  .pd = checks->vqp ? checks->vqp->qp.pd : checks->srq->pd,
+                                  .pd = checks->vqp ? checks->vqp->engine.qp.pd : checks->srq->pd,
                                   .address = sge->addr,
                                   .length = sge->length};
     struct key *key = key_pin(checks->keys, &request, &(struct diagnosis){0});
@@ -205,8 +205,8 @@ static void check_receive(struct checks *checks, const struct ibv_recv_wr *wr, c
 {
     struct buffer fresh = {.wr_id = wr->wr_id, .owner = checks, .site = *site}, old;
     /* UD receives often share the room for the GRH. An SRQ's may be UD's if they start with exactly that. */
-    bool is_datagram =
-        checks->vqp ? checks->vqp->qp.service == SERVICE_UD : wr->num_sge > 1 && wr->sg_list[0].length == GRH_SIZE;
+    bool is_datagram = checks->vqp ? checks->vqp->engine.qp.service == SERVICE_UD
+                                   : wr->num_sge > 1 && wr->sg_list[0].length == GRH_SIZE;
     uint32_t to_skip = is_datagram ? GRH_SIZE : 0;
     bool overlaps = false;
 
@@ -275,14 +275,14 @@ static void check_use(const struct use *use, uint32_t lkey, bool receive_waits)
     bool live = !vqp && use->owner->srq->object.users, send_waits = false;
 
     if (vqp) {
-        lock_take(&vqp->lock);
-        live = vqp->qp.state != IBV_QPS_ERR && !vqp->trouble.disconnected;
+        lock_take(&vqp->engine.lock);
+        live = vqp->engine.qp.state != IBV_QPS_ERR && !vqp->trouble.disconnected;
         send_waits = use->sent && send_is_in_use(use->owner, use->send);
         if (send_waits) {
-            text_add_request(&work, send_queue_at(&vqp->qp.sq, use->send));
+            text_add_request(&work, send_queue_at(&vqp->engine.qp.sq, use->send));
             posted = send_record_at(use->owner, use->send)->site;
         }
-        lock_give(&vqp->lock);
+        lock_give(&vqp->engine.lock);
     }
     if (!live || !(send_waits || receive_waits))
         return;
@@ -291,7 +291,7 @@ static void check_use(const struct use *use, uint32_t lkey, bool receive_waits)
         text_add_id(&work, use->wr_id);
         text_add(&work, ")");
     }
-    text_add(&work, vqp ? " on QP 0x%x" : " on an SRQ", vqp ? vqp->qp.number : 0);
+    text_add(&work, vqp ? " on QP 0x%x" : " on an SRQ", vqp ? vqp->engine.qp.number : 0);
     report_deregistration(lkey, &work, &posted);
 }
 

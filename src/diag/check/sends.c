@@ -3,8 +3,9 @@
  * programs also take the peer's reply as proof of delivery, so any request from the peer settles the earlier sends.
  */
 #include "diag/check/internal.h"
-#include "engine/engine.h"
 #include "os/guard.h"
+#include "verbs/adapter.h"
+#include "verbs/qp.h"
 
 static bool is_signalled(const struct qp *qp, const struct send_wqe *request)
 {
@@ -53,7 +54,7 @@ static void verify(const struct qp *qp, const struct send_wqe *request, const st
 
 static void settle(struct checks *checks, uint32_t end)
 {
-    const struct qp *qp = &checks->vqp->qp;
+    const struct qp *qp = &checks->vqp->engine.qp;
 
     for (; is_before(checks->settled, end); checks->settled++)
         if (qp->state != IBV_QPS_ERR)
@@ -62,7 +63,7 @@ static void settle(struct checks *checks, uint32_t end)
 
 bool send_is_in_use(const struct checks *checks, uint32_t index)
 {
-    const struct qp *qp = &checks->vqp->qp;
+    const struct qp *qp = &checks->vqp->engine.qp;
     if (index - qp->sq.released >= qp->sq.posted - qp->sq.released)
         return false;
 
@@ -114,7 +115,7 @@ static void excuse_repeated_write(struct checks *checks, const struct send_wqe *
 /* Another thread may have polled the slot free, and not yet have come to look at it. */
 void check_slot_claimed(struct checks *checks, uint32_t index)
 {
-    uint32_t max_wr = checks->vqp->qp.sq.ring.max_wr;
+    uint32_t max_wr = checks->vqp->engine.qp.sq.ring.max_wr;
 
     if (is_before(checks->settled + max_wr, index + 1))
         checks->settled = index + 1 - max_wr;
@@ -123,7 +124,7 @@ void check_slot_claimed(struct checks *checks, uint32_t index)
 void check_sends(struct verbs_qp *vqp, uint32_t count)
 {
     struct checks *checks = vqp->checks;
-    const struct qp *qp = &vqp->qp;
+    const struct qp *qp = &vqp->engine.qp;
     uint32_t end = qp->sq.posted + count;
     struct site site = site_here();
 
@@ -149,18 +150,18 @@ void check_polled(const struct ibv_wc *wc, uint32_t count)
         if (wc[i].opcode & IBV_WC_RECV)
             continue;
         CONTROL_SCOPE();
-        struct verbs_qp *vqp = engine_find_qp(wc[i].qp_num);
+        struct verbs_qp *vqp = verbs_qp_find(wc[i].qp_num);
         if (!vqp || !vqp->checks)
             continue;
-        lock_take(&vqp->lock);
-        settle(vqp->checks, vqp->qp.sq.released);
-        lock_give(&vqp->lock);
+        lock_take(&vqp->engine.lock);
+        settle(vqp->checks, vqp->engine.qp.sq.released);
+        lock_give(&vqp->engine.lock);
     }
 }
 
 void check_peer_spoke(struct verbs_qp *vqp)
 {
-    lock_take(&vqp->lock);
-    settle(vqp->checks, vqp->qp.sq.posted);
-    lock_give(&vqp->lock);
+    lock_take(&vqp->engine.lock);
+    settle(vqp->checks, vqp->engine.qp.sq.posted);
+    lock_give(&vqp->engine.lock);
 }

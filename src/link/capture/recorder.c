@@ -4,15 +4,10 @@
 #include <stdatomic.h>
 
 #include "base/bytes.h"
-#include "link/capture/pcapng.h"
-#include "link/udp/udp.h"
+#include "link/link.h"
 #include "os/clock.h"
 #include "os/log.h"
 #include "wire/crc32.h"
-
-static struct pcapng file;
-static _Atomic bool recording;
-static bool tried;
 
 static void give_up(int error)
 {
@@ -20,27 +15,27 @@ static void give_up(int error)
     log_print(LOG_WARN, "cannot write the capture %s: %m; going on without it", settings()->pcap);
 }
 
-void recorder_start(void)
+void recorder_start(struct links *links)
 {
-    if (tried || !settings()->pcap)
+    if (links->recorder.tried || !settings()->pcap)
         return;
-    tried = true;
-    int error = pcapng_open(&file, settings()->pcap, PCAPNG_JOIN);
+    links->recorder.tried = true;
+    int error = pcapng_open(&links->recorder.file, settings()->pcap, PCAPNG_JOIN);
     if (error)
         give_up(error);
-    recording = !error;
+    links->recorder.recording = !error;
 }
 
-void recorder_forget(void)
+void recorder_forget(struct links *links)
 {
     /* After a failure the parent has given the one warning. */
-    tried &= !recording;
-    recording = false;
+    links->recorder.tried &= !links->recorder.recording;
+    links->recorder.recording = false;
 }
 
-bool recorder_is_on(void)
+bool recorder_is_on(const struct links *links)
 {
-    return atomic_load_explicit(&recording, memory_order_relaxed);
+    return atomic_load_explicit(&links->recorder.recording, memory_order_relaxed);
 }
 
 static uint64_t member_key(const struct gid *address, uint8_t slot)
@@ -48,23 +43,23 @@ static uint64_t member_key(const struct gid *address, uint8_t slot)
     return (uint64_t)crc32_update(0, address, sizeof *address) << 24 | (uint64_t)settings()->port << 8 | slot;
 }
 
-void recorder_add_address(const struct gid *address)
+void recorder_add_address(struct links *links, const struct gid *address)
 {
-    if (!recorder_is_on())
+    if (!recorder_is_on(links))
         return;
-    pcapng_claim(&file, member_key(address, fabric_slot()));
-    if (file.regular)
-        fabric_entrust_capture(file.probe);
+    pcapng_claim(&links->recorder.file, member_key(address, fabric_slot()));
+    if (links->recorder.file.regular)
+        fabric_entrust_capture(links->recorder.file.probe);
 }
 
-bool recorder_is_shared_with(const struct gid *address, uint32_t qp_number)
+bool recorder_is_shared_with(const struct links *links, const struct gid *address, uint32_t qp_number)
 {
-    return recorder_is_on() && pcapng_is_claimed(&file, member_key(address, qpn_slot(qp_number)));
+    return recorder_is_on(links) && pcapng_is_claimed(&links->recorder.file, member_key(address, qpn_slot(qp_number)));
 }
 
-uint32_t recorder_tag(void)
+uint32_t recorder_tag(const struct links *links)
 {
-    return recorder_is_on() ? (uint32_t)(file.identity % PSN_MASK) + 1 : 0;
+    return recorder_is_on(links) ? (uint32_t)(links->recorder.file.identity % PSN_MASK) + 1 : 0;
 }
 
 static uint64_t add_words(uint64_t sum, const uint8_t *bytes, size_t size)
@@ -85,7 +80,8 @@ static uint16_t udp_checksum(const struct path *path, const uint8_t *udp, size_t
 }
 
 /* `mark` is where the frame has BTH_RECORDED, or 0. */
-static void record(const struct datagram *datagram, uint32_t mark, bool outbound, const char *comment)
+static void record(struct links *links, const struct datagram *datagram, uint32_t mark, bool outbound,
+                   const char *comment)
 {
     uint8_t bytes[GRH_SIZE + UDP_HEADER_SIZE + MAX_FRAME_SIZE];
     size_t size = MIN(datagram->size, MAX_FRAME_SIZE);
@@ -107,8 +103,8 @@ static void record(const struct datagram *datagram, uint32_t mark, bool outbound
                                    .time = clock_read(CLOCK_REALTIME),
                                    .outbound = outbound,
                                    .comment = comment};
-    int error = pcapng_append(&file, &packet);
-    if (error && atomic_exchange(&recording, false))
+    int error = pcapng_append(&links->recorder.file, &packet);
+    if (error && atomic_exchange(&links->recorder.recording, false))
         give_up(error);
     errno = saved_errno;
 }
@@ -123,13 +119,13 @@ static uint32_t find_mark(const struct datagram *datagram, struct packet *packet
                : 0;
 }
 
-void recorder_sent(const struct datagram *datagram, const char *comment)
+void recorder_sent(struct links *links, const struct datagram *datagram, const char *comment)
 {
     struct packet packet;
-    record(datagram, find_mark(datagram, &packet), true, comment);
+    record(links, datagram, find_mark(datagram, &packet), true, comment);
 }
 
-static bool sender_has_recorded(const struct datagram *datagram)
+static bool sender_has_recorded(const struct links *links, const struct datagram *datagram)
 {
     struct packet packet;
     uint32_t mark = find_mark(datagram, &packet);
@@ -137,25 +133,26 @@ static bool sender_has_recorded(const struct datagram *datagram)
     if (!mark)
         return false;
     if (packet.dest_qp == QPN_GSI)
-        return packet.psn == recorder_tag();
+        return packet.psn == recorder_tag(links);
     if (packet.dest_qp == QPN_MULTICAST)
-        return opcode_has(packet.opcode, HAS_DETH) && recorder_is_shared_with(&datagram->path.source, packet.source_qp);
+        return opcode_has(packet.opcode, HAS_DETH) &&
+               recorder_is_shared_with(links, &datagram->path.source, packet.source_qp);
     return datagram->frame[mark] & BTH_RECORDED;
 }
 
-void recorder_received(const struct datagram *datagram)
+void recorder_received(struct links *links, const struct datagram *datagram)
 {
-    if (recorder_is_on() && !sender_has_recorded(datagram))
-        record(datagram, 0, false, NULL);
+    if (recorder_is_on(links) && !sender_has_recorded(links, datagram))
+        record(links, datagram, 0, false, NULL);
 }
 
-void recorder_arrived(const struct arrival *arrival)
+void recorder_arrived(struct links *links, const struct arrival *arrival)
 {
     if (arrival->datagram) {
-        recorder_received(arrival->datagram);
+        recorder_received(links, arrival->datagram);
         return;
     }
-    for (uint32_t i = 0; recorder_is_on() && !arrival->recorded && i < packet_count(&arrival->packet); i++) {
+    for (uint32_t i = 0; recorder_is_on(links) && !arrival->recorded && i < packet_count(&arrival->packet); i++) {
         uint8_t frame[MAX_FRAME_SIZE];
         struct packet packet = arrival->packet;
         packet_narrow(&packet, i, 1);
@@ -163,13 +160,13 @@ void recorder_arrived(const struct arrival *arrival)
             return;
 
         struct frame_layout layout = frame_measure(&arrival->path, &packet);
-        struct datagram datagram = {udp_path(&arrival->path, &packet), udp_lone_fields(), frame, layout.size};
+        struct datagram datagram = {link_wire_path(&arrival->path, &packet), link_udp_fields(0), frame, layout.size};
         datagram.path.traffic_class |= arrival->path.traffic_class & ECN_MASK;
         frame_build(frame, &layout, &datagram.path, &packet);
         if (packet.length)
             memcpy(frame + layout.payload, packet.payload, packet.length);
         icrc_seal(&datagram.path, &datagram.udp, frame, &layout);
         frame[layout.icrc] ^= arrival->damaged;
-        record(&datagram, 0, false, NULL);
+        record(links, &datagram, 0, false, NULL);
     }
 }

@@ -4,28 +4,36 @@
  */
 #pragma once
 
-#include "link/link.h"
+#include "link/capture/pcapng.h"
+#include "link/ops.h"
 
 /* The mark on UDP: the reserved bit beside OPFN's, which the ICRC does not cover. It is left out of the file. */
 enum { BTH_VARIANT_BYTE = 4, BTH_RECORDED = 2 };
 
-/* These three need the control lock. A failure gives one warning, and the process goes on without a capture. */
-void recorder_start(void);
-void recorder_add_address(const struct gid *address);
-void recorder_forget(void);
+/* Zero to begin with. */
+struct recorder {
+    struct pcapng file;
+    _Atomic bool recording;
+    bool tried;
+};
 
-bool recorder_is_on(void);
+/* These three need the control lock. A failure gives one warning, and the process goes on without a capture. */
+void recorder_start(struct links *links);
+void recorder_add_address(struct links *links, const struct gid *address);
+void recorder_forget(struct links *links);
+
+bool recorder_is_on(const struct links *links);
 
 /* Whether the process that owns a QP writes to the same file. */
-bool recorder_is_shared_with(const struct gid *address, uint32_t qp_number);
+bool recorder_is_shared_with(const struct links *links, const struct gid *address, uint32_t qp_number);
 
 /* The PSN for a CM message, which QP 1 ignores. Its receiver is not known beforehand, so this names the file instead.
  */
-uint32_t recorder_tag(void);
+uint32_t recorder_tag(const struct links *links);
 
 /* `comment` may be NULL. */
-void recorder_sent(const struct datagram *datagram, const char *comment);
-void recorder_received(const struct datagram *datagram);
+void recorder_sent(struct links *links, const struct datagram *datagram, const char *comment);
+void recorder_received(struct links *links, const struct datagram *datagram);
 
 /* Either link's arrival. A run from shared memory is written as the packets that UDP would have carried. */
-void recorder_arrived(const struct arrival *arrival);
+void recorder_arrived(struct links *links, const struct arrival *arrival);

@@ -3,240 +3,220 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-#include "link/capture/recorder.h"
-#include "link/shm/shm.h"
-#include "link/udp/udp.h"
+#include "link/link.h"
 
-enum { MAX_PARCELS = 8192, MAX_OVERTAKEN = 64 };
+enum { MAX_PACKETS = 8192, MAX_REORDERED = 64 };
 
 /* How long a reordered packet waits for one to overtake it. */
-#define OVERTAKING_PATIENCE MICROSECONDS(250)
+#define REORDER_TIMEOUT MICROSECONDS(250)
 #define FULL_LINK_RETRY MICROSECONDS(100)
 
-/* Each delay rule has a line, in which packets keep their order whatever their jitter. The last has no delay. */
-static struct list lines[MAX_FAULT_RULES + 1];
-static struct list overtaken;
-static unsigned overtaken_count;
-/* Parcels are never given back to malloc, which a signal handler may have interrupted. */
-static struct list spares;
-static unsigned parcel_count;
-static _Atomic uint64_t earliest = NEVER;
-
-static struct parcel *first_of(const struct list *list)
+static struct delayed_packet *first_of(const struct list *list)
 {
-    return LIST_FIRST_ITEM(list, struct parcel, node);
+    return LIST_FIRST_ITEM(list, struct delayed_packet, node);
 }
 
-struct parcel *parcel_new(void)
+struct delayed_packet *delay_allocate(struct delay *delay)
 {
-    struct parcel *parcel = first_of(&spares);
+    struct delayed_packet *delayed = first_of(&delay->spares);
 
-    if (parcel)
-        list_remove(&spares, &parcel->node);
-    else if (parcel_count < MAX_PARCELS && (parcel = malloc(sizeof *parcel)))
-        parcel_count++;
-    return parcel;
+    if (delayed)
+        list_remove(&delay->spares, &delayed->node);
+    else if (delay->allocated < MAX_PACKETS && (delayed = malloc(sizeof *delayed)))
+        delay->allocated++;
+    return delayed;
 }
 
-void parcel_free(struct parcel *parcel)
+void delay_free(struct delay *delay, struct delayed_packet *delayed)
 {
     /* At the back, the spares would all take turns, and none would stay in the cache. */
-    parcel->node = (struct list_node){.next = spares.first, .linked = true};
-    *(spares.first ? &spares.first->previous : &spares.last) = &parcel->node;
-    spares.first = &parcel->node;
+    delayed->node = (struct list_node){.next = delay->spares.first, .linked = true};
+    *(delay->spares.first ? &delay->spares.first->previous : &delay->spares.last) = &delayed->node;
+    delay->spares.first = &delayed->node;
 }
 
 /* Builds the frame that UDP carries, or would. Damage spares the headers, so that a capture still decodes. */
-static void build_frame(uint8_t frame[MAX_FRAME_SIZE], struct datagram *datagram, const struct parcel *parcel,
+static void build_frame(uint8_t frame[MAX_FRAME_SIZE], struct datagram *datagram, const struct delayed_packet *delayed,
                         bool recorded)
 {
-    struct frame_layout layout = frame_measure(&parcel->path, &parcel->packet);
+    struct frame_layout layout = frame_measure(&delayed->path, &delayed->packet);
 
-    *datagram = (struct datagram){parcel->path, udp_lone_fields(), frame, layout.size};
-    datagram->path.hop_limit = MAX(parcel->path.hop_limit, 1);
-    frame_build(frame, &layout, &parcel->path, &parcel->packet);
-    memcpy(frame + layout.payload, parcel->payload, parcel->packet.length);
+    *datagram = (struct datagram){delayed->path, link_udp_fields(0), frame, layout.size};
+    datagram->path.hop_limit = MAX(delayed->path.hop_limit, 1);
+    frame_build(frame, &layout, &delayed->path, &delayed->packet);
+    memcpy(frame + layout.payload, delayed->payload, delayed->packet.length);
     frame[layout.bth + BTH_VARIANT_BYTE] |= recorded ? BTH_RECORDED : 0;
-    icrc_seal(&parcel->path, &datagram->udp, frame, &layout);
-    if (!verdict_has(&parcel->verdict, FAULT_CORRUPT))
+    icrc_seal(&delayed->path, &datagram->udp, frame, &layout);
+    if (!match_has(&delayed->match, FAULT_CORRUPT))
         return;
 
     /* One change in 65,536 would pass for another IP ID. Damage must not, so such a bit is put right again. */
-    uint32_t length = parcel->packet.dest_qp == QPN_GSI ? 0 : parcel->packet.length;
-    for (uint64_t state = parcel->verdict.noise;;) {
+    uint32_t length = delayed->packet.dest_qp == QPN_GSI ? 0 : delayed->packet.length;
+    for (uint64_t state = delayed->match.noise;;) {
         uint64_t bit = random_next(&state);
         uint8_t *byte = frame + (length ? layout.payload + bit / 8 % length : layout.icrc + bit / 8 % ICRC_SIZE);
         struct udp_fields guess = datagram->udp;
         *byte ^= 1 << bit % 8;
-        if (!icrc_check(&parcel->path, &guess, frame, &layout))
+        if (!icrc_check(&delayed->path, &guess, frame, &layout))
             return;
         *byte ^= 1 << bit % 8;
         length = 0;
     }
 }
 
-static int send_shared(struct link_route *route, const struct parcel *parcel, bool recorded)
+/* False if the link is full. */
+static bool transmit(struct link_channel *channel, struct link_route *route, const struct staged_packet *staged)
 {
-    struct path path = parcel->path;
-    struct span payload;
+    const struct link_ops *ops = channel->link->ops;
 
-    path.format |= verdict_has(&parcel->verdict, FAULT_CORRUPT) ? SHM_DAMAGED : 0;
-    path.service_level |= recorded ? SHM_RECORDED : 0;
-    span_of_own(&payload, parcel->payload, parcel->packet.length);
-    return shm_send(route, &path, &parcel->packet, &payload);
+    if (ops->send_staged)
+        return ops->send_staged(channel, route, staged);
+    return staged->damaged || ops->send(channel, route, staged->path, staged->packet, &staged->payload) != 0;
 }
 
 /* A packet is recorded before it goes, so that no answer comes before it in the file. False if the link is full. */
-static bool send_once(struct link_route *route, const struct parcel *parcel, const struct verdict *shown)
+static bool send_once(struct link_route *route, const struct delayed_packet *delayed, const struct fault_match *shown)
 {
+    struct links *links = route->links;
+    struct link_channel *channel = link_current_channel(route);
+    if (!channel)
+        return true;
+    const struct link_ops *ops = channel->link->ops;
     uint8_t frame[MAX_FRAME_SIZE];
     struct datagram datagram;
-    char comment[VERDICT_TEXT_SIZE];
-    bool shared = link_is_shared(route), dropped = verdict_has(shown, FAULT_DROP);
-    bool recorded = recorder_is_shared_with(&parcel->path.destination, parcel->packet.dest_qp);
+    char comment[MATCH_TEXT_SIZE];
+    struct staged_packet staged = {
+        .path = &delayed->path,
+        .packet = &delayed->packet,
+        .datagram = ops->shared ? NULL : &datagram,
+        .recorded = recorder_is_shared_with(links, &delayed->path.destination, delayed->packet.dest_qp),
+        .damaged = match_has(&delayed->match, FAULT_CORRUPT)};
+    bool must_send = !match_has(shown, FAULT_DROP), recording = recorder_is_on(links);
 
-    if (!dropped && !shared && !udp_may_send(route->socket, &parcel->packet))
-        return false;
-    bool sent = !dropped && shared && !shm_has_room(route->shared);
-    if (sent && send_shared(route, parcel, recorded) == 0)
-        return false;
-    if (!shared || recorder_is_on())
-        build_frame(frame, &datagram, parcel, recorded);
-    if (recorder_is_on())
-        recorder_sent(&datagram, verdict_describe(comment, shown));
-    if (dropped || sent)
-        return true;
-    if (shared)
-        send_shared(route, parcel, recorded);
-    else
-        udp_send_frame(route->socket, route->lane, &datagram);
+    span_of_own(&staged.payload, delayed->payload, delayed->packet.length);
+    if (must_send && ops->admit_staged && !ops->admit_staged(channel, &delayed->packet)) {
+        /* A ring that is nearly full may take the packet all the same, and only trying tells. */
+        if (!ops->shared || !transmit(channel, route, &staged))
+            return false;
+        must_send = false;
+    }
+    if (!ops->shared || recording)
+        build_frame(frame, &datagram, delayed, staged.recorded);
+    if (recording)
+        recorder_sent(links, &datagram, match_describe(comment, shown));
+    if (must_send)
+        transmit(channel, route, &staged);
     return true;
 }
 
-static bool send_parcel(struct link_route *route, const struct parcel *parcel)
+static bool send_with_duplicate(struct link_route *route, const struct delayed_packet *delayed)
 {
-    struct verdict original = parcel->verdict;
+    struct fault_match original = delayed->match;
 
     original.actions &= ~FAULT_BIT(FAULT_DUP);
-    if (!send_once(route, parcel, &original))
+    if (!send_once(route, delayed, &original))
         return false;
-    if (verdict_has(&parcel->verdict, FAULT_DUP))
-        send_once(route, parcel, &parcel->verdict);
+    if (match_has(&delayed->match, FAULT_DUP))
+        send_once(route, delayed, &delayed->match);
     return true;
 }
 
-static void enqueue(struct list *list, struct parcel *parcel, uint64_t due)
+static void enqueue(struct delay *delay, struct list *list, struct delayed_packet *delayed, uint64_t due)
 {
-    parcel->due = due;
-    if (!list->first && due < earliest)
-        earliest = due;
-    list_append(list, &parcel->node);
+    delayed->due = due;
+    if (!list->first && due < delay->earliest)
+        delay->earliest = due;
+    list_append(list, &delayed->node);
 }
 
-static bool forward(struct parcel *parcel, struct link_route *route, uint64_t now)
+static bool forward(struct delay *delay, struct delayed_packet *delayed, struct link_route *route, uint64_t now)
 {
-    if (verdict_has(&parcel->verdict, FAULT_DELAY)) {
-        enqueue(&lines[parcel->verdict.delay_rule], parcel, now + parcel->verdict.delay);
+    if (match_has(&delayed->match, FAULT_DELAY)) {
+        enqueue(delay, &delay->queues[delayed->match.delay_rule], delayed, now + delayed->match.delay);
         return true;
     }
-    if (!send_parcel(route, parcel))
+    if (!send_with_duplicate(route, delayed))
         return false;
-    parcel_free(parcel);
+    delay_free(delay, delayed);
     return true;
 }
 
-static void end_overtaking(struct parcel *parcel, uint64_t now)
+static void end_reordering(struct delay *delay, struct delayed_packet *delayed, uint64_t now)
 {
-    list_remove(&overtaken, &parcel->node);
-    overtaken_count--;
-    if (!forward(parcel, &parcel->route, now))
-        enqueue(&lines[MAX_FAULT_RULES], parcel, now);
+    list_remove(&delay->reordered, &delayed->node);
+    delay->reordered_count--;
+    if (!forward(delay, delayed, &delayed->route, now))
+        enqueue(delay, &delay->queues[MAX_FAULT_RULES], delayed, now);
 }
 
-static struct parcel *find_overtaken(uint32_t qp_number)
+static struct delayed_packet *find_reordered(struct delay *delay, uint32_t qp_number)
 {
-    LIST_EACH (struct parcel, parcel, &overtaken, node)
-        if (parcel->route.qp_number == qp_number)
-            return parcel;
+    LIST_EACH (struct delayed_packet, delayed, &delay->reordered, node)
+        if (delayed->route.qp_number == qp_number)
+            return delayed;
     return NULL;
 }
 
-bool hold_awaits_overtaking(uint32_t qp_number)
+bool delay_is_reordering(struct delay *delay, uint32_t qp_number)
 {
-    return find_overtaken(qp_number);
+    return find_reordered(delay, qp_number);
 }
 
-void hold_note_passed(uint32_t qp_number, uint64_t now)
+void delay_note_passed(struct delay *delay, uint32_t qp_number, uint64_t now)
 {
-    struct parcel *parcel = find_overtaken(qp_number);
-    if (parcel)
-        end_overtaking(parcel, now);
+    struct delayed_packet *delayed = find_reordered(delay, qp_number);
+    if (delayed)
+        end_reordering(delay, delayed, now);
 }
 
-bool hold_submit(struct parcel *parcel, struct link_route *route, uint64_t now)
+bool delay_submit(struct delay *delay, struct delayed_packet *delayed, struct link_route *route, uint64_t now)
 {
-    bool dropped = verdict_has(&parcel->verdict, FAULT_DROP);
+    bool dropped = match_has(&delayed->match, FAULT_DROP);
 
-    parcel->route = *route;
-    if (verdict_has(&parcel->verdict, FAULT_REORDER) && !find_overtaken(route->qp_number)) {
-        if (overtaken_count == MAX_OVERTAKEN)
-            end_overtaking(first_of(&overtaken), now);
-        overtaken_count++;
-        enqueue(&overtaken, parcel, now + OVERTAKING_PATIENCE);
+    delayed->route = *route;
+    if (match_has(&delayed->match, FAULT_REORDER) && !find_reordered(delay, route->qp_number)) {
+        if (delay->reordered_count == MAX_REORDERED)
+            end_reordering(delay, first_of(&delay->reordered), now);
+        delay->reordered_count++;
+        enqueue(delay, &delay->reordered, delayed, now + REORDER_TIMEOUT);
         return true;
     }
-    parcel->verdict.actions &= ~FAULT_BIT(FAULT_REORDER);
-    if (!forward(parcel, route, now))
+    delayed->match.actions &= ~FAULT_BIT(FAULT_REORDER);
+    if (!forward(delay, delayed, route, now))
         return false;
     if (!dropped)
-        hold_note_passed(route->qp_number, now);
+        delay_note_passed(delay, route->qp_number, now);
     return true;
 }
 
-/* Returns when the line next needs looking at. */
-static uint64_t release_line(struct list *line, uint64_t now, uint64_t until)
+/* Returns when the queue next needs looking at. */
+static uint64_t release_queue(struct delay *delay, struct list *queue, uint64_t now, uint64_t until)
 {
-    LIST_EACH (struct parcel, parcel, line, node) {
-        if (parcel->due > until)
-            return parcel->due;
-        if (!send_parcel(&parcel->route, parcel))
+    LIST_EACH (struct delayed_packet, delayed, queue, node) {
+        if (delayed->due > until)
+            return delayed->due;
+        if (!send_with_duplicate(&delayed->route, delayed))
             return now + FULL_LINK_RETRY;
-        list_remove(line, &parcel->node);
-        parcel_free(parcel);
+        list_remove(queue, &delayed->node);
+        delay_free(delay, delayed);
     }
     return NEVER;
 }
 
-void hold_release(uint64_t now, uint64_t until)
+void delay_release(struct delay *delay, uint64_t now, uint64_t until)
 {
-    while (overtaken.first && first_of(&overtaken)->due <= until)
-        end_overtaking(first_of(&overtaken), now);
+    while (delay->reordered.first && first_of(&delay->reordered)->due <= until)
+        end_reordering(delay, first_of(&delay->reordered), now);
 
-    uint64_t next = overtaken.first ? first_of(&overtaken)->due : NEVER;
-    for (size_t i = 0; i < ARRAY_SIZE(lines); i++) {
-        uint64_t due = release_line(&lines[i], now, until);
+    uint64_t next = delay->reordered.first ? first_of(&delay->reordered)->due : NEVER;
+    for (size_t i = 0; i < ARRAY_SIZE(delay->queues); i++) {
+        uint64_t due = release_queue(delay, &delay->queues[i], now, until);
         next = MIN(next, due);
     }
-    earliest = next;
+    delay->earliest = next;
 }
 
-uint64_t hold_earliest(void)
+uint64_t delay_earliest(const struct delay *delay)
 {
-    return atomic_load_explicit(&earliest, memory_order_relaxed);
-}
-
-static void discard(struct list *list)
-{
-    LIST_EACH (struct parcel, parcel, list, node)
-        parcel_free(parcel);
-    *list = (struct list){0};
-}
-
-void hold_forget(void)
-{
-    for (size_t i = 0; i < ARRAY_SIZE(lines); i++)
-        discard(&lines[i]);
-    discard(&overtaken);
-    overtaken_count = 0;
-    earliest = NEVER;
+    return atomic_load_explicit(&delay->earliest, memory_order_relaxed);
 }

@@ -1,37 +1,43 @@
-/* Packets that a fault holds back, and how a lone packet leaves. The stage's lock covers all of it. */
+/* Packets that a fault delays or reorders, and how a lone packet leaves. The stage's lock covers all of it. */
 #pragma once
 
 #include "base/list.h"
-#include "link/fault/fault.h"
-#include "link/link.h"
+#include "link/ops.h"
 
 /* A lone packet with its own copy of the payload. */
-struct parcel {
+struct delayed_packet {
     struct list_node node;
     uint64_t due;
-    struct verdict verdict;
+    struct fault_match match;
     struct link_route route;
     struct path path;
     struct packet packet;
     uint8_t payload[MAX_MTU];
 };
 
-/* NULL if too many are held already. */
-struct parcel *parcel_new(void);
-void parcel_free(struct parcel *parcel);
+struct delay {
+    /* Each delay rule has a queue, in which packets keep their order whatever their jitter. The last has no delay. */
+    struct list queues[MAX_FAULT_RULES + 1];
+    struct list reordered; /* each waits for a later packet of its QP to pass it */
+    /* Packets are never given back to malloc, which a signal handler may have interrupted. */
+    struct list spares;
+    unsigned reordered_count, allocated;
+    _Atomic uint64_t earliest; /* NEVER to begin with; the rest is zero */
+};
 
-/* Applies the verdict to a parcel and takes it over. False, with nothing done, if it must go at once and cannot. */
-bool hold_submit(struct parcel *parcel, struct link_route *route, uint64_t now);
+/* NULL if too many are waiting already. */
+struct delayed_packet *delay_allocate(struct delay *delay);
+void delay_free(struct delay *delay, struct delayed_packet *delayed);
+
+/* Applies a packet's faults and takes it over. False, with nothing done, if it must go at once and cannot. */
+bool delay_submit(struct delay *delay, struct delayed_packet *delayed, struct link_route *route, uint64_t now);
 
 /* Whether one of this QP's packets waits to be overtaken; and what to call once another has passed. */
-bool hold_awaits_overtaking(uint32_t qp_number);
-void hold_note_passed(uint32_t qp_number, uint64_t now);
+bool delay_is_reordering(struct delay *delay, uint32_t qp_number);
+void delay_note_passed(struct delay *delay, uint32_t qp_number, uint64_t now);
 
 /* Sends what is due by `until`, as far as the links take it. */
-void hold_release(uint64_t now, uint64_t until);
+void delay_release(struct delay *delay, uint64_t now, uint64_t until);
 
-/* When hold_release next has work, or NEVER. Needs no lock. */
-uint64_t hold_earliest(void);
-
-/* For a forked child, whose parent still sends these. */
-void hold_forget(void);
+/* When delay_release next has work, or NEVER. Needs no lock. */
+uint64_t delay_earliest(const struct delay *delay);

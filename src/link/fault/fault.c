@@ -64,16 +64,16 @@ static bool take_as_new(struct fault_history *stream, const struct packet *reque
     return true;
 }
 
-struct verdict fault_judge(const struct fault_spec *spec, struct fault_tally *tally, unsigned actions,
-                           const struct fault_subject *subject, const struct packet *packet)
+struct fault_match fault_match_packet(const struct fault_spec *spec, struct fault_tally *tally, unsigned actions,
+                                      const struct fault_subject *subject, const struct packet *packet)
 {
-    struct verdict verdict = {0};
+    struct fault_match match = {0};
     uint64_t state = spec->seed;
 
     state = random_next(&state) ^
             ((uint64_t)subject->qp_ordinal << 32 | actions << 1 | opcode_has(packet->opcode, IS_RESPONSE));
     state = random_next(&state) ^ tally->stream.draws++;
-    state = verdict.noise = random_next(&state);
+    state = match.noise = random_next(&state);
     /* A responder ignores the key of a request that it has seen, so only new ones count. */
     if (action_applies(FAULT_ACCESS, packet) && !take_as_new(&tally->stream, packet))
         actions &= ~FAULT_BIT(FAULT_ACCESS);
@@ -87,32 +87,32 @@ struct verdict fault_judge(const struct fault_spec *spec, struct fault_tally *ta
         if (rule->action == FAULT_DELAY) {
             /* Of several delays the longest counts. */
             uint64_t delay = MAX(rule->delay + draw % (2 * spec->jitter + 1), spec->jitter) - spec->jitter;
-            if (verdict_has(&verdict, FAULT_DELAY) && rule->delay <= spec->rules[verdict.delay_rule].delay)
+            if (match_has(&match, FAULT_DELAY) && rule->delay <= spec->rules[match.delay_rule].delay)
                 continue;
-            verdict.delay = delay;
-            verdict.delay_rule = i;
+            match.delay = delay;
+            match.delay_rule = i;
         }
-        verdict.actions |= FAULT_BIT(rule->action);
+        match.actions |= FAULT_BIT(rule->action);
     }
     /* A bad key stays bad when the request is sent again, so that a loss cannot undo the fault. */
-    if (verdict_has(&verdict, FAULT_ACCESS))
-        tally->stream.spoilt_psn = packet->psn + 1;
-    else if (tally->stream.spoilt_psn == packet->psn + 1 && action_applies(FAULT_ACCESS, packet))
-        verdict.actions |= FAULT_BIT(FAULT_ACCESS);
-    if (verdict_has(&verdict, FAULT_DROP))
-        verdict.actions = FAULT_BIT(FAULT_DROP);
-    return verdict;
+    if (match_has(&match, FAULT_ACCESS))
+        tally->stream.bad_key_psn = packet->psn + 1;
+    else if (tally->stream.bad_key_psn == packet->psn + 1 && action_applies(FAULT_ACCESS, packet))
+        match.actions |= FAULT_BIT(FAULT_ACCESS);
+    if (match_has(&match, FAULT_DROP))
+        match.actions = FAULT_BIT(FAULT_DROP);
+    return match;
 }
 
-const char *verdict_describe(char out[VERDICT_TEXT_SIZE], const struct verdict *verdict)
+const char *match_describe(char out[MATCH_TEXT_SIZE], const struct fault_match *match)
 {
     size_t used = 0;
 
     for (enum fault_action action = 0; action < FAULT_ACTIONS; action++)
-        if (verdict_has(verdict, action))
-            used += (size_t)snprintf(out + used, VERDICT_TEXT_SIZE - used, "%s %s",
+        if (match_has(match, action))
+            used += (size_t)snprintf(out + used, MATCH_TEXT_SIZE - used, "%s %s",
                                      used ? "," : "fault:", fault_action_name(action));
-    if (verdict_has(verdict, FAULT_DELAY))
-        snprintf(out + used, VERDICT_TEXT_SIZE - used, " %u us", (unsigned)(verdict->delay / 1000));
+    if (match_has(match, FAULT_DELAY))
+        snprintf(out + used, MATCH_TEXT_SIZE - used, " %u us", (unsigned)(match->delay / 1000));
     return used ? out : NULL;
 }

@@ -17,7 +17,7 @@ struct fault_subject {
 struct fault_history {
     uint64_t draws;
     /* The PSNs, plus 1, of the newest request with an R_Key and of the last whose key was spoilt. */
-    uint32_t keyed_psn, spoilt_psn;
+    uint32_t keyed_psn, bad_key_psn;
 };
 
 /* What has been counted: for the process, and for the stream of packets in hand. */
@@ -26,7 +26,7 @@ struct fault_tally {
     struct fault_history stream;
 };
 
-struct verdict {
+struct fault_match {
     unsigned actions; /* a bit for each enum fault_action */
     unsigned delay_rule;
     uint64_t delay;
@@ -35,19 +35,19 @@ struct verdict {
 
 #define FAULT_BIT(action) (1U << (action))
 
-static inline bool verdict_has(const struct verdict *verdict, enum fault_action action)
+static inline bool match_has(const struct fault_match *match, enum fault_action action)
 {
-    return verdict->actions & FAULT_BIT(action);
+    return match->actions & FAULT_BIT(action);
 }
 
 /* Counts and judges a lone packet, by the rules whose actions are in the mask and can apply to it. */
-struct verdict fault_judge(const struct fault_spec *spec, struct fault_tally *tally, unsigned actions,
-                           const struct fault_subject *subject, const struct packet *packet);
+struct fault_match fault_match_packet(const struct fault_spec *spec, struct fault_tally *tally, unsigned actions,
+                                      const struct fault_subject *subject, const struct packet *packet);
 
-enum { VERDICT_TEXT_SIZE = 96 };
+enum { MATCH_TEXT_SIZE = 96 };
 
 /* "fault: dup, delay 2000 us", or NULL if nothing strikes. */
-const char *verdict_describe(char out[VERDICT_TEXT_SIZE], const struct verdict *verdict);
+const char *match_describe(char out[MATCH_TEXT_SIZE], const struct fault_match *match);
 
 /* What FAULT_ACCESS puts in place of an R_Key. Keys are random, so it is next to certain that no region has it. */
 #define SPOILT_KEY 0xffffffffU

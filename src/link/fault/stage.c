@@ -1,16 +1,13 @@
 #include "link/fault/stage.h"
 
 #include <errno.h>
-#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "link/capture/recorder.h"
-#include "link/fault/delay.h"
-#include "link/udp/udp.h"
-#include "os/control.h"
+#include "link/link.h"
+#include "os/clock.h"
 #include "os/log.h"
-#include "os/timer_fd.h"
+#include "os/sys.h"
 #include "os/wait.h"
 #include "wire/aeth.h"
 
@@ -22,123 +19,133 @@
 #define SENDER_ACTIONS (FAULT_BIT(FAULT_ACTIONS) - 1 - FAULT_BIT(FAULT_RNR))
 #define RESPONDER_ACTIONS (FAULT_BIT(FAULT_RNR) | FAULT_BIT(FAULT_ACCESS))
 
-_Atomic bool stage_in_use;
-
-static _Atomic bool judges_requests;
-
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static struct fault_spec spec;
-static struct fault_tally tally;
-static uint32_t generation; /* of the spec */
-static struct fault_draws manager_draws;
-static uint64_t link_free_at; /* under a rate cap */
-static uint64_t armed_for = NEVER;
-
-/* The control lock covers these. */
-static struct timer_fd timer = {.watch.fd = -1};
-static char spec_text[MAX_FAULT_TEXT + sizeof ",seed=18446744073709551615"];
-static bool configured;
-
-static void unlock(uint64_t now)
+static void forget_packets(struct stage *stage)
 {
-    uint64_t due = hold_earliest();
+    stage->in_use = false;
+    stage->delay = (struct delay){.earliest = NEVER};
+    stage->timer.watch.fd = -1;
+    stage->armed_for = NEVER;
+}
 
-    if (due == NEVER && fault_spec_is_empty(&spec) && !recorder_is_on())
-        stage_in_use = false;
-    if (due < armed_for && (due = MAX(due, now + TIMER_GAP)) < armed_for) {
-        armed_for = due;
-        timer_fd_set(&timer, due);
+void stage_init(struct stage *stage)
+{
+    memset(stage, 0, sizeof *stage);
+    forget_packets(stage);
+}
+
+static void unlock(struct links *links, uint64_t now)
+{
+    struct stage *stage = &links->stage;
+    uint64_t due = delay_earliest(&stage->delay);
+
+    if (due == NEVER && fault_spec_is_empty(&stage->spec) && !recorder_is_on(links))
+        stage->in_use = false;
+    if (due < stage->armed_for && (due = MAX(due, now + TIMER_GAP)) < stage->armed_for) {
+        stage->armed_for = due;
+        timer_fd_set(&stage->timer, due);
     }
-    pthread_mutex_unlock(&lock);
+    lock_give(&stage->lock);
 }
 
-static void release_due(void)
+static void release_due(struct watch *timer)
 {
-    pthread_mutex_lock(&lock);
+    struct links *links = CONTAINER_OF(timer, struct links, stage.timer.watch);
+    struct stage *stage = &links->stage;
+
+    sys_read(timer->fd, &(uint64_t){0}, sizeof(uint64_t));
+    lock_take(&stage->lock);
     uint64_t now = clock_now();
-    armed_for = NEVER;
-    hold_release(now, now);
-    unlock(now);
-    link_flush();
+    stage->armed_for = NEVER;
+    delay_release(&stage->delay, now, now);
+    unlock(links, now);
+    link_flush(links);
 }
 
-static int start_timer(void)
+static int start_timer(struct stage *stage)
 {
-    return timer.watch.fd >= 0 ? 0 : timer_fd_open(&timer, release_due);
+    if (stage->timer.watch.fd >= 0)
+        return 0;
+    int error = timer_fd_open(&stage->timer, NULL);
+    /* The timer's own callback has no argument by which to find the links. */
+    stage->timer.watch.ready = release_due;
+    return error;
 }
 
-static bool set_faults(const char *text, uint64_t default_seed, struct fault_error *error)
+static bool set_faults(struct links *links, const char *text, uint64_t default_seed, struct fault_error *error)
 {
+    struct stage *stage = &links->stage;
     struct fault_spec fresh;
 
     if (!fault_spec_parse(&fresh, text, error))
         return false;
     bool empty = fault_spec_is_empty(&fresh);
-    if (!empty && (errno = start_timer())) {
+    if (!empty && (errno = start_timer(stage))) {
         snprintf(error->text, sizeof error->text, "cannot make a timer: %m");
         return false;
     }
-    snprintf(spec_text, sizeof spec_text, "%s", empty ? "" : text);
+    snprintf(stage->spec_text, sizeof stage->spec_text, "%s", empty ? "" : text);
     if (!empty && !fresh.has_seed) {
         fresh.seed = default_seed;
-        snprintf(spec_text, sizeof spec_text, "%s,seed=%llu", text, (unsigned long long)fresh.seed);
+        snprintf(stage->spec_text, sizeof stage->spec_text, "%s,seed=%llu", text, (unsigned long long)fresh.seed);
     }
-    pthread_mutex_lock(&lock);
-    spec = fresh;
-    tally = (struct fault_tally){0};
-    judges_requests = false;
-    for (unsigned i = 0; i < spec.rule_count; i++)
-        if (FAULT_BIT(spec.rules[i].action) & RESPONDER_ACTIONS)
-            judges_requests = true;
-    generation++;
-    link_free_at = 0;
-    stage_in_use = true;
-    unlock(clock_now());
+    lock_take(&stage->lock);
+    stage->spec = fresh;
+    stage->tally = (struct fault_tally){0};
+    stage->has_request_faults = false;
+    for (unsigned i = 0; i < stage->spec.rule_count; i++)
+        if (FAULT_BIT(stage->spec.rules[i].action) & RESPONDER_ACTIONS)
+            stage->has_request_faults = true;
+    stage->generation++;
+    stage->link_free_at = 0;
+    stage->in_use = true;
+    unlock(links, clock_now());
     return true;
 }
 
-bool stage_set_faults(const char *text, struct fault_error *error)
+bool stage_set_faults(struct links *links, const char *text, struct fault_error *error)
 {
-    return set_faults(text, (uint32_t)sys_random(), error);
+    return set_faults(links, text, (uint32_t)sys_random(), error);
 }
 
-const char *stage_faults(void)
+const char *stage_faults(const struct links *links)
 {
-    return spec_text;
+    return links->stage.spec_text;
 }
 
-int stage_start(void)
+int stage_start(struct links *links)
 {
+    struct stage *stage = &links->stage;
     struct fault_error error;
 
     /* A forked child keeps its parent's faults. */
-    if (!configured && settings()->fault) {
+    if (!stage->configured && settings()->fault) {
         /* `uroce run` chooses and prints one seed for all its processes. */
         const char *seed = getenv(FAULT_SEED_VARIABLE);
-        if (!set_faults(settings()->fault, seed ? strtoull(seed, NULL, 10) : (uint32_t)sys_random(), &error)) {
+        if (!set_faults(links, settings()->fault, seed ? strtoull(seed, NULL, 10) : (uint32_t)sys_random(), &error)) {
             log_print(LOG_ERROR, "UROCE_FAULT: %s", error.text);
             return EINVAL;
         }
-        if (!seed && spec_text[0])
-            log_print(LOG_WARN, "injecting faults: %s", spec_text);
+        if (!seed && stage->spec_text[0])
+            log_print(LOG_WARN, "injecting faults: %s", stage->spec_text);
     }
-    configured = true;
-    recorder_start();
-    stage_in_use = spec_text[0] || recorder_is_on();
-    return spec_text[0] ? start_timer() : 0;
+    stage->configured = true;
+    recorder_start(links);
+    stage->in_use = stage->spec_text[0] || recorder_is_on(links);
+    return stage->spec_text[0] ? start_timer(stage) : 0;
 }
 
-static struct fault_history *history_of(struct link_route *route, enum fault_stream stream)
+static struct fault_history *history_of(struct stage *stage, struct link_route *route, enum fault_stream stream)
 {
-    struct fault_draws *draws = route->qp_ordinal ? &route->draws : &manager_draws;
+    struct fault_draws *draws = route->qp_ordinal ? &route->draws : &stage->manager_draws;
 
-    if (draws->generation != generation)
-        *draws = (struct fault_draws){.generation = generation};
+    if (draws->generation != stage->generation)
+        *draws = (struct fault_draws){.generation = stage->generation};
     return &draws->streams[stream];
 }
 
 /* A run on its way through the stage. */
-struct passage {
+struct staged_run {
+    struct stage *stage;
     struct link_route *route;
     const struct path *path;
     const struct packet *run;
@@ -148,197 +155,211 @@ struct passage {
     uint64_t now;
 };
 
-static struct packet part_of(const struct passage *passage, uint32_t first, uint32_t count)
+static struct packet part_of(const struct staged_run *staged, uint32_t first, uint32_t count)
 {
-    struct packet part = *passage->run;
+    struct packet part = *staged->run;
 
     packet_narrow(&part, first, count);
     /* Under a low cap, the end of the run may be further off than the QP's timeout. */
-    if (first + count == passage->end)
-        part.ack_request = passage->run->ack_request;
+    if (first + count == staged->end)
+        part.ack_request = staged->run->ack_request;
     return part;
 }
 
-static struct verdict judge(const struct passage *passage, uint32_t index)
+static struct fault_match match_at(const struct staged_run *staged, uint32_t index)
 {
-    struct packet packet = part_of(passage, index, 1);
-    return fault_judge(&spec, &tally, SENDER_ACTIONS, &passage->subject, &packet);
+    struct stage *stage = staged->stage;
+    struct packet packet = part_of(staged, index, 1);
+    return fault_match_packet(&stage->spec, &stage->tally, SENDER_ACTIONS, &staged->subject, &packet);
 }
 
-/* Unharmed packets go on as a run, with no copy. */
-static int send_stretch(const struct passage *passage, uint32_t count)
+/* Packets that no fault strikes go on as a run, with no copy. */
+static int send_intact(const struct staged_run *staged, uint32_t count)
 {
-    struct packet part = part_of(passage, passage->done, count);
+    struct stage *stage = staged->stage;
+    struct packet part = part_of(staged, staged->done, count);
     struct span rest;
 
-    span_from(&rest, passage->payload, part.length ? passage->done * passage->run->mtu : 0);
-    int taken = link_send_unstaged(passage->route, passage->path, &part, &rest);
+    span_from(&rest, staged->payload, part.length ? staged->done * staged->run->mtu : 0);
+    int taken = link_send_unstaged(staged->route, staged->path, &part, &rest);
     if (taken > 0)
-        hold_note_passed(passage->route->qp_number, passage->now);
+        delay_note_passed(&stage->delay, staged->route->qp_number, staged->now);
     return taken;
 }
 
-static int send_parcel(const struct passage *passage, const struct verdict *verdict)
+static int send_copy(const struct staged_run *staged, const struct fault_match *match)
 {
-    struct parcel *parcel = parcel_new();
-    if (!parcel)
+    struct stage *stage = staged->stage;
+    struct delayed_packet *delayed = delay_allocate(&stage->delay);
+    if (!delayed)
         return 0;
-    struct packet *packet = &parcel->packet;
+    struct packet *packet = &delayed->packet;
 
-    *packet = part_of(passage, passage->done, 1);
-    parcel->verdict = *verdict;
-    parcel->path = udp_path(passage->path, packet);
-    if (verdict_has(verdict, FAULT_ACCESS))
+    *packet = part_of(staged, staged->done, 1);
+    delayed->match = *match;
+    delayed->path = link_wire_path(staged->path, packet);
+    if (match_has(match, FAULT_ACCESS))
         packet->rkey = SPOILT_KEY;
-    if (verdict_has(verdict, FAULT_ECN) && parcel->path.format == LINK_ROCE)
-        parcel->path.traffic_class |= ECN_CONGESTED;
-    else if (verdict_has(verdict, FAULT_ECN))
+    if (match_has(match, FAULT_ECN) && delayed->path.format == LINK_ROCE)
+        delayed->path.traffic_class |= ECN_CONGESTED;
+    else if (match_has(match, FAULT_ECN))
         packet->fecn = true;
     if (opcode_has(packet->opcode, HAS_AETH) && packet->syndrome & SYNDROME_KIND_MASK) {
-        parcel->verdict.actions |= passage->route->forced;
-        passage->route->forced = 0;
+        delayed->match.actions |= staged->route->forced;
+        staged->route->forced = 0;
     }
     if (packet->dest_qp == QPN_GSI)
-        packet->psn = recorder_tag();
+        packet->psn = recorder_tag(staged->route->links);
 
-    bool readable = !packet->length || span_read(passage->payload, passage->done * passage->run->mtu, parcel->payload,
-                                                 packet->length, NULL);
-    if (readable && hold_submit(parcel, passage->route, passage->now))
+    bool readable = !packet->length ||
+                    span_read(staged->payload, staged->done * staged->run->mtu, delayed->payload, packet->length, NULL);
+    if (readable && delay_submit(&stage->delay, delayed, staged->route, staged->now))
         return 1;
-    parcel_free(parcel);
+    delay_free(&stage->delay, delayed);
     return readable ? 0 : EMIT_FAULT;
 }
 
-/* Sends the next unharmed stretch, or else the next packet. Only what the link takes is counted. */
-static int advance(const struct passage *passage)
+/* Sends the packets up to the next fault, or else the packet that it strikes. Only what the link takes is counted. */
+static int advance(const struct staged_run *staged)
 {
-    struct fault_tally before = tally;
-    struct verdict verdict = judge(passage, passage->done);
-    uint32_t count = 1, judged = 1;
+    struct stage *stage = staged->stage;
+    struct fault_tally before = stage->tally;
+    struct fault_match match = match_at(staged, staged->done);
+    uint32_t count = 1, matched = 1;
     int taken;
 
-    if (verdict.actions || recorder_is_on()) {
-        taken = send_parcel(passage, &verdict);
+    if (match.actions || recorder_is_on(staged->route->links)) {
+        taken = send_copy(staged, &match);
     } else {
-        uint32_t most = hold_awaits_overtaking(passage->route->qp_number) ? 1 : passage->end - passage->done;
-        while (count < most && (judged++, !judge(passage, passage->done + count).actions))
+        uint32_t most = delay_is_reordering(&stage->delay, staged->route->qp_number) ? 1 : staged->end - staged->done;
+        while (count < most && (matched++, !match_at(staged, staged->done + count).actions))
             count++;
-        taken = send_stretch(passage, count);
+        taken = send_intact(staged, count);
     }
-    if (taken != (int)judged) {
-        tally = before;
+    if (taken != (int)matched) {
+        stage->tally = before;
         for (int i = 0; i < taken; i++)
-            judge(passage, passage->done + (uint32_t)i);
+            match_at(staged, staged->done + (uint32_t)i);
     }
     return taken;
 }
 
 /* The time that a run's packets each take on a capped link, with their IP and UDP headers. */
-static uint64_t packet_time(const struct path *path, const struct packet *run)
+static uint64_t packet_time(struct stage *stage, const struct path *path, const struct packet *run)
 {
     struct packet packet = *run;
-    unsigned envelope = (gid_is_ipv4(&path->destination) ? IPV4_HEADER_SIZE : GRH_SIZE) + UDP_HEADER_SIZE;
+    unsigned headers = (gid_is_ipv4(&path->destination) ? IPV4_HEADER_SIZE : GRH_SIZE) + UDP_HEADER_SIZE;
 
     packet_narrow(&packet, 0, 1);
-    return DIV_ROUND_UP((frame_measure(path, &packet).size + envelope) * 8 * MILLISECONDS(1000), spec.bits_per_second);
+    return DIV_ROUND_UP((frame_measure(path, &packet).size + headers) * 8 * MILLISECONDS(1000),
+                        stage->spec.bits_per_second);
 }
 
 /* How many of a run's packets the cap lets go now. ACKs and CM messages use up the rate, but do not wait for it. */
-static uint32_t within_rate(const struct packet *run, uint64_t cost, uint64_t now)
+static uint32_t within_rate(struct stage *stage, const struct packet *run, uint64_t cost, uint64_t now)
 {
-    link_free_at = MAX(link_free_at, now - MIN(now, RATE_CREDIT));
+    stage->link_free_at = MAX(stage->link_free_at, now - MIN(now, RATE_CREDIT));
     if (run->dest_qp == QPN_GSI || (!run->length && opcode_has(run->opcode, IS_RESPONSE)))
         return 1;
-    return link_free_at > now ? 0 : (uint32_t)MIN(packet_count(run), (now - link_free_at) / cost + 1);
+    return stage->link_free_at > now ? 0 : (uint32_t)MIN(packet_count(run), (now - stage->link_free_at) / cost + 1);
 }
 
 int stage_send(struct link_route *route, const struct path *path, const struct packet *run, const struct span *payload)
 {
+    struct links *links = route->links;
+    struct stage *stage = &links->stage;
     int saved_errno = errno, taken = 1;
 
-    pthread_mutex_lock(&lock);
-    struct passage passage = {.route = route,
-                              .path = path,
-                              .run = run,
-                              .payload = payload,
-                              .subject = {route->qp_number, packet_qpn(run), route->qp_ordinal},
-                              .now = clock_now()};
-    uint64_t cost = spec.bits_per_second ? packet_time(path, run) : 0;
+    lock_take(&stage->lock);
+    struct staged_run staged = {.stage = stage,
+                                .route = route,
+                                .path = path,
+                                .run = run,
+                                .payload = payload,
+                                .subject = {route->qp_number, packet_qpn(run), route->qp_ordinal},
+                                .now = clock_now()};
+    uint64_t cost = stage->spec.bits_per_second ? packet_time(stage, path, run) : 0;
     struct fault_history *history =
-        history_of(route, opcode_has(run->opcode, IS_RESPONSE) ? STREAM_RESPONSES : STREAM_REQUESTS);
+        history_of(stage, route, opcode_has(run->opcode, IS_RESPONSE) ? STREAM_RESPONSES : STREAM_REQUESTS);
 
-    passage.end = cost ? within_rate(run, cost, passage.now) : packet_count(run);
-    tally.stream = *history;
-    while (passage.done < passage.end && (taken = advance(&passage)) > 0)
-        passage.done += (uint32_t)taken;
-    *history = tally.stream;
-    link_free_at += passage.done * cost;
-    if (passage.now >= hold_earliest())
-        hold_release(passage.now, passage.now);
-    unlock(passage.now);
+    staged.end = cost ? within_rate(stage, run, cost, staged.now) : packet_count(run);
+    stage->tally.stream = *history;
+    while (staged.done < staged.end && (taken = advance(&staged)) > 0)
+        staged.done += (uint32_t)taken;
+    *history = stage->tally.stream;
+    stage->link_free_at += staged.done * cost;
+    if (staged.now >= delay_earliest(&stage->delay))
+        delay_release(&stage->delay, staged.now, staged.now);
+    unlock(links, staged.now);
     errno = saved_errno;
-    return taken == EMIT_FAULT ? EMIT_FAULT : (int)passage.done;
+    return taken == EMIT_FAULT ? EMIT_FAULT : (int)staged.done;
 }
 
-bool stage_judges_requests(void)
+bool stage_has_request_faults(const struct links *links)
 {
-    return judges_requests;
+    return links->stage.has_request_faults;
 }
 
-struct verdict stage_judge_request(struct link_route *route, uint32_t peer_number, const struct packet *request)
+unsigned stage_match_request(struct link_route *route, uint32_t peer_number, const struct packet *request)
 {
+    if (!route->links)
+        return 0;
+    struct stage *stage = &route->links->stage;
     struct fault_subject subject = {route->qp_number, peer_number, route->qp_ordinal};
 
-    pthread_mutex_lock(&lock);
-    struct fault_history *history = history_of(route, STREAM_ARRIVALS);
-    tally.stream = *history;
-    struct verdict verdict = fault_judge(&spec, &tally, RESPONDER_ACTIONS, &subject, request);
-    *history = tally.stream;
-    route->forced |= (uint8_t)verdict.actions;
-    pthread_mutex_unlock(&lock);
-    return verdict;
+    lock_take(&stage->lock);
+    struct fault_history *history = history_of(stage, route, STREAM_ARRIVALS);
+    stage->tally.stream = *history;
+    struct fault_match match = fault_match_packet(&stage->spec, &stage->tally, RESPONDER_ACTIONS, &subject, request);
+    *history = stage->tally.stream;
+    route->forced |= (uint8_t)match.actions;
+    lock_give(&stage->lock);
+    return match.actions;
 }
 
-void stage_release(uint64_t now)
+void stage_release(struct links *links, uint64_t now)
 {
-    if (now < hold_earliest())
+    struct stage *stage = &links->stage;
+
+    if (now < delay_earliest(&stage->delay))
         return;
     int saved_errno = errno;
-    pthread_mutex_lock(&lock);
-    hold_release(now, now);
-    unlock(now);
+    lock_take(&stage->lock);
+    delay_release(&stage->delay, now, now);
+    unlock(links, now);
     errno = saved_errno;
 }
 
-void stage_drain(const struct timespec *limit)
+void stage_drain(struct links *links, const struct timespec *limit)
 {
+    struct stage *stage = &links->stage;
     uint64_t give_up_at = (uint64_t)limit->tv_sec * MILLISECONDS(1000) + (uint64_t)limit->tv_nsec;
 
-    if (hold_earliest() == NEVER || pthread_mutex_timedlock(&lock, limit))
+    if (!stage_is_on(links) || delay_earliest(&stage->delay) == NEVER || !lock_take_until(&stage->lock, limit))
         return;
     for (;;) {
-        hold_release(clock_now(), NEVER);
-        link_flush_all(limit);
-        if (hold_earliest() == NEVER || clock_read(CLOCK_REALTIME) >= give_up_at)
+        delay_release(&stage->delay, clock_now(), NEVER);
+        link_flush_all(links, limit);
+        if (delay_earliest(&stage->delay) == NEVER || clock_read(CLOCK_REALTIME) >= give_up_at)
             break;
         wait_idly(TIMER_GAP);
     }
-    unlock(clock_now());
+    unlock(links, clock_now());
 }
 
-void stage_before_fork(void)
+void stage_before_fork(struct links *links)
 {
-    pthread_mutex_lock(&lock);
+    lock_take(&links->stage.lock);
 }
 
-void stage_after_fork(bool in_child)
+/* The parent still sends the packets that were delayed. */
+void stage_after_fork(struct links *links, bool in_child)
 {
-    if (in_child) {
-        hold_forget();
-        recorder_forget();
-        timer.watch.fd = -1;
-        armed_for = NEVER;
-        stage_in_use = false;
+    if (!in_child) {
+        lock_give(&links->stage.lock);
+        return;
     }
-    pthread_mutex_unlock(&lock);
+    forget_packets(&links->stage);
+    recorder_forget(links);
+    lock_reset(&links->stage.lock);
 }

@@ -4,41 +4,56 @@
  */
 #pragma once
 
-#include <stdatomic.h>
+#include "link/fault/delay.h"
+#include "os/lock.h"
+#include "os/timer_fd.h"
 
-#include "link/fault/fault.h"
-#include "link/link.h"
+struct stage {
+    _Atomic bool in_use, has_request_faults; /* written under the lock, but for stage_start */
 
-extern _Atomic bool stage_in_use;
+    struct lock lock;
+    struct fault_spec spec;
+    struct fault_tally tally;
+    uint32_t generation; /* of the spec */
+    struct fault_draws manager_draws;
+    uint64_t link_free_at; /* under a rate cap */
+    uint64_t armed_for;
+    struct delay delay;
 
-static inline bool stage_is_on(void)
-{
-    return __builtin_expect(atomic_load_explicit(&stage_in_use, memory_order_relaxed), false);
-}
+    /* The control lock covers these. */
+    struct timer_fd timer;
+    char spec_text[MAX_FAULT_TEXT + sizeof ",seed=18446744073709551615"];
+    bool configured;
+};
+
+void stage_init(struct stage *stage);
 
 /* These three need the control lock. */
 
 /* Takes up UROCE_FAULT and UROCE_PCAP. Returns 0 or an errno, which has been explained. */
-int stage_start(void);
+int stage_start(struct links *links);
 
-/* Replaces the faults and restarts their counts. Held packets still go at their time. */
-bool stage_set_faults(const char *text, struct fault_error *error);
+/* Replaces the faults and restarts their counts. Delayed packets still go at their time. */
+bool stage_set_faults(struct links *links, const char *text, struct fault_error *error);
 
 /* The spec in force, with its seed; empty if there is none. */
-const char *stage_faults(void);
+const char *stage_faults(const struct links *links);
 
 /* As link_send. */
 int stage_send(struct link_route *route, const struct path *path, const struct packet *run, const struct span *payload);
 
-/* Sends the held packets whose time has come. A timer does so too, if nobody calls. */
-void stage_release(uint64_t now);
+/* Sends the delayed packets whose time has come. A timer does so too, if nobody calls. */
+void stage_release(struct links *links, uint64_t now);
 
-/* Sends every held packet now, for a process that is leaving. Gives up at `limit`, a real time. Async-signal-safe. */
-void stage_drain(const struct timespec *limit);
+/* Sends every delayed packet now, for a process that is leaving. Gives up at `limit`, a real time. Async-signal-safe.
+ */
+void stage_drain(struct links *links, const struct timespec *limit);
 
-/* Judges a request that has come in sequence to the route's QP, for the faults that a responder answers with. */
-bool stage_judges_requests(void);
-struct verdict stage_judge_request(struct link_route *route, uint32_t peer_number, const struct packet *request);
+/* Whether there are faults that a responder answers with. */
+bool stage_has_request_faults(const struct links *links);
 
-void stage_before_fork(void);
-void stage_after_fork(bool in_child);
+/* Counts a request that has come in sequence to the route's QP, and returns the FAULT_BITs of those that strike it. */
+unsigned stage_match_request(struct link_route *route, uint32_t peer_number, const struct packet *request);
+
+void stage_before_fork(struct links *links);
+void stage_after_fork(struct links *links, bool in_child);

@@ -1,14 +1,11 @@
-/* The receiving end of the shared-memory link. All of it belongs to the thread with the right to receive. */
+/* The receiving end of the shared-memory link. All of it needs the worker's lock. */
 #include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
 
 #include "base/list.h"
 #include "fabric/local.h"
-#include "link/capture/recorder.h"
-#include "link/counters.h"
 #include "link/shm/shm.h"
-#include "link/udp/udp.h"
 #include "os/descriptor.h"
 #include "os/log.h"
 #include "os/sys.h"
@@ -19,22 +16,20 @@ enum { TURN_RECORDS = 64, TURN_SIZE = 128 << 10 };
 struct inbound {
     struct ring_reader reader; /* its ring is NULL until the hello has come */
     struct path path;
-    const struct udp_socket *socket; /* of the destination address, which names the device */
-    struct shm_watch watch;          /* closed once the writer has gone; what it wrote is still read */
-    bool holding;
+    struct shm_link *shm;
+    struct port *port;       /* of the destination address */
+    struct link_watch watch; /* closed once the writer has gone; what it wrote is still read */
+    bool deferring;
     struct list_node node;
 };
 
-static link_receiver *receive;
-static struct shm_watch listener;
-static uint8_t own_slot;
-static struct list rings;
-
 static void discard(struct inbound *inbound)
 {
-    shm_watch_close(&inbound->watch);
+    struct shm_link *shm = inbound->shm;
+
+    event_loop_close_watch(shm_loop(shm), &inbound->watch);
     shm_unmap(inbound->reader.ring);
-    list_remove(&rings, &inbound->node);
+    list_remove(&shm->inbound, &inbound->node);
     free(inbound);
 }
 
@@ -42,9 +37,9 @@ static void discard(struct inbound *inbound)
  * For a process that is short of memory or descriptors. Senders, those that wait to be accepted too, then use UDP
  * rather than lose packets in rings that nobody reads. The next path that this process prepares undoes it.
  */
-static void stop_listening(void)
+static void stop_listening(struct shm_link *shm)
 {
-    shm_watch_close(&listener);
+    event_loop_close_watch(shm_loop(shm), &shm->listener);
 }
 
 static void take_hello(struct inbound *inbound, const struct shm_hello *hello, int file)
@@ -59,9 +54,10 @@ static void take_hello(struct inbound *inbound, const struct shm_hello *hello, i
                                   .destination_lid = hello->destination_lid};
 }
 
-static void read_socket(struct shm_watch *watch)
+static void read_socket(struct link_watch *watch)
 {
     struct inbound *inbound = CONTAINER_OF(watch, struct inbound, watch);
+    struct shm_link *shm = inbound->shm;
     struct shm_hello hello;
     int file = -1;
 
@@ -72,46 +68,40 @@ static void read_socket(struct shm_watch *watch)
         take_hello(inbound, &hello, file);
     descriptor_close(file);
     if (size == sizeof hello && !inbound->reader.ring)
-        stop_listening();
+        stop_listening(shm);
     if (!inbound->reader.ring)
         discard(inbound);
     else if (size <= 0)
-        shm_watch_close(watch);
+        event_loop_close_watch(shm_loop(shm), watch);
 }
 
-static void accept_ring(struct shm_watch *watch)
+static void accept_ring(struct link_watch *watch)
 {
-    int fd = local_accept(listener.fd, NULL);
-    if (fd < 0 && (listener.fd < 0 || errno == EAGAIN || errno == EACCES))
+    struct shm_link *shm = CONTAINER_OF(watch, struct shm_link, listener);
+
+    int fd = local_accept(shm->listener.fd, NULL);
+    if (fd < 0 && (shm->listener.fd < 0 || errno == EAGAIN || errno == EACCES))
         return;
-    struct inbound *inbound = fd < 0 ? NULL : calloc(1, sizeof *inbound);
+    struct inbound *inbound = fd < 0 ? NULL : malloc(sizeof *inbound);
     if (inbound)
-        inbound->watch = (struct shm_watch){fd, read_socket};
-    if (inbound && shm_watch_add(&inbound->watch)) {
-        list_append(&rings, &inbound->node);
+        *inbound = (struct inbound){.shm = shm, .watch = {fd, read_socket}};
+    if (inbound && event_loop_add(shm_loop(shm), &inbound->watch)) {
+        list_append(&shm->inbound, &inbound->node);
         read_socket(&inbound->watch);
         return;
     }
-    stop_listening();
+    stop_listening(shm);
     descriptor_close(fd);
     free(inbound);
 }
 
-void shm_listen(void)
+void shm_listen(struct shm_link *shm)
 {
-    if (listener.fd >= 0 || settings()->wire)
+    if (shm->listener.fd >= 0 || settings()->wire)
         return;
-    listener.fd = local_listen(settings()->port, shm_name(own_slot).text);
-    if (!shm_watch_add(&listener))
-        stop_listening();
-}
-
-void shm_start_receiving(uint8_t slot, link_receiver *receiver)
-{
-    own_slot = slot;
-    receive = receiver;
-    listener = (struct shm_watch){-1, accept_ring};
-    shm_listen();
+    shm->listener = (struct link_watch){local_listen(settings()->port, shm_name(shm->slot).text), accept_ring};
+    if (!event_loop_add(shm_loop(shm), &shm->listener))
+        stop_listening(shm);
 }
 
 bool shm_decode(struct arrival *arrival, const uint8_t *record, uint32_t size)
@@ -143,15 +133,18 @@ bool shm_decode(struct arrival *arrival, const uint8_t *record, uint32_t size)
     return true;
 }
 
-/* False if the receiver holds the record back. */
+/* False if the receiver defers the record. */
 static bool take_record(struct inbound *inbound, const uint8_t *record, uint32_t size, uint64_t now)
 {
+    struct links *links = inbound->shm->link.links;
     struct arrival arrival;
 
-    if (!inbound->socket && !(inbound->socket = udp_find(&inbound->path.destination)))
+    if (!inbound->port)
+        inbound->port = link_find_port(links, &inbound->path.destination);
+    if (!inbound->port)
         return true;
     arrival.path = inbound->path;
-    arrival.device = inbound->socket->device;
+    arrival.port = inbound->port;
     if (size > sizeof(struct shm_prefix) + ACK_SIZE &&
         record[offsetof(struct shm_prefix, service_level)] & SHM_WITH_ACK) {
         size -= ACK_SIZE;
@@ -159,14 +152,14 @@ static bool take_record(struct inbound *inbound, const uint8_t *record, uint32_t
         memcpy(ack, record, sizeof(struct shm_prefix));
         memcpy(ack + sizeof(struct shm_prefix), record + size, ACK_SIZE);
         if (shm_decode(&arrival, ack, sizeof ack))
-            receive(&arrival, now);
+            links->receiver(links, &arrival, now);
     }
     bool valid = shm_decode(&arrival, record, size);
     if (valid && !arrival.damaged)
-        return receive(&arrival, now);
+        return links->receiver(links, &arrival, now);
     if (valid)
-        recorder_arrived(&arrival);
-    counter_add(arrival.device, valid ? COUNTER_BAD_ICRC : COUNTER_DROPPED_PACKETS, 1);
+        recorder_arrived(links, &arrival);
+    port_count(arrival.port, valid ? COUNTER_BAD_ICRC : COUNTER_DROPPED_PACKETS, 1);
     return true;
 }
 
@@ -183,47 +176,40 @@ static unsigned drain(struct inbound *inbound, uint64_t now)
                 discard(inbound);
             break;
         }
-        inbound->holding = !take_record(inbound, record, size, now);
-        if (inbound->holding)
+        inbound->deferring = !take_record(inbound, record, size, now);
+        if (inbound->deferring)
             break;
         ring_consume(reader);
     }
     return taken;
 }
 
-unsigned shm_receive(uint64_t now)
+unsigned shm_receive(struct link *link, uint64_t now)
 {
     unsigned taken = 0;
-    LIST_EACH (struct inbound, inbound, &rings, node)
+    LIST_EACH (struct inbound, inbound, &shm_of(link)->inbound, node)
         if (inbound->reader.ring)
             taken += drain(inbound, now);
     return taken;
 }
 
-bool shm_prepare_sleep(bool listening)
+int shm_prepare_sleep(struct link *link, struct pollfd *fds, bool listening, uint64_t until)
 {
-    bool empty = true;
+    bool has_records = false;
     uint32_t size;
 
-    LIST_EACH (struct inbound, inbound, &rings, node) {
+    LIST_EACH (struct inbound, inbound, &shm_of(link)->inbound, node) {
         if (!inbound->reader.ring)
             continue;
-        ring_set_asleep(&inbound->reader, listening && !inbound->holding);
-        empty &= !listening || inbound->holding || !ring_peek(&inbound->reader, &size);
+        bool wants_waking = listening && !inbound->deferring;
+        ring_set_asleep(&inbound->reader, wants_waking);
+        if (wants_waking && ring_peek(&inbound->reader, &size))
+            has_records = true;
     }
-    return empty;
+    return has_records ? -1 : 0;
 }
 
-void shm_wake(bool descriptor_ready)
+void shm_wake(struct link *link, const struct pollfd *fds, int count, uint64_t now)
 {
-    shm_prepare_sleep(false);
-    if (descriptor_ready)
-        shm_dispatch();
-}
-
-void shm_forget_inbound(void)
-{
-    LIST_EACH (struct inbound, inbound, &rings, node)
-        free(inbound);
-    rings = (struct list){0};
+    shm_prepare_sleep(link, NULL, false, 0);
 }

@@ -1,7 +1,6 @@
 /* The sending end of the shared-memory link. */
 #include <errno.h>
 #include <fcntl.h>
-#include <pthread.h>
 #include <sched.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -9,7 +8,6 @@
 #include "fabric/local.h"
 #include "link/shm/shm.h"
 #include "link/shm/streaming.h"
-#include "link/udp/udp.h"
 #include "os/block_signals.h"
 #include "os/clock.h"
 #include "os/descriptor.h"
@@ -18,69 +16,72 @@
 #include "os/sys.h"
 
 /* Long enough to spread a record's cost, and short enough that the two copies overlap. */
-enum { RECORD_PAYLOAD = 32 << 10, MAX_LOCAL_ADDRESSES = 64 };
+enum { RECORD_PAYLOAD = 32 << 10 };
 
 #define RECONNECT_INTERVAL MILLISECONDS(100)
 /* Unreliable packets wait this long for a reader that has stopped, and are then dropped. */
-#define UNRELIABLE_PATIENCE MILLISECONDS(1000)
+#define UNRELIABLE_TIMEOUT MILLISECONDS(1000)
 
 struct shm_sender {
     _Alignas(64) struct ring_writer writer;
     _Atomic uint64_t full_since; /* 0 unless the last unreliable packet found no room */
+    struct link_channel channel;
     struct streaming streaming;
-    struct shm_watch watch;
+    struct link_watch watch;
     struct gid source, destination;
     uint64_t failed_at, failed_epoch;
     struct shm_sender *next;
 };
 
-/* Covers connecting and closing. The lists only grow, and are published with release, so readers take no lock. */
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static struct shm_sender *_Atomic senders[256];
-static struct gid local_addresses[MAX_LOCAL_ADDRESSES];
-static _Atomic unsigned local_count;
-static _Atomic uint64_t epoch = 1; /* steps whenever a new peer may have appeared */
-
-static bool is_local(const struct gid *address)
+static struct shm_sender *sender_of(const struct link_channel *channel)
 {
-    unsigned count = atomic_load_explicit(&local_count, memory_order_acquire);
+    return CONTAINER_OF(channel, struct shm_sender, channel);
+}
+
+static bool is_local(struct shm_link *shm, const struct gid *address)
+{
+    unsigned count = atomic_load_explicit(&shm->local_count, memory_order_acquire);
     for (unsigned i = 0; i < count; i++)
-        if (gid_equal(&local_addresses[i], address))
+        if (gid_equal(&shm->local_addresses[i], address))
             return true;
     return false;
 }
 
-bool shm_prepare(const struct gid *destination, unsigned scope)
+bool shm_prepare(struct link *link, const struct path *path, unsigned scope)
 {
+    struct shm_link *shm = shm_of(link);
+    const struct gid *destination = &path->destination;
     struct route route;
 
-    if (shm_descriptor() < 0 || settings()->wire || gid_is_multicast(destination))
+    if (shm_loop(shm)->fd < 0 || settings()->wire || gid_is_multicast(destination))
         return false;
-    if (!is_local(destination)) {
-        if (local_count == MAX_LOCAL_ADDRESSES ||
-            !(udp_find(destination) || (netdev_route(destination, scope, &route) == 0 && route.local)))
+    if (!is_local(shm, destination)) {
+        if (shm->local_count == SHM_MAX_LOCAL_ADDRESSES ||
+            !(link_find_port(link->links, destination) ||
+              (netdev_route(destination, scope, &route) == 0 && route.local)))
             return false;
-        local_addresses[local_count] = *destination;
-        atomic_store_explicit(&local_count, local_count + 1, memory_order_release);
+        shm->local_addresses[shm->local_count] = *destination;
+        atomic_store_explicit(&shm->local_count, shm->local_count + 1, memory_order_release);
     }
-    shm_listen();
+    shm_listen(shm);
     /* The slot may have a new owner, whose predecessor's hang-up is still unread. */
-    bool took_events = shm_dispatch();
-    epoch++;
+    bool took_events = event_loop_dispatch(shm_loop(shm));
+    shm->epoch++;
     return took_events;
 }
 
-static void disconnect(struct shm_watch *watch)
+static void disconnect(struct link_watch *watch)
 {
     struct shm_sender *sender = CONTAINER_OF(watch, struct shm_sender, watch);
+    struct shm_link *shm = shm_of(sender->channel.link);
 
-    pthread_mutex_lock(&lock);
+    lock_take(&shm->lock);
     while (!ring_writer_close(&sender->writer))
         sched_yield();
-    shm_watch_close(watch);
+    event_loop_close_watch(shm_loop(shm), watch);
     shm_unmap(sender->writer.ring);
     sender->failed_at = 0;
-    pthread_mutex_unlock(&lock);
+    lock_give(&shm->lock);
 }
 
 /* Sealed, so that the reader cannot be made to fault by a change of size. */
@@ -96,9 +97,9 @@ static int make_ring_file(void)
     return fd;
 }
 
-static bool connect_ring(struct shm_sender *sender, const struct path *path, uint8_t slot)
+static bool connect_ring(struct shm_link *shm, struct shm_sender *sender, const struct path *path, uint8_t slot)
 {
-    sender->watch = (struct shm_watch){local_connect(settings()->port, shm_name(slot).text, NULL), disconnect};
+    sender->watch = (struct link_watch){local_connect(settings()->port, shm_name(slot).text, NULL), disconnect};
     if (sender->watch.fd < 0)
         return false;
 
@@ -111,74 +112,74 @@ static bool connect_ring(struct shm_sender *sender, const struct path *path, uin
     hello.destination_lid = path->destination_lid;
     int file = make_ring_file();
     struct ring *ring = file < 0 ? NULL : shm_map(file);
-    bool connected =
-        ring && local_send(sender->watch.fd, &hello, sizeof hello, file) == 0 && shm_watch_add(&sender->watch);
+    bool connected = ring && local_send(sender->watch.fd, &hello, sizeof hello, file) == 0 &&
+                     event_loop_add(shm_loop(shm), &sender->watch);
     descriptor_close(file);
     if (connected) {
         ring_writer_open(&sender->writer, ring, hello.salt);
     } else {
         shm_unmap(ring);
-        shm_watch_close(&sender->watch);
+        event_loop_close_watch(shm_loop(shm), &sender->watch);
     }
     return connected;
 }
 
-static struct shm_sender *look_up(const struct path *path, uint8_t slot)
+static struct shm_sender *look_up(struct shm_link *shm, const struct path *path, uint8_t slot)
 {
-    struct shm_sender *sender = atomic_load_explicit(&senders[slot], memory_order_acquire);
+    struct shm_sender *sender = atomic_load_explicit(&shm->senders[slot], memory_order_acquire);
     while (sender &&
            !(gid_equal(&sender->source, &path->source) && gid_equal(&sender->destination, &path->destination)))
         sender = sender->next;
     return sender;
 }
 
-static struct shm_sender *find_or_add(const struct path *path, uint8_t slot)
+static struct shm_sender *find_or_add(struct shm_link *shm, const struct path *path, uint8_t slot)
 {
-    struct shm_sender *sender = look_up(path, slot);
+    struct shm_sender *sender = look_up(shm, path, slot);
     if (sender || !(sender = aligned_alloc(_Alignof(struct shm_sender), sizeof *sender)))
         return sender;
-    *sender = (struct shm_sender){.source = path->source, .destination = path->destination, .next = senders[slot]};
-    atomic_store_explicit(&senders[slot], sender, memory_order_release);
+    *sender = (struct shm_sender){
+        .channel = {&shm->link}, .source = path->source, .destination = path->destination, .next = shm->senders[slot]};
+    atomic_store_explicit(&shm->senders[slot], sender, memory_order_release);
     return sender;
 }
 
-struct shm_sender *shm_find(const struct path *path, uint8_t slot)
+struct link_channel *shm_find_channel(struct link *link, const struct path *path, uint8_t slot)
 {
-    struct shm_sender *sender = look_up(path, slot);
-    if (sender && shm_is_connected(sender))
-        return sender;
-    if (!sender && (slot == 0 || !is_local(&path->destination)))
+    struct shm_link *shm = shm_of(link);
+    struct shm_sender *sender = look_up(shm, path, slot);
+    if (sender && ring_writer_is_open(&sender->writer))
+        return &sender->channel;
+    if (!sender && (slot == 0 || !is_local(shm, &path->destination)))
         return NULL;
 
     int saved_errno = errno;
     uint64_t now = clock_now();
-    pthread_mutex_lock(&lock);
-    sender = find_or_add(path, slot);
-    if (sender && !shm_is_connected(sender) &&
-        (sender->failed_epoch != epoch || now >= sender->failed_at + RECONNECT_INTERVAL) &&
-        !connect_ring(sender, path, slot)) {
+    lock_take(&shm->lock);
+    sender = find_or_add(shm, path, slot);
+    if (sender && !ring_writer_is_open(&sender->writer) &&
+        (sender->failed_epoch != shm->epoch || now >= sender->failed_at + RECONNECT_INTERVAL) &&
+        !connect_ring(shm, sender, path, slot)) {
         sender->failed_at = now;
-        sender->failed_epoch = epoch;
+        sender->failed_epoch = shm->epoch;
     }
-    pthread_mutex_unlock(&lock);
+    lock_give(&shm->lock);
     errno = saved_errno;
-    return sender;
+    return sender ? &sender->channel : NULL;
 }
 
-bool shm_is_connected(const struct shm_sender *sender)
+bool shm_is_connected(const struct link_channel *channel)
 {
-    return ring_writer_is_open(&sender->writer);
+    return ring_writer_is_open(&sender_of(channel)->writer);
 }
 
-bool shm_has_room(struct shm_sender *sender)
+bool shm_peer_is_behind(struct link_channel *channel, const struct link_route *route, const struct path *path,
+                        uint8_t slot, uint64_t heard_at, uint64_t now)
 {
-    return ring_has_room(&sender->writer, sizeof(struct shm_prefix) + MAX_HEADER_SIZE + MAX_MTU);
-}
+    struct shm_sender *sender = sender_of(channel);
 
-bool shm_is_unread(struct shm_sender *sender, uint64_t position)
-{
     /* The hang-up may be unread, or the program may have closed the socket behind our back. */
-    return ring_is_unread(&sender->writer, position) && !local_is_hung_up(sender->watch.fd);
+    return ring_is_unread(&sender->writer, route->position) && !local_is_hung_up(sender->watch.fd);
 }
 
 static void wake_reader(struct ring_writer *writer)
@@ -189,11 +190,10 @@ static void wake_reader(struct ring_writer *writer)
     errno = saved_errno;
 }
 
-/* Returns 1, 0 if the ring is full, EMIT_FAULT or SHM_NOT_CONNECTED. */
-static int write_record(struct link_route *route, const struct path *path, const struct packet *run,
-                        const struct span *payload, uint32_t offset)
+/* Returns 1, 0 if the ring is full, EMIT_FAULT or LINK_NOT_CONNECTED. */
+static int write_record(struct shm_sender *sender, struct link_route *route, const struct path *path,
+                        const struct packet *run, const struct span *payload, uint32_t offset)
 {
-    struct shm_sender *sender = route->shared;
     bool carries_ack = route->ack_state == ACK_HELD;
     uint32_t head_size = sizeof(struct shm_prefix) + opcode_table[run->opcode].header_size;
     struct ring_reservation reservation;
@@ -201,7 +201,7 @@ static int write_record(struct link_route *route, const struct path *path, const
     enum ring_result result =
         ring_reserve(&sender->writer, head_size + run->length + (carries_ack ? ACK_SIZE : 0), &reservation);
     if (result == RING_CLOSED)
-        return SHM_NOT_CONNECTED;
+        return LINK_NOT_CONNECTED;
     route->position = reservation.end;
     if (result == RING_FULL)
         return 0;
@@ -222,13 +222,13 @@ static int write_record(struct link_route *route, const struct path *path, const
     return readable ? 1 : EMIT_FAULT;
 }
 
-static int write_run(struct link_route *route, const struct path *path, const struct packet *run,
-                     const struct span *payload)
+static int write_run(struct shm_sender *sender, struct link_route *route, const struct path *path,
+                     const struct packet *run, const struct span *payload)
 {
     uint32_t count = packet_count(run), done = 0;
 
     if (run->length <= RECORD_PAYLOAD) {
-        int result = write_record(route, path, run, payload, 0);
+        int result = write_record(sender, route, path, run, payload, 0);
         return result > 0 ? (int)count : result;
     }
     while (done < count) {
@@ -237,7 +237,7 @@ static int write_run(struct link_route *route, const struct path *path, const st
         packet_narrow(&part, done, packets);
         /* The ring may fill before the run ends, and an ACK costs little here. */
         part.ack_request = run->ack_request;
-        int result = write_record(route, path, &part, payload, done * run->mtu);
+        int result = write_record(sender, route, path, &part, payload, done * run->mtu);
         if (result == EMIT_FAULT || (result <= 0 && done == 0))
             return result;
         if (result <= 0)
@@ -253,39 +253,36 @@ static bool has_been_full_too_long(struct shm_sender *sender, bool full)
     uint64_t since = atomic_load_explicit(&sender->full_since, memory_order_relaxed);
 
     if (full && since)
-        return clock_now() > since + UNRELIABLE_PATIENCE;
+        return clock_now() > since + UNRELIABLE_TIMEOUT;
     if (full || since)
         atomic_store_explicit(&sender->full_since, full ? clock_now() : 0, memory_order_relaxed);
     return false;
 }
 
-int shm_send(struct link_route *route, const struct path *path, const struct packet *run, const struct span *payload)
+int shm_send(struct link_channel *channel, struct link_route *route, const struct path *path, const struct packet *run,
+             const struct span *payload)
 {
-    struct shm_sender *sender = route->shared;
+    struct shm_sender *sender = sender_of(channel);
 
-    int taken = write_run(route, path, run, payload);
+    int taken = write_run(sender, route, path, run, payload);
     if (opcode_is_unreliable(run->opcode) && has_been_full_too_long(sender, taken == 0))
         return (int)packet_count(run);
     return taken;
 }
 
-void shm_before_fork(void)
+/* Sure unless another thread sends first. */
+bool shm_admit_staged(struct link_channel *channel, const struct packet *packet)
 {
-    pthread_mutex_lock(&lock);
+    return ring_has_room(&sender_of(channel)->writer, sizeof(struct shm_prefix) + MAX_HEADER_SIZE + MAX_MTU);
 }
 
-/* The child has neither the rings nor the sockets. */
-void shm_after_fork(bool in_child)
+bool shm_send_staged(struct link_channel *channel, struct link_route *route, const struct staged_packet *staged)
 {
-    for (size_t slot = 0; in_child && slot < ARRAY_SIZE(senders); slot++) {
-        for (struct shm_sender *sender; (sender = senders[slot]);) {
-            senders[slot] = sender->next;
-            free(sender);
-        }
-    }
-    if (in_child) {
-        local_count = 0;
-        shm_forget();
-    }
-    pthread_mutex_unlock(&lock);
+    struct path path = *staged->path;
+
+    if (staged->damaged)
+        path.format |= SHM_DAMAGED;
+    if (staged->recorded)
+        path.service_level |= SHM_RECORDED;
+    return shm_send(channel, route, &path, staged->packet, &staged->payload) != 0;
 }

@@ -2,21 +2,23 @@
 #include "link/shm/shm.h"
 
 #include <stdio.h>
-#include <sys/epoll.h>
+#include <stdlib.h>
 #include <sys/mman.h>
 
-#include "os/descriptor.h"
 #include "os/sys.h"
 
-enum { RING_FORMAT_VERSION = 1, DISPATCH_BATCH = 64 };
+enum { RING_FORMAT_VERSION = 1, CAPACITY = 4 << 20 };
 
-static int epoll_fd = -1;
-
-/* If any of this fails, everything still works over UDP. */
-void shm_start(uint8_t slot, link_receiver *receiver)
+struct shm_link *shm_new(uint8_t slot)
 {
-    epoll_fd = descriptor_adopt((int)syscall(SYS_epoll_create1, EPOLL_CLOEXEC));
-    shm_start_receiving(slot, receiver);
+    struct shm_link *shm = calloc(1, sizeof *shm);
+
+    if (shm) {
+        shm->slot = slot;
+        shm->epoch = 1;
+        shm->listener.fd = -1;
+    }
+    return shm;
 }
 
 struct shm_name shm_name(uint8_t slot)
@@ -24,38 +26,6 @@ struct shm_name shm_name(uint8_t slot)
     struct shm_name name;
     snprintf(name.text, sizeof name.text, "ring.%d/%u", RING_FORMAT_VERSION, slot);
     return name;
-}
-
-bool shm_watch_add(struct shm_watch *watch)
-{
-    struct epoll_event event = {.events = EPOLLIN, .data.ptr = watch};
-    return watch->fd >= 0 && syscall(SYS_epoll_ctl, epoll_fd, EPOLL_CTL_ADD, watch->fd, &event) == 0;
-}
-
-void shm_watch_close(struct shm_watch *watch)
-{
-    if (watch->fd < 0)
-        return;
-    syscall(SYS_epoll_ctl, epoll_fd, EPOLL_CTL_DEL, watch->fd, &(struct epoll_event){0});
-    descriptor_close(watch->fd);
-    watch->fd = -1;
-}
-
-int shm_descriptor(void)
-{
-    return epoll_fd;
-}
-
-/* A callback frees no watch but its own, so the rest of a batch stays valid. */
-bool shm_dispatch(void)
-{
-    struct epoll_event events[DISPATCH_BATCH];
-    long count = epoll_fd < 0 ? 0 : syscall(SYS_epoll_pwait, epoll_fd, events, DISPATCH_BATCH, 0, NULL, 0);
-    for (long i = 0; i < count; i++) {
-        struct shm_watch *watch = events[i].data.ptr;
-        watch->ready(watch);
-    }
-    return count > 0;
 }
 
 /* Direct calls, because memory hooks such as UCX's take locks of their own and may call back into verbs. */
@@ -74,8 +44,35 @@ void shm_unmap(struct ring *ring)
         syscall(SYS_munmap, ring, sizeof *ring);
 }
 
-void shm_forget(void)
+static uint32_t capacity(const struct link_channel *channel)
 {
-    epoll_fd = -1;
-    shm_forget_inbound();
+    return CAPACITY;
 }
+
+/* A child must not inherit a descriptor that is half set up, and so unknown to it. */
+static void before_fork(struct link *link)
+{
+    lock_take(&shm_of(link)->lock);
+}
+
+static void after_fork_in_parent(struct link *link)
+{
+    lock_give(&shm_of(link)->lock);
+}
+
+const struct link_ops shm_ops = {
+    .shared = true,
+    .prepare = shm_prepare,
+    .find_channel = shm_find_channel,
+    .is_connected = shm_is_connected,
+    .capacity = capacity,
+    .send = shm_send,
+    .admit_staged = shm_admit_staged,
+    .send_staged = shm_send_staged,
+    .peer_is_behind = shm_peer_is_behind,
+    .receive = shm_receive,
+    .prepare_sleep = shm_prepare_sleep,
+    .wake = shm_wake,
+    .before_fork = before_fork,
+    .after_fork_in_parent = after_fork_in_parent,
+};

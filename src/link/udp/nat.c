@@ -2,22 +2,15 @@
 
 #include "base/bytes.h"
 #include "base/table.h"
-#include "link/known_cause.h"
+#include "link/link.h"
 #include "os/log.h"
 #include "wire/crc32.h"
 
 /* Random damage gives the same 16 bits three times with a chance of one in 2^32. */
-enum { EQUAL_ERRORS_NEEDED = 3, MAX_FLOWS = 64 };
+enum { EQUAL_ERRORS_NEEDED = 3 };
 
 /* From the IPv4 Identification to the end of the UDP header. */
 enum { HEADER_BYTES_FROM_ID = 16 + UDP_HEADER_SIZE };
-
-/* The last bad packets from one address and port. */
-static struct flow {
-    struct gid source;
-    uint16_t port, header_error;
-    unsigned count;
-} flows[MAX_FLOWS];
 
 static uint32_t icrc_difference(const struct datagram *datagram, const struct frame_layout *layout)
 {
@@ -49,33 +42,34 @@ static bool is_one_damaged_byte(uint32_t difference, const struct frame_layout *
     return false;
 }
 
-static struct flow *flow_of(const struct datagram *datagram, uint16_t header_error)
+static struct nat_flow *flow_of(struct nat_detector *nat, const struct datagram *datagram, uint16_t header_error)
 {
     const struct gid *source = &datagram->path.source;
     uint16_t port = datagram->udp.source_port;
-    struct flow *flow = &flows[table_key_add(port, get_be64(source->raw + 8)) % MAX_FLOWS];
+    struct nat_flow *flow = &nat->flows[table_key_add(port, get_be64(source->raw + 8)) % NAT_MAX_FLOWS];
 
     if (!gid_equal(&flow->source, source) || flow->port != port || flow->header_error != header_error)
-        *flow = (struct flow){*source, port, header_error, 0};
+        *flow = (struct nat_flow){*source, port, header_error, 0};
     return flow;
 }
 
-void nat_examine(const struct datagram *datagram, const struct frame_layout *layout, uint32_t dest_qp)
+void nat_examine(struct links *links, const struct datagram *datagram, const struct frame_layout *layout,
+                 uint32_t dest_qp)
 {
     const struct gid *source = &datagram->path.source;
 
     if (!log_enabled(LOG_WARN))
         return;
     uint32_t difference = icrc_difference(datagram, layout);
-    struct flow *flow = flow_of(datagram, header_error_of(difference, layout));
+    struct nat_flow *flow = flow_of(&links->nat, datagram, header_error_of(difference, layout));
     if (flow->count < EQUAL_ERRORS_NEEDED) {
         if (flow->count && is_one_damaged_byte(difference, layout))
             return;
         if (++flow->count < EQUAL_ERRORS_NEEDED)
             return;
     }
-    known_cause_affects(source, dest_qp);
-    known_cause_report(source,
+    known_cause_affects(links, source, dest_qp);
+    known_cause_report(links, source,
                        "packets from %s are dropped for a bad ICRC, each as if its IP or UDP header had been rewritten "
                        "on the way. RoCE cannot cross NAT: route or bridge between the hosts without it, and check "
                        "with `uroce doctor PEER`",

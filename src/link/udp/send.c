@@ -1,131 +1,105 @@
-/* Builds frames into batches: each datagram of a batch is a row of equal frames that the kernel segments. */
+/* Builds frames into GSO batches, which wait in a TX queue to share a system call. */
+#include <assert.h>
 #include <errno.h>
 #include <netinet/in.h>
 #include <netinet/udp.h>
 
 #include "base/bytes.h"
-#include "link/counters.h"
-#include "link/known_cause.h"
 #include "link/udp/udp.h"
 #include "os/clock.h"
 #include "os/datagram.h"
-#include "os/lock.h"
 #include "os/log.h"
 #include "os/netdev.h"
 #include "os/sys.h"
 #include "wire/crc32.h"
 
 enum {
-    MAX_DATAGRAM = 65507,
     MAX_SEGMENTS = 64,
-    MAX_DATAGRAMS = 16,
-    /* A batch goes out as soon as it is worth a system call, so that the receiver works in parallel. */
-    FLUSH_BYTES = 32 << 10,
-    /* Lanes take the send buffer in parts, so that they seldom touch its counts. */
+    /* TX queues take the send buffer in parts, so that they seldom touch its counts. */
     SEND_BUFFER_PARTS = 16,
 };
 
 /* Nothing acknowledges UC and UD, so they send a socket buffer no faster than a receiver's usual pause. */
 #define UNRELIABLE_BUFFER_TIME MILLISECONDS(16)
 
-struct row {
-    struct path path;
-    uint32_t start, size, frame_size;
-    uint8_t frames, slot;
-    bool closed;
-};
-
-struct lane {
-    _Alignas(64) struct lock lock;
-    struct udp_socket *socket;
-    int fd;                     /* of the socket's two */
-    _Atomic unsigned row_count; /* written under the lock; read without it to skip an empty lane */
-    uint32_t used;
-    uint32_t reserved, spent; /* of the socket's send buffer, until the rows are sent */
-    struct row rows[MAX_DATAGRAMS];
-    uint8_t bytes[FLUSH_BYTES + MAX_DATAGRAM];
-};
-
-static struct lane lanes[LINK_LANES];
-static _Thread_local unsigned unflushed_lanes;
-
-struct envelope {
+/* What a msghdr points to. */
+struct message_storage {
     struct sockaddr_storage address;
     struct iovec bytes;
     _Alignas(struct cmsghdr) char control[3 * CMSG_SPACE(sizeof(int)) + DATAGRAM_INTERFACE_SPACE];
 };
 
-static struct msghdr address_row(struct envelope *envelope, struct lane *lane, const struct row *row)
+static struct msghdr build_message(struct message_storage *storage, struct tx_queue *queue,
+                                   const struct gso_batch *batch)
 {
-    bool ipv4 = gid_is_ipv4(&row->path.destination);
-    struct msghdr message = {.msg_name = &envelope->address,
-                             .msg_namelen = gid_to_sockaddr(&envelope->address, &row->path.destination,
-                                                            settings()->port, lane->socket->scope),
-                             .msg_iov = &envelope->bytes,
+    bool ipv4 = gid_is_ipv4(&batch->path.destination);
+    struct msghdr message = {.msg_name = &storage->address,
+                             .msg_namelen = gid_to_sockaddr(&storage->address, &batch->path.destination,
+                                                            settings()->port, queue->socket->scope),
+                             .msg_iov = &storage->bytes,
                              .msg_iovlen = 1,
-                             .msg_control = envelope->control};
+                             .msg_control = storage->control};
 
-    envelope->bytes = (struct iovec){lane->bytes + row->start, row->size};
+    storage->bytes = (struct iovec){queue->bytes + batch->start, batch->size};
     datagram_add_control(&message, ipv4 ? IPPROTO_IP : IPPROTO_IPV6, ipv4 ? IP_TOS : IPV6_TCLASS,
-                         &(int){row->path.traffic_class}, sizeof(int));
+                         &(int){batch->path.traffic_class}, sizeof(int));
     /* A 9B or 16B frame's hop limit is its GRH's. The IP header around it has the route's. */
-    if (row->path.format == LINK_ROCE || gid_is_multicast(&row->path.destination))
+    if (batch->path.format == LINK_ROCE || gid_is_multicast(&batch->path.destination))
         datagram_add_control(&message, ipv4 ? IPPROTO_IP : IPPROTO_IPV6, ipv4 ? IP_TTL : IPV6_HOPLIMIT,
-                             &(int){MAX(row->path.hop_limit, 1)}, sizeof(int));
-    if (row->path.own_interface)
-        datagram_choose_interface(&message, &lane->socket->address, lane->socket->scope);
-    if (row->frames > 1)
-        datagram_add_control(&message, SOL_UDP, UDP_SEGMENT, &(uint16_t){(uint16_t)row->frame_size}, sizeof(uint16_t));
+                             &(int){MAX(batch->path.hop_limit, 1)}, sizeof(int));
+    if (batch->path.own_interface)
+        datagram_choose_interface(&message, &queue->socket->address, queue->socket->scope);
+    if (batch->frames > 1)
+        datagram_add_control(&message, SOL_UDP, UDP_SEGMENT, &(uint16_t){(uint16_t)batch->frame_size},
+                             sizeof(uint16_t));
     return message;
 }
 
-static struct udp_fields fields_of_segment(unsigned index)
-{
-    return (struct udp_fields){settings()->port, settings()->port, (uint16_t)index};
-}
-
 /* A failed send is a lost packet. Only what will fail again is worth a word. */
-static void note_failure(const struct lane *lane, const struct row *row, int error)
+static void note_failure(const struct tx_queue *queue, const struct gso_batch *batch, int error)
 {
-    const struct gid *source = &row->path.source, *destination = &row->path.destination;
+    struct links *links = queue->socket->channel.link->links;
+    const struct gid *source = &batch->path.source, *destination = &batch->path.destination;
 
-    counter_add(lane->socket->device, COUNTER_SEND_ERRORS, row->frames);
+    port_count(queue->socket->port, COUNTER_SEND_ERRORS, batch->frames);
     /* A loopback source that cannot reach its destination has been reported when the path was set up. */
     bool is_reported = gid_is_loopback(source) && !gid_is_multicast(destination);
     if (error == EMSGSIZE)
-        known_cause_report(destination, "a packet of %u bytes does not fit the path to %s: lower the QP's path_mtu",
-                           row->frame_size, gid_text(destination).text);
+        known_cause_report(links, destination,
+                           "a packet of %u bytes does not fit the path to %s: lower the QP's path_mtu",
+                           batch->frame_size, gid_text(destination).text);
     else if ((error == ENETUNREACH || error == EINVAL) && !is_reported)
-        known_cause_report(destination, "no route from %s to %s: name an interface that reaches it with --netdev",
+        known_cause_report(links, destination,
+                           "no route from %s to %s: name an interface that reaches it with --netdev",
                            gid_text(source).text, gid_text(destination).text);
 }
 
 /* Some interfaces and sandboxes refuse segmentation. Alone, each frame has IP ID 0 and so needs a new ICRC. */
-static void send_unsegmented(struct lane *lane, const struct row *row)
+static void send_unsegmented(struct tx_queue *queue, const struct gso_batch *batch)
 {
-    struct udp_fields udp = fields_of_segment(0);
+    struct udp_fields udp = link_udp_fields(0);
 
-    for (uint32_t done = 0; done < row->size; done += row->frame_size) {
-        struct row single = *row;
+    for (uint32_t done = 0; done < batch->size; done += batch->frame_size) {
+        struct gso_batch single = *batch;
         single.frames = 1;
         single.start += done;
-        single.size = MIN(row->frame_size, row->size - done);
+        single.size = MIN(batch->frame_size, batch->size - done);
 
         struct packet packet;
         struct frame_layout layout;
-        struct envelope envelope;
-        struct path path = row->path;
-        if (frame_parse(&packet, &layout, &path, lane->bytes + single.start, single.size) == PARSE_OK)
-            icrc_seal(&path, &udp, lane->bytes + single.start, &layout);
-        struct msghdr message = address_row(&envelope, lane, &single);
-        if (sys_sendmsg(lane->fd, &message, MSG_DONTWAIT) < 0)
-            note_failure(lane, &single, errno);
+        struct message_storage storage;
+        struct path path = batch->path;
+        if (frame_parse(&packet, &layout, &path, queue->bytes + single.start, single.size) == PARSE_OK)
+            icrc_seal(&path, &udp, queue->bytes + single.start, &layout);
+        struct msghdr message = build_message(&storage, queue, &single);
+        if (sys_sendmsg(queue->fd, &message, MSG_DONTWAIT) < 0)
+            note_failure(queue, &single, errno);
         else if (done == 0)
-            lane->socket->segments = false;
+            queue->socket->has_gso = false;
     }
 }
 
-/* As sendmmsg, which a sandbox may refuse. A firewall's drop is EPERM too, but spares an empty batch. */
+/* As sendmmsg, which a sandbox may refuse. A firewall's drop is EPERM too, but spares a call with no messages. */
 static long send_some(int fd, struct mmsghdr *messages, unsigned count)
 {
     long sent = syscall(SYS_sendmmsg, fd, messages, count, MSG_DONTWAIT);
@@ -134,68 +108,70 @@ static long send_some(int fd, struct mmsghdr *messages, unsigned count)
     return sys_sendmsg(fd, &messages->msg_hdr, MSG_DONTWAIT) < 0 ? -1 : 1;
 }
 
-static void flush(struct lane *lane)
+static void flush(struct tx_queue *queue)
 {
-    struct envelope envelopes[MAX_DATAGRAMS];
-    struct mmsghdr messages[MAX_DATAGRAMS];
-    unsigned count = lane->row_count;
+    struct message_storage storage[TX_DATAGRAMS];
+    struct mmsghdr messages[TX_DATAGRAMS];
+    unsigned count = queue->batch_count;
     int saved_errno = errno;
 
+    assert(lock_is_held(&queue->lock));
     for (unsigned i = 0; i < count; i++)
-        messages[i] = (struct mmsghdr){.msg_hdr = address_row(&envelopes[i], lane, &lane->rows[i])};
+        messages[i] = (struct mmsghdr){.msg_hdr = build_message(&storage[i], queue, &queue->batches[i])};
     for (unsigned done = 0; done < count;) {
-        long sent = send_some(lane->fd, messages + done, count - done);
-        if (sent <= 0 && lane->rows[done].frames > 1 && (errno == EIO || errno == EINVAL || errno == EOPNOTSUPP))
-            send_unsegmented(lane, &lane->rows[done]);
+        long sent = send_some(queue->fd, messages + done, count - done);
+        if (sent <= 0 && queue->batches[done].frames > 1 && (errno == EIO || errno == EINVAL || errno == EOPNOTSUPP))
+            send_unsegmented(queue, &queue->batches[done]);
         else if (sent <= 0)
-            note_failure(lane, &lane->rows[done], errno);
+            note_failure(queue, &queue->batches[done], errno);
         done += sent > 0 ? (unsigned)sent : 1;
     }
-    atomic_store_explicit(&lane->row_count, 0, memory_order_relaxed);
-    send_buffer_release(&lane->socket->send_buffer, lane->reserved);
-    lane->used = lane->reserved = lane->spent = 0;
+    atomic_store_explicit(&queue->batch_count, 0, memory_order_relaxed);
+    send_buffer_release(&queue->socket->send_buffer, queue->reserved);
+    queue->used = queue->reserved = queue->spent = 0;
     errno = saved_errno;
 }
 
-/* Only a row's last frame may be shorter, and the whole row goes to its first frame's process. */
-static bool row_takes(const struct row *row, const struct path *path, uint8_t slot, uint32_t size)
+/* Only a batch's last frame may be shorter, and the whole batch goes to its first frame's process. */
+static bool batch_takes(const struct gso_batch *batch, const struct path *path, uint8_t slot, uint32_t size)
 {
-    return !row->closed && size <= row->frame_size && row->size == row->frames * row->frame_size &&
-           row->frames < MAX_SEGMENTS && row->size + size <= MAX_DATAGRAM && row->slot == slot &&
-           slot != qpn_slot(QPN_MULTICAST) && gid_equal(&row->path.destination, &path->destination) &&
-           row->path.traffic_class == path->traffic_class && row->path.hop_limit == path->hop_limit &&
-           row->path.own_interface == path->own_interface;
+    return !batch->closed && size <= batch->frame_size && batch->size == batch->frames * batch->frame_size &&
+           batch->frames < MAX_SEGMENTS && batch->size + size <= MAX_DATAGRAM && batch->slot == slot &&
+           slot != qpn_slot(QPN_MULTICAST) && gid_equal(&batch->path.destination, &path->destination) &&
+           batch->path.traffic_class == path->traffic_class && batch->path.hop_limit == path->hop_limit &&
+           batch->path.own_interface == path->own_interface;
 }
 
-/* A row counts as part of the batch only once it has a frame. */
-static struct row *start_row(struct lane *lane, struct udp_socket *socket, const struct path *path, uint8_t slot,
-                             uint32_t size)
+/* A batch counts as part of the queue only once it has a frame. */
+static struct gso_batch *start_batch(struct tx_queue *queue, struct udp_socket *socket, const struct path *path,
+                                     uint8_t slot, uint32_t size)
 {
-    unsigned count = lane->row_count;
+    unsigned count = queue->batch_count;
     int fd = path->own_interface && socket->interface_fd >= 0 ? socket->interface_fd : socket->fd;
 
-    if (count && (lane->socket != socket || lane->fd != fd || count == MAX_DATAGRAMS || lane->used >= FLUSH_BYTES))
-        flush(lane);
-    lane->socket = socket;
-    lane->fd = fd;
-    struct row *row = &lane->rows[lane->row_count];
-    *row = (struct row){.path = *path, .start = lane->used, .frame_size = size, .slot = slot};
-    return row;
+    if (count && (queue->socket != socket || queue->fd != fd || count == TX_DATAGRAMS || queue->used >= TX_FLUSH_BYTES))
+        flush(queue);
+    queue->socket = socket;
+    queue->fd = fd;
+    struct gso_batch *batch = &queue->batches[queue->batch_count];
+    *batch = (struct gso_batch){.path = *path, .start = queue->used, .frame_size = size, .slot = slot};
+    return batch;
 }
 
-static struct row *choose_row(struct lane *lane, struct udp_socket *socket, const struct path *path, uint8_t slot,
-                              uint32_t size)
+static struct gso_batch *choose_batch(struct tx_queue *queue, struct udp_socket *socket, const struct path *path,
+                                      uint8_t slot, uint32_t size)
 {
-    unsigned count = lane->row_count;
+    unsigned count = queue->batch_count;
 
-    if (count && lane->socket == socket && socket->segments && row_takes(&lane->rows[count - 1], path, slot, size))
-        return &lane->rows[count - 1];
-    return start_row(lane, socket, path, slot, size);
+    if (count && queue->socket == socket && socket->has_gso &&
+        batch_takes(&queue->batches[count - 1], path, slot, size))
+        return &queue->batches[count - 1];
+    return start_batch(queue, socket, path, slot, size);
 }
 
 static uint32_t reservation_for(const struct udp_socket *socket, uint32_t frame_size)
 {
-    uint32_t part = MIN(socket->send_buffer.size / SEND_BUFFER_PARTS, FLUSH_BYTES);
+    uint32_t part = MIN(socket->send_buffer.size / SEND_BUFFER_PARTS, TX_FLUSH_BYTES);
     return MAX(part, frame_truesize(frame_size));
 }
 
@@ -206,51 +182,53 @@ static bool socket_has_room(struct udp_socket *socket, const struct packet *pack
                                 !is_ack && packet->dest_qp != QPN_GSI, socket->fd, socket->interface_fd);
 }
 
-static bool has_reserved_for(const struct lane *lane, uint32_t frame_size)
+static bool has_reserved_for(const struct tx_queue *queue, uint32_t frame_size)
 {
-    return lane->spent + frame_truesize(frame_size) <= lane->reserved;
+    return queue->spent + frame_truesize(frame_size) <= queue->reserved;
 }
 
 /* NULL if the send buffer is full. */
-static struct row *find_room(struct lane *lane, struct udp_socket *socket, const struct path *path,
-                             const struct packet *packet, uint32_t size)
+static struct gso_batch *find_room(struct tx_queue *queue, struct udp_socket *socket, const struct path *path,
+                                   const struct packet *packet, uint32_t size)
 {
     uint8_t slot = qpn_slot(packet->dest_qp);
-    struct row *row = choose_row(lane, socket, path, slot, size);
+    struct gso_batch *batch = choose_batch(queue, socket, path, slot, size);
 
-    if (has_reserved_for(lane, size) || socket_has_room(socket, packet, size))
-        return row;
-    if (!lane->row_count)
+    if (has_reserved_for(queue, size) || socket_has_room(socket, packet, size))
+        return batch;
+    if (!queue->batch_count)
         return NULL;
-    /* A batch is mostly charged far less than was reserved for it, and may leave at once. */
-    flush(lane);
-    return socket_has_room(socket, packet, size) ? start_row(lane, socket, path, slot, size) : NULL;
+    /* What is queued is mostly charged far less than was reserved for it, and may leave at once. */
+    flush(queue);
+    return socket_has_room(socket, packet, size) ? start_batch(queue, socket, path, slot, size) : NULL;
 }
 
-static void count_frame(struct lane *lane, struct row *row, uint32_t size)
+static void count_frame(struct tx_queue *queue, struct gso_batch *batch, uint32_t size)
 {
-    if (!has_reserved_for(lane, size)) {
-        uint32_t bytes = reservation_for(lane->socket, size);
-        send_buffer_reserve(&lane->socket->send_buffer, bytes);
-        lane->reserved += bytes;
+    assert(lock_is_held(&queue->lock) && queue->used + size <= sizeof queue->bytes);
+    assert(batch < queue->batches + TX_DATAGRAMS && batch->start + batch->size == queue->used);
+    if (!has_reserved_for(queue, size)) {
+        uint32_t bytes = reservation_for(queue->socket, size);
+        send_buffer_reserve(&queue->socket->send_buffer, bytes);
+        queue->reserved += bytes;
     }
-    lane->spent += frame_truesize(size);
-    if (row->frames++ == 0)
-        atomic_store_explicit(&lane->row_count, lane->row_count + 1, memory_order_relaxed);
-    row->size += size;
-    lane->used += size;
+    queue->spent += frame_truesize(size);
+    if (batch->frames++ == 0)
+        atomic_store_explicit(&queue->batch_count, queue->batch_count + 1, memory_order_relaxed);
+    batch->size += size;
+    queue->used += size;
 }
 
 /* Returns 1, 0 if the send buffer is full, or EMIT_FAULT. */
-static int append(struct lane *lane, struct udp_socket *socket, const struct path *path, const struct packet *packet,
-                  const struct span *payload, uint32_t offset)
+static int append(struct tx_queue *queue, struct udp_socket *socket, const struct path *path,
+                  const struct packet *packet, const struct span *payload, uint32_t offset)
 {
     struct frame_layout layout = frame_measure(path, packet);
-    struct row *row = find_room(lane, socket, path, packet, layout.size);
-    if (!row)
+    struct gso_batch *batch = find_room(queue, socket, path, packet, layout.size);
+    if (!batch)
         return 0;
-    struct udp_fields udp = fields_of_segment(row->frames);
-    uint8_t *frame = lane->bytes + lane->used;
+    struct udp_fields udp = link_udp_fields(batch->frames);
+    uint8_t *frame = queue->bytes + queue->used;
 
     frame_build(frame, &layout, path, packet);
     uint32_t crc = icrc_begin(path, &udp, frame, &layout);
@@ -260,7 +238,7 @@ static int append(struct lane *lane, struct udp_socket *socket, const struct pat
     if (packet->opcode == OPCODE_FLUSH && packet->rxe_icrc)
         icrc_seal_like_rxe(path, &udp, frame, &layout);
 
-    count_frame(lane, row, layout.size);
+    count_frame(queue, batch, layout.size);
     return 1;
 }
 
@@ -278,19 +256,6 @@ static uint32_t pace(struct udp_socket *socket, const struct packet *run)
     return count;
 }
 
-struct path udp_path(const struct path *path, const struct packet *packet)
-{
-    struct path marked = *path;
-
-    marked.traffic_class = (path->traffic_class & ~ECN_MASK) | (opcode_is_unreliable(packet->opcode) ? 0 : ECN_CAPABLE);
-    return marked;
-}
-
-struct udp_fields udp_lone_fields(void)
-{
-    return fields_of_segment(0);
-}
-
 /* How many of a run's packets may go now. */
 static uint32_t admit(struct udp_socket *socket, const struct packet *run)
 {
@@ -301,22 +266,26 @@ static uint32_t admit(struct udp_socket *socket, const struct packet *run)
     return opcode_is_unreliable(run->opcode) ? pace(socket, run) : packet_count(run);
 }
 
-bool udp_may_send(struct udp_socket *socket, const struct packet *packet)
+bool udp_admit_staged(struct link_channel *channel, const struct packet *packet)
 {
+    struct udp_socket *socket = udp_socket_of(channel);
     return socket_has_room(socket, packet, MAX_FRAME_SIZE) && admit(socket, packet);
 }
 
-void udp_send_frame(struct udp_socket *socket, unsigned lane_index, const struct datagram *datagram)
+bool udp_send_staged(struct link_channel *channel, struct link_route *route, const struct staged_packet *staged)
 {
-    struct lane *lane = &lanes[lane_index];
+    const struct datagram *datagram = staged->datagram;
+    struct tx_queue *queue = &udp_of(channel->link)->tx_queues[route->tx_queue];
     uint32_t size = (uint32_t)datagram->size;
 
-    unflushed_lanes |= 1U << lane_index;
-    lock_take(&lane->lock);
-    struct row *row = start_row(lane, socket, &datagram->path, datagram->frame[FRAME_SLOT_OFFSET], size);
-    memcpy(lane->bytes + lane->used, datagram->frame, size);
-    count_frame(lane, row, size);
-    lock_give(&lane->lock);
+    lock_take(&queue->lock);
+    struct gso_batch *batch =
+        start_batch(queue, udp_socket_of(channel), &datagram->path, datagram->frame[FRAME_SLOT_OFFSET], size);
+    memcpy(queue->bytes + queue->used, datagram->frame, size);
+    count_frame(queue, batch, size);
+    lock_give(&queue->lock);
+    link_note_unflushed(route->links, route->tx_queue);
+    return true;
 }
 
 /*
@@ -326,83 +295,62 @@ void udp_send_frame(struct udp_socket *socket, unsigned lane_index, const struct
 static bool may_trail(const struct udp_socket *socket, const struct path *path, const struct packet *reply,
                       const struct packet *ack)
 {
-    return packet_count(reply) == 1 && !opcode_has(reply->opcode, IS_RESPONSE) && socket->segments && socket->merges &&
-           frame_measure(path, reply).size >= frame_measure(path, ack).size && udp_find(&path->destination);
+    return packet_count(reply) == 1 && !opcode_has(reply->opcode, IS_RESPONSE) && socket->has_gso && socket->has_gro &&
+           frame_measure(path, reply).size >= frame_measure(path, ack).size &&
+           link_find_port(socket->channel.link->links, &path->destination);
 }
 
-static void close_row(struct lane *lane)
+static void close_batch(struct tx_queue *queue)
 {
-    if (lane->row_count)
-        lane->rows[lane->row_count - 1].closed = true;
+    if (queue->batch_count)
+        queue->batches[queue->batch_count - 1].closed = true;
 }
 
-int udp_send(struct udp_socket *socket, unsigned lane_index, const struct path *path, const struct packet *run,
-             const struct span *payload, const struct packet *ack)
+int udp_send(struct link_channel *channel, struct link_route *route, const struct path *path, const struct packet *run,
+             const struct span *payload)
 {
-    struct lane *lane = &lanes[lane_index];
+    struct udp_socket *socket = udp_socket_of(channel);
+    struct tx_queue *queue = &udp_of(channel->link)->tx_queues[route->tx_queue];
+    struct packet held;
+    const struct packet *ack = link_take_held_ack(route, &held);
     uint32_t count = admit(socket, run);
-    struct path marked = udp_path(path, run);
+    struct path marked = link_wire_path(path, run);
     uint32_t taken = 0;
     int result = 0;
     bool trails = ack && may_trail(socket, path, run, ack);
 
-    unflushed_lanes |= 1U << lane_index;
-    lock_take(&lane->lock);
+    lock_take(&queue->lock);
     if (trails)
-        close_row(lane);
+        close_batch(queue);
     else if (ack)
-        append(lane, socket, &marked, ack, NULL, 0);
+        append(queue, socket, &marked, ack, NULL, 0);
     for (; taken < count; taken++) {
         struct packet packet = *run;
         packet_narrow(&packet, taken, 1);
-        result = append(lane, socket, &marked, &packet, payload, taken * run->mtu);
+        result = append(queue, socket, &marked, &packet, payload, taken * run->mtu);
         if (result != 1)
             break;
     }
     if (trails) {
-        append(lane, socket, &marked, ack, NULL, 0);
-        close_row(lane);
+        append(queue, socket, &marked, ack, NULL, 0);
+        close_batch(queue);
     }
-    lock_give(&lane->lock);
+    lock_give(&queue->lock);
+    link_note_unflushed(route->links, route->tx_queue);
     return result == EMIT_FAULT ? EMIT_FAULT : (int)taken;
 }
 
-static bool flush_lanes(unsigned mask, const struct timespec *limit)
+bool udp_flush(struct link *link, unsigned tx_queues, const struct timespec *limit)
 {
     bool any = false;
 
-    unflushed_lanes = 0;
-    for (; mask; mask &= mask - 1) {
-        struct lane *lane = &lanes[__builtin_ctz(mask)];
-        if (!atomic_load(&lane->row_count) || !lock_take_until(&lane->lock, limit))
+    for (; tx_queues; tx_queues &= tx_queues - 1) {
+        struct tx_queue *queue = &udp_of(link)->tx_queues[__builtin_ctz(tx_queues)];
+        if (!atomic_load(&queue->batch_count) || !lock_take_until(&queue->lock, limit))
             continue;
-        any |= lane->row_count;
-        flush(lane);
-        lock_give(&lane->lock);
+        any |= queue->batch_count > 0;
+        flush(queue);
+        lock_give(&queue->lock);
     }
     return any;
-}
-
-void link_flush(void)
-{
-    if (unflushed_lanes)
-        flush_lanes(unflushed_lanes, NULL);
-}
-
-bool link_has_unflushed(void)
-{
-    return unflushed_lanes;
-}
-
-bool link_flush_all(const struct timespec *limit)
-{
-    return flush_lanes((1U << LINK_LANES) - 1, limit);
-}
-
-void udp_forget_batches(void)
-{
-    for (struct lane *lane = lanes; lane < lanes + LINK_LANES; lane++) {
-        lock_reset(&lane->lock);
-        lane->row_count = lane->used = lane->reserved = lane->spent = 0;
-    }
 }

@@ -4,7 +4,6 @@
 #include <netinet/in.h>
 #include <netinet/udp.h>
 
-#include "link/capture/recorder.h"
 #include "link/udp/udp.h"
 #include "os/datagram.h"
 #include "os/descriptor.h"
@@ -12,31 +11,14 @@
 #include "os/settings.h"
 #include "os/sys.h"
 
-enum { MAX_SOCKETS = LINK_MAX_DESCRIPTORS - 1, WANTED_BUFFER = 4 << 20, MAX_CAPACITY = 2 << 20 };
+enum { WANTED_BUFFER = 4 << 20 };
 
-static struct udp_socket sockets[MAX_SOCKETS];
-/* Stored with release once an entry is complete. A local address keeps its entry for ever. */
-static _Atomic unsigned socket_count;
-
-struct udp_socket *udp_sockets(unsigned *count)
+struct udp_socket *udp_find(struct udp_link *udp, const struct gid *address)
 {
-    *count = atomic_load_explicit(&socket_count, memory_order_acquire);
-    return sockets;
-}
-
-struct udp_socket *udp_find(const struct gid *address)
-{
-    unsigned count;
-    for (struct udp_socket *socket = udp_sockets(&count); socket < sockets + count; socket++)
-        if (gid_equal(&socket->address, address))
-            return socket;
+    for (unsigned i = 0, count = udp_socket_count(udp); i < count; i++)
+        if (gid_equal(&udp->sockets[i].address, address))
+            return &udp->sockets[i];
     return NULL;
-}
-
-/* The peer is taken to have a buffer like ours. */
-uint32_t udp_capacity(const struct udp_socket *socket)
-{
-    return MIN(receive_buffer_window(socket->buffer_size), MAX_CAPACITY);
 }
 
 static bool set_option(int fd, int level, int name, int value)
@@ -69,8 +51,8 @@ static bool configure(struct udp_socket *socket)
     socket->buffer_size = size_buffer(fd, SO_RCVBUF);
     socket->send_buffer.size = size_buffer(fd, SO_SNDBUF);
     socket->receives = gid_is_multicast(&socket->address) || fabric_socket_is_steered(fd);
-    socket->segments = can_segment(fd);
-    socket->merges = socket->receives && set_option(fd, SOL_UDP, UDP_GRO, 1);
+    socket->has_gso = can_segment(fd);
+    socket->has_gro = socket->receives && set_option(fd, SOL_UDP, UDP_GRO, 1);
 
     if (gid_is_ipv4(&socket->address)) {
         struct ip_mreqn interface = {.imr_ifindex = (int)socket->scope};
@@ -107,24 +89,26 @@ static void open_interface_sender(struct udp_socket *socket)
     descriptor_close(fd);
 }
 
-static struct udp_socket *vacancy(bool for_group)
+static struct udp_socket *free_entry(struct udp_link *udp, bool for_group)
 {
-    for (unsigned i = 0; for_group && i < socket_count; i++)
-        if (sockets[i].fd < 0 && gid_is_multicast(&sockets[i].address))
-            return &sockets[i];
-    return socket_count < MAX_SOCKETS ? &sockets[socket_count] : NULL;
+    for (unsigned i = 0; for_group && i < udp->socket_count; i++)
+        if (udp->sockets[i].fd < 0 && gid_is_multicast(&udp->sockets[i].address))
+            return &udp->sockets[i];
+    return udp->socket_count < LINK_MAX_ADDRESSES ? &udp->sockets[udp->socket_count] : NULL;
 }
 
-static int install(struct udp_socket *entry, int fd, unsigned device, const struct gid *address, unsigned scope)
+static int install(struct udp_link *udp, struct udp_socket *entry, int fd, struct port *port, const struct gid *address,
+                   unsigned scope)
 {
-    *entry = (struct udp_socket){.fd = fd, .interface_fd = -1, .address = *address, .device = device, .scope = scope};
+    *entry = (struct udp_socket){
+        .channel = {&udp->link}, .fd = fd, .interface_fd = -1, .address = *address, .port = port, .scope = scope};
     if (!configure(entry)) {
         entry->fd = -1;
         return errno;
     }
     open_interface_sender(entry);
-    if (entry == &sockets[socket_count])
-        atomic_store_explicit(&socket_count, socket_count + 1, memory_order_release);
+    if (entry == &udp->sockets[udp->socket_count])
+        atomic_store_explicit(&udp->socket_count, udp->socket_count + 1, memory_order_release);
     return 0;
 }
 
@@ -141,17 +125,17 @@ static int move(struct udp_socket *entry, int fd, unsigned scope)
     return 0;
 }
 
-int link_add_address(unsigned device, const struct gid *address, unsigned scope)
+int udp_add_address(struct link *link, struct port *port, const struct gid *address, unsigned scope)
 {
-    struct udp_socket *known = udp_find(address);
-    if (known && known->fd >= 0 && known->device == device && known->scope != scope)
+    struct udp_link *udp = udp_of(link);
+    struct udp_socket *known = udp_find(udp, address);
+    if (known && known->fd >= 0 && known->port == port && known->scope != scope)
         return move(known, fabric_socket(address, scope), scope);
     if (known)
         return 0;
-    struct udp_socket *entry = vacancy(false);
-    recorder_add_address(address);
+    struct udp_socket *entry = free_entry(udp, false);
     int fd = entry ? fabric_socket(address, scope) : -ENOMEM;
-    return fd < 0 ? -fd : install(entry, fd, device, address, scope);
+    return fd < 0 ? -fd : install(udp, entry, fd, port, address, scope);
 }
 
 /* Returns a socket or a negative errno. */
@@ -171,37 +155,37 @@ static int open_member(const struct gid *group, unsigned scope)
     return -errno;
 }
 
-int link_join_group(unsigned device, const struct gid *group, unsigned scope)
+int udp_join_group(struct link *link, struct port *port, const struct gid *group, unsigned scope)
 {
-    struct udp_socket *entry = vacancy(true);
+    struct udp_link *udp = udp_of(link);
+    struct udp_socket *entry = free_entry(udp, true);
     int fd = entry ? open_member(group, scope) : -ENOMEM;
-    int error = fd < 0 ? -fd : install(entry, fd, device, group, scope);
+    int error = fd < 0 ? -fd : install(udp, entry, fd, port, group, scope);
     if (error)
         descriptor_close(fd);
     return error;
 }
 
-void link_move_groups(unsigned device, unsigned scope)
+void udp_move_groups(struct link *link, struct port *port, unsigned scope)
 {
-    for (struct udp_socket *socket = sockets; socket < sockets + socket_count; socket++) {
-        if (socket->fd < 0 || socket->device != device || socket->scope == scope || !gid_is_multicast(&socket->address))
+    struct udp_link *udp = udp_of(link);
+
+    for (struct udp_socket *socket = udp->sockets; socket < udp->sockets + udp->socket_count; socket++) {
+        if (socket->fd < 0 || socket->port != port || socket->scope == scope || !gid_is_multicast(&socket->address))
             continue;
         int old = socket->fd, fresh = open_member(&socket->address, scope);
         descriptor_close(move(socket, fresh, scope) ? fresh : old);
     }
 }
 
-void link_leave_group(unsigned device, const struct gid *group)
+void udp_leave_group(struct link *link, struct port *port, const struct gid *group)
 {
-    for (struct udp_socket *socket = sockets; socket < sockets + socket_count; socket++) {
-        if (socket->fd >= 0 && socket->device == device && gid_equal(&socket->address, group)) {
+    struct udp_link *udp = udp_of(link);
+
+    for (struct udp_socket *socket = udp->sockets; socket < udp->sockets + udp->socket_count; socket++) {
+        if (socket->fd >= 0 && socket->port == port && gid_equal(&socket->address, group)) {
             descriptor_close(socket->fd);
             socket->fd = -1;
         }
     }
-}
-
-void udp_forget_sockets(void)
-{
-    socket_count = 0;
 }

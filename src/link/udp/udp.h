@@ -1,57 +1,135 @@
-/* The UDP link. link.h states the locking. */
+/* The UDP link. link.h states the locking, and ops.h the operations. */
 #pragma once
 
+#include <netinet/in.h>
+
 #include "link/link.h"
+#include "link/udp/liveness.h"
 #include "link/udp/socket_buffer.h"
 
+enum {
+    MAX_DATAGRAM = 65507,
+    TX_DATAGRAMS = 16,
+    /* A TX queue is sent as soon as it is worth a system call, so that the receiver works in parallel. */
+    TX_FLUSH_BYTES = 32 << 10,
+    RX_DATAGRAMS = 4,
+    RX_DATAGRAM_SIZE = 1 << 16,
+};
+
 struct udp_socket {
+    struct link_channel channel;
     /* These three change when the interface is made anew. A sender that sees only some changes loses a packet. */
     _Atomic int fd;           /* -1 in a free entry */
     _Atomic int interface_fd; /* sends through an IPv6 address's own interface; -1 if `fd` does */
     _Atomic unsigned scope;
     struct gid address;
-    unsigned device;
+    struct port *port;
     struct send_buffer send_buffer;
     uint32_t buffer_size;  /* as the kernel accounts it */
-    _Atomic bool segments; /* UDP_SEGMENT works */
-    bool merges;           /* so does UDP_GRO */
+    _Atomic bool has_gso;  /* UDP_SEGMENT works */
+    bool has_gro;          /* so does UDP_GRO */
     bool receives;         /* otherwise the broker reads it, and passes packets on */
     _Atomic bool has_sent; /* so an answer is to be expected */
     _Atomic uint64_t paced_until;
     uint64_t polled_until; /* the receiver's */
 };
 
-/* udp_socket.c */
+/* Frames of one size, which the kernel takes as one datagram and segments. */
+struct gso_batch {
+    struct path path;
+    uint32_t start, size, frame_size;
+    uint8_t frames, slot;
+    bool closed;
+};
+
+/* What one system call will send. */
+struct tx_queue {
+    _Alignas(64) struct lock lock;
+    struct udp_socket *socket;
+    int fd;                       /* of the socket's two */
+    _Atomic unsigned batch_count; /* written under the lock; read without it to skip an empty queue */
+    uint32_t used;
+    uint32_t reserved, spent; /* of the socket's send buffer, until the batches are sent */
+    struct gso_batch batches[TX_DATAGRAMS];
+    uint8_t bytes[TX_FLUSH_BYTES + MAX_DATAGRAM];
+};
+
+/* What the last system call brought. It outlasts a call only while the receiver defers a packet. */
+struct rx_batch {
+    const struct udp_socket *socket;
+    unsigned count, next;
+    uint32_t offset; /* of the next frame in datagram `next` */
+    struct mmsghdr messages[RX_DATAGRAMS];
+    struct {
+        struct sockaddr_in6 source;
+        struct iovec bytes;
+        _Alignas(struct cmsghdr) char control[3 * CMSG_SPACE(sizeof(int))];
+    } storage[RX_DATAGRAMS];
+    _Alignas(64) uint8_t bytes[RX_DATAGRAMS][RX_DATAGRAM_SIZE];
+};
+
+/* Zero to begin with, but for the slot. */
+struct udp_link {
+    struct link link;
+    uint8_t slot;
+    /* Stored with release once an entry is complete. A local address keeps its entry for ever; a group does not. */
+    _Atomic unsigned socket_count;
+    struct udp_socket sockets[LINK_MAX_ADDRESSES];
+    struct tx_queue tx_queues[LINK_TX_QUEUES];
+
+    /* The receiver's. */
+    uint64_t unread_since; /* 0 if the last round left the sockets empty */
+    struct rx_batch rx;
+    struct link_watch probe_listener;
+    struct liveness_probe probes[256];
+};
+
+static inline struct udp_link *udp_of(struct link *link)
+{
+    return CONTAINER_OF(link, struct udp_link, link);
+}
+
+static inline struct udp_socket *udp_socket_of(const struct link_channel *channel)
+{
+    return CONTAINER_OF(channel, struct udp_socket, channel);
+}
+
+/* Entries below this are initialised, though some may be free. */
+static inline unsigned udp_socket_count(const struct udp_link *udp)
+{
+    return atomic_load_explicit(&udp->socket_count, memory_order_acquire);
+}
+
+/* udp.c */
+
+extern const struct link_ops udp_ops;
+
+/* NULL if there is no memory. */
+struct udp_link *udp_new(uint8_t slot);
+/* Only for one that has not been added. */
+void udp_free(struct udp_link *udp);
+
+/* socket.c */
 
 /* The socket of a local address, or NULL. Lock-free. */
-struct udp_socket *udp_find(const struct gid *address);
-/* Entries below the count are initialised, though some may be free. */
-struct udp_socket *udp_sockets(unsigned *count);
-uint32_t udp_capacity(const struct udp_socket *socket);
-void udp_forget_sockets(void);
+struct udp_socket *udp_find(struct udp_link *udp, const struct gid *address);
+int udp_add_address(struct link *link, struct port *port, const struct gid *address, unsigned scope);
+int udp_join_group(struct link *link, struct port *port, const struct gid *group, unsigned scope);
+void udp_leave_group(struct link *link, struct port *port, const struct gid *group);
+void udp_move_groups(struct link *link, struct port *port, unsigned scope);
 
-/* udp_send.c */
+/* send.c */
 
-/* `ack` may be NULL. The peer takes it before the run. */
-int udp_send(struct udp_socket *socket, unsigned lane, const struct path *path, const struct packet *run,
-             const struct span *payload, const struct packet *ack);
-void udp_forget_batches(void);
+int udp_send(struct link_channel *channel, struct link_route *route, const struct path *path, const struct packet *run,
+             const struct span *payload);
+bool udp_flush(struct link *link, unsigned tx_queues, const struct timespec *limit);
+bool udp_admit_staged(struct link_channel *channel, const struct packet *packet);
+bool udp_send_staged(struct link_channel *channel, struct link_route *route, const struct staged_packet *staged);
 
-/* The path as a packet's IP header will show it, and the rest of that header for a frame that travels alone. */
-struct path udp_path(const struct path *path, const struct packet *packet);
-struct udp_fields udp_lone_fields(void);
+/* receive.c */
 
-/* Sends a frame that the caller has built from those. Ask first, since the socket may be full and UC and UD are paced.
- */
-bool udp_may_send(struct udp_socket *socket, const struct packet *packet);
-void udp_send_frame(struct udp_socket *socket, unsigned lane, const struct datagram *datagram);
-
-/* udp_receive.c */
-
-void udp_start(uint8_t slot, link_receiver *receiver);
-unsigned udp_receive(uint64_t now);
+unsigned udp_receive(struct link *link, uint64_t now);
 /* Whether we have been behind with reading for a while, as on a machine with far more busy threads than cores. */
-bool udp_has_backlog(uint64_t now);
-/* The sockets that udp_receive will have stopped looking at by `until`. */
-int udp_list_descriptors(struct pollfd *fds, uint64_t until);
-void udp_wake(const struct pollfd *fds, int count, uint64_t now);
+bool udp_has_backlog(const struct udp_link *udp, uint64_t now);
+int udp_prepare_sleep(struct link *link, struct pollfd *fds, bool listening, uint64_t until);
+void udp_wake(struct link *link, const struct pollfd *fds, int count, uint64_t now);

@@ -6,10 +6,10 @@
 #include <stdio.h>
 
 #include "base/bytes.h"
-#include "engine/engine.h"
 #include "os/control.h"
 #include "os/settings.h"
 #include "preload/sysfs.h"
+#include "verbs/adapter.h"
 
 enum { NETNS_EXCLUSIVE = 0, UVERBS_DRIVER_ABI = 1 };
 
@@ -24,7 +24,7 @@ struct device *nldev_device(const struct nlmsghdr *request)
 void nldev_start(struct reply *reply, const struct nlmsghdr *request, const struct device *device)
 {
     reply_start(reply, request);
-    reply_u32(reply, RDMA_NLDEV_ATTR_DEV_INDEX, device->index);
+    reply_u32(reply, RDMA_NLDEV_ATTR_DEV_INDEX, device->port.index);
     reply_string(reply, RDMA_NLDEV_ATTR_DEV_NAME, device->ibv.name);
 }
 
@@ -70,7 +70,7 @@ static int describe_port(const struct nlmsghdr *request, struct reply *reply)
         return EINVAL;
 
     CONTROL_SCOPE();
-    engine_refresh_if_stopped();
+    adapter_refresh_if_stopped();
     device_port_attributes(device, &attr);
     nldev_start(reply, request, device);
     reply_u32(reply, RDMA_NLDEV_ATTR_PORT_INDEX, DEVICE_PORT);

@@ -1,0 +1,48 @@
+/*
+ * The background thread's work, and how the program's threads hand work to it. thread.c runs it on a real thread, and
+ * the simulator in virtual time. Either does, with the worker's lock except while it sleeps or spins:
+ *
+ *     decision = background_run(worker);
+ *     if (decision.action == IDLE_SLEEP) {
+ *         until = background_begin_sleep(worker, decision.until);
+ *         sleep until then, until worker_ops.wake, or, unless background_stands_by, until a packet comes;
+ *         background_end_sleep(worker);
+ *     }
+ */
+#pragma once
+
+#include "engine/worker.h"
+
+/* Runs a round, unless the program is about to, and says what to do next. */
+struct idle_decision background_run(struct worker *worker);
+
+/* Returns when the sleep must end, which is 0 if work has come meanwhile. */
+uint64_t background_begin_sleep(struct worker *worker, uint64_t until);
+
+/* Needs no lock. */
+void background_end_sleep(struct worker *worker);
+
+/* The rest is for any thread. */
+
+/* Whether the thread will look in by itself, so that an ACK may wait. Stable under the worker's lock. */
+static inline bool background_stands_by(const struct worker *worker)
+{
+    return atomic_load_explicit(&worker->background.standing_by, memory_order_relaxed);
+}
+
+/* These see that a round is run: by about the time of a timer, or soon. */
+void background_wake_by(struct worker *worker, uint64_t deadline);
+void background_wake_for_work(struct worker *worker);
+
+/* Ends a stand-by. */
+void background_listen(struct worker *worker);
+
+/* Whether packets may be left in a batch. Ask after adding them. */
+bool background_covers_batches(const struct worker *worker, uint64_t now);
+
+/* Call after packets have been taken. */
+void background_end_naps(struct worker *worker);
+
+/* A copy for the idle policy, and the hits that it has counted. They are dropped if others have changed them since. */
+struct poll_state background_poll_state(const struct worker *worker);
+void background_store_hits(struct worker *worker, unsigned before, unsigned after);

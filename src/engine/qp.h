@@ -1,0 +1,94 @@
+/* A QP as a worker drives it: the transport, with its lock, its route and its places in the worker's queues. */
+#pragma once
+
+#include "base/heap.h"
+#include "base/table.h"
+#include "link/link.h"
+#include "os/lock.h"
+
+struct caller;
+struct peer;
+struct worker;
+
+enum wait_kind { WAIT_TO_RESPOND, WAIT_TO_REQUEST, WAIT_TO_GRANT, WAIT_KINDS };
+
+/* Where QPs wait their turn to send: those of one peer, or those that wait for the TID budget. */
+struct wait_queues {
+    struct list_node node;
+    struct list queues[WAIT_KINDS];
+    _Atomic unsigned lengths[WAIT_KINDS]; /* also read without the scheduler's lock */
+};
+
+struct engine_qp {
+    struct worker *worker;
+    struct port *port;
+
+    /* Covers everything down to the next comment. */
+    struct lock lock;
+    struct link_route route; /* for UD, that of the last packet */
+    struct peer *peer, *alternate_peer;
+    uint64_t armed_for; /* the timers hold the QP for this time or earlier; NEVER if they do not */
+    bool waiting[WAIT_KINDS];
+    struct {
+        bool posted; /* since the last ACK was deferred or sent */
+        uint8_t skips, penalty;
+    } replies;
+    uint64_t counters[COUNTER_COUNT];
+    struct qp qp;
+
+    /* The worker's lock covers these. */
+    struct table_node by_number;
+    struct list_node ready;
+    uint64_t ack_deferred_at; /* 0 unless an ACK has been left for a reply to carry */
+    uint64_t holding_since;   /* 0 unless a packet waits for a receive */
+    unsigned groups;          /* multicast groups that it is attached to */
+
+    /* The scheduler's lock covers these. */
+    struct wait_queues *queues, own_queues; /* a QP without a peer waits alone */
+    struct list_node wait_nodes[WAIT_KINDS];
+
+    struct heap_node timer; /* the timers' lock covers it */
+};
+
+static inline struct engine_qp *engine_qp_of(struct qp *qp)
+{
+    return CONTAINER_OF(qp, struct engine_qp, qp);
+}
+
+/* Numbers a QP whose transport has been set up, and whose `port` is set. Returns 0 or an errno. Takes the worker's
+ * lock. */
+int engine_qp_add(struct engine_qp *eqp, struct worker *worker);
+
+/* Sends what the QP owes. Afterwards no thread touches it or its buffers. Takes both locks. */
+void engine_qp_remove(struct engine_qp *eqp);
+
+/* These need the worker's lock and the QP's. */
+
+/*
+ * The first half of a modification, which changes nothing if it fails. Either path may be NULL, and has been prepared
+ * if not. Returns 0, ENOMEM, or EADDRNOTAVAIL if no link has a path's source.
+ */
+int engine_qp_set_peers(struct engine_qp *eqp, const struct path *path, const struct path *alternate, uint32_t dest_qp);
+
+/* The second half, as qp_modify. */
+void engine_qp_modify(struct engine_qp *eqp, const struct ibv_qp_attr *attr, int mask, const struct path *path,
+                      const struct path *alternate);
+
+/* Lets the QP send all that it can. */
+void engine_qp_transmit(struct engine_qp *eqp, uint64_t now);
+
+/* Posts the requests that have been filled in on a locked QP, sends them and unlocks it. Needs no other lock. */
+void engine_qp_post_and_unlock(struct engine_qp *eqp, uint32_t count, struct caller *caller);
+
+/* The engine's part of a QP's transport_ops. The QP's owner supplies the rest: completions, events and SRQs. */
+#define ENGINE_TRANSPORT_OPS                                                                                           \
+    .emit = engine_qp_emit, .count = engine_qp_count, .failed = engine_qp_failed, .dropped = engine_qp_dropped,        \
+    .peer_is_behind = engine_qp_peer_is_behind, .migrated = engine_qp_migrated
+
+int engine_qp_emit(struct qp *qp, const struct path *path, const struct packet *run, const struct span *payload);
+void engine_qp_count(struct qp *qp, enum counter counter, uint32_t amount);
+void engine_qp_failed(struct qp *qp, const struct send_wqe *request, const struct packet *packet);
+void engine_qp_dropped(struct qp *qp, const struct diagnosis *why, const struct path *path,
+                       const struct packet *packet);
+bool engine_qp_peer_is_behind(struct qp *qp);
+void engine_qp_migrated(struct qp *qp);

@@ -1,0 +1,40 @@
+#include "engine/background.h"
+#include "engine/ready.h"
+#include "engine/scheduler.h"
+#include "engine/timers.h"
+
+/* What is still unread may be the very answer that a timer waits for, so timers give way to packets for this long. */
+#define MAX_TIMER_DELAY MILLISECONDS(1)
+
+static bool timers_are_due(const struct worker *worker, uint64_t now)
+{
+    uint64_t earliest = worker->timers.earliest;
+    return now >= earliest && (!worker->round.packets || now >= earliest + MAX_TIMER_DELAY);
+}
+
+struct round worker_run(struct worker *worker, uint64_t now, uint64_t ack_delay)
+{
+    struct round *round = &worker->round;
+
+    assert(lock_is_held(&worker->lock));
+    *round = EMPTY_ROUND;
+    round->packets = link_receive(&worker->links, now);
+    ready_run(worker, now, ack_delay);
+    if (timers_are_due(worker, now))
+        timers_run(worker, now);
+    if (!scheduler_is_empty(&worker->scheduler))
+        round_note_unsent(round, scheduler_run(&worker->scheduler, now));
+    link_flush(&worker->links);
+    if (round->packets)
+        background_end_naps(worker);
+    return *round;
+}
+
+void worker_flush(struct worker *worker, const struct timespec *limit)
+{
+    if (!worker_lock_until(worker, limit))
+        return;
+    if (ready_flush(worker, limit))
+        link_flush_all(&worker->links, limit);
+    worker_release(worker);
+}

@@ -1,0 +1,30 @@
+/* One round of a worker: it receives, runs timers and sends, a bounded amount of each. */
+#pragma once
+
+#include "base/util.h"
+
+/* What is left to send, from the least urgent to the most. */
+enum unsent {
+    UNSENT_NONE,      /* nothing, or only what an ACK or a timer will free */
+    UNSENT_LINK_FULL, /* nothing will say when there is room, so look again soon */
+    UNSENT_READY,
+};
+
+struct round {
+    unsigned packets, small_writes;
+    bool one_sided; /* a request came that gives the program no completion */
+    enum unsent unsent;
+    uint64_t again_at; /* when a deferred ACK or a held packet needs the next round, or NEVER */
+};
+
+#define EMPTY_ROUND ((struct round){.again_at = NEVER})
+
+static inline void round_note_unsent(struct round *round, enum unsent unsent)
+{
+    round->unsent = MAX(round->unsent, unsent);
+}
+
+static inline void round_repeat_by(struct round *round, uint64_t time)
+{
+    round->again_at = MIN(round->again_at, time);
+}

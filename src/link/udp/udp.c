@@ -1,0 +1,70 @@
+#include "link/udp/udp.h"
+
+#include <sys/mman.h>
+
+#include "os/sys.h"
+
+enum { MAX_CAPACITY = 2 << 20 };
+
+/* Shorter silences are most likely loss, which a resend mends. */
+#define PROBE_AFTER MILLISECONDS(20)
+/* Other traffic may keep us behind for ever, and a dead peer must still be found out. */
+#define BACKLOG_TIMEOUT MILLISECONDS(10000)
+
+/* Mapped, so that buffers cost nothing until they are used. Direct calls avoid memory hooks such as UCX's. */
+struct udp_link *udp_new(uint8_t slot)
+{
+    struct udp_link *udp =
+        (void *)syscall(SYS_mmap, NULL, sizeof *udp, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1L, 0L);
+    if (udp == MAP_FAILED)
+        return NULL;
+    udp->slot = slot;
+    return udp;
+}
+
+void udp_free(struct udp_link *udp)
+{
+    syscall(SYS_munmap, udp, sizeof *udp);
+}
+
+static struct link_channel *find_channel(struct link *link, const struct path *path, uint8_t slot)
+{
+    struct udp_socket *socket = udp_find(udp_of(link), &path->source);
+    return socket ? &socket->channel : NULL;
+}
+
+/* The peer is taken to have a buffer like ours. */
+static uint32_t capacity(const struct link_channel *channel)
+{
+    return MIN(receive_buffer_window(udp_socket_of(channel)->buffer_size), MAX_CAPACITY);
+}
+
+static bool peer_is_behind(struct link_channel *channel, const struct link_route *route, const struct path *path,
+                           uint8_t slot, uint64_t heard_at, uint64_t now)
+{
+    struct udp_link *udp = udp_of(channel->link);
+
+    if (now < heard_at + PROBE_AFTER)
+        return false;
+    /* The answer may lie in our own socket. */
+    if (udp_has_backlog(udp, now) && now < heard_at + BACKLOG_TIMEOUT)
+        return true;
+    return link_find_port(route->links, &path->destination) && liveness_is_unanswered(udp, slot, now);
+}
+
+const struct link_ops udp_ops = {
+    .add_address = udp_add_address,
+    .join_group = udp_join_group,
+    .leave_group = udp_leave_group,
+    .move_groups = udp_move_groups,
+    .find_channel = find_channel,
+    .capacity = capacity,
+    .send = udp_send,
+    .flush = udp_flush,
+    .admit_staged = udp_admit_staged,
+    .send_staged = udp_send_staged,
+    .peer_is_behind = peer_is_behind,
+    .receive = udp_receive,
+    .prepare_sleep = udp_prepare_sleep,
+    .wake = udp_wake,
+};
