@@ -1,6 +1,6 @@
 /*
  * One window for all the QPs that send to the same peer process, since it is that process's socket which overflows.
- * Any thread may charge bytes and ask for room. The other calls come only from whoever holds the right to receive.
+ * Any thread may charge bytes and ask for room. The other calls come only from the thread that receives.
  */
 #pragma once
 
@@ -57,7 +57,7 @@ bool congestion_lost_lately(const struct congestion *congestion, uint64_t now);
 /* `unit` is what the QP is charged for a packet. */
 void congestion_acknowledged(struct congestion *congestion, uint64_t bytes, uint32_t unit);
 void congestion_measured(struct congestion *congestion, uint64_t round_trip, uint64_t now);
-/* Loss may be random, so it takes the window no lower than `floor`. Marks are believed. */
+/* Loss may be random, so it takes the window no lower than `floor`. ECN marks have no such floor. */
 void congestion_lost(struct congestion *congestion, uint32_t floor, uint64_t now);
 
 /* A CNP, a BECN, or a mark on data that we asked for. */

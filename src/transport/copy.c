@@ -27,7 +27,7 @@ WIDE static size_t copy_ascending(uint8_t *to, const uint8_t *from, size_t size)
     return at;
 }
 
-/* Each strand has a hardware prefetcher of its own, which reads from memory a quarter faster than one does. */
+/* Each stream has a hardware prefetcher of its own, which reads from memory a quarter faster than one does. */
 WIDE static size_t copy_in_streams(uint8_t *to, const uint8_t *from, size_t size)
 {
     size_t stream = size / STREAMS / CACHE_LINE * CACHE_LINE;

@@ -4,10 +4,10 @@
 #include "transport/qp.h"
 #include "wire/aeth.h"
 
-/* A turn at the link is short enough to be fair to other QPs, and long enough to fill a few batches. */
+/* What a QP sends before the next QP's turn: little enough to be fair, and enough to fill a few GSO batches. */
 enum { TURN_BYTES = 256 << 10 };
 
-/* A loss leaves enough packets in flight for the next gap to show, and a READ enough to be worth its requests. */
+/* After a loss the window stays large enough for the next gap to show, and for a READ's requests not to be tiny. */
 enum { PACKETS_AFTER_LOSS = 12, READ_PACKETS_AFTER_LOSS = 32 };
 
 static inline bool qp_is_reliable(const struct qp *qp)
@@ -24,6 +24,18 @@ static inline uint32_t qp_packets(const struct qp *qp, uint32_t length)
 static inline uint32_t qp_charge_unit(const struct qp *qp)
 {
     return MAX(qp->mtu, MIN_CHARGE_UNIT);
+}
+
+/* Drops the start of a run that lies behind the expected PSN, if the rest is new. Returns its distance from that PSN.
+ */
+static inline int32_t skip_duplicates(struct packet *run, int32_t distance)
+{
+    uint32_t duplicates = (uint32_t)-distance;
+
+    if (duplicates >= packet_count(run))
+        return distance;
+    packet_narrow(run, duplicates, packet_count(run) - duplicates);
+    return 0;
 }
 
 static inline bool wqe_has(const struct send_wqe *wqe, unsigned traits)
@@ -89,11 +101,11 @@ bool qp_emit_bare(struct qp *qp, const struct packet *packet);
 
 /* Completes the oldest send. False if the completion queue overran, which has failed the QP. */
 bool complete_send(struct qp *qp, enum ibv_wc_status status);
-/* Completes the receive in hand, with what the caller has put in `completion`. The same result. */
+/* Completes the current receive, with what the caller has put in `completion`. The same result. */
 bool complete_receive(struct qp *qp, struct completion *completion);
 /* Completes the oldest send in error, for the reason in `qp->why`, and flushes the rest. */
 __attribute__((cold)) void fail_send(struct qp *qp, enum ibv_wc_status status, const struct packet *response);
-/* Reports `qp->why` on the receive in hand, or else by `event`, and flushes the rest. */
+/* Reports `qp->why` on the current receive, or else by `event`, and flushes the rest. */
 __attribute__((cold)) void fail_receive(struct qp *qp, enum ibv_wc_status status, enum ibv_event_type event,
                                         const struct packet *request);
 void enter_error(struct qp *qp);
@@ -120,7 +132,7 @@ enum cause wqe_place(struct qp *qp, const struct send_wqe *wqe, uint32_t offset,
  */
 void requester_begin_internal(struct qp *qp, const struct send_wqe *request);
 
-/* Sends the oldest unacknowledged packet or READ request again. Returns where it ends, or 0 unless a plain one left. */
+/* Sends the oldest unacknowledged packet or READ request again. Returns where it ends; 0 if not sent, or extended. */
 uint64_t requester_repeat_oldest(struct qp *qp);
 
 /* retry.c */
@@ -133,7 +145,7 @@ void retry_sent(struct qp *qp, uint64_t end, uint64_t now);
 void retry_progress(struct qp *qp, uint64_t now);
 /* Goes back to the oldest unacknowledged packet, after a loss. */
 void retry_rewind(struct qp *qp, uint64_t now);
-/* Asks again for the oldest part of a READ alone. */
+/* Repeats the READ request that holds the oldest gap, and no later one. */
 void retry_repair(struct qp *qp, uint64_t now);
 __attribute__((cold)) void retry_after_rnr(struct qp *qp, const struct packet *nak, uint64_t now);
 
@@ -155,7 +167,7 @@ enum cause message_find_pd(struct qp *qp, const struct packet *packet);
 enum cause message_take_receive(struct qp *qp);
 /* Fills and releases a span. */
 enum cause message_write(struct qp *qp, struct span *span, const void *data, unsigned placing);
-/* Copies bytes to the receive in hand. */
+/* Copies bytes to the current receive. */
 enum cause message_fill_receive(struct qp *qp, uint32_t offset, const void *data, uint32_t length);
 /* Runs the remaining checks and places the packet. On failure the message in progress is as it was. */
 enum cause message_place(struct qp *qp, const struct packet *packet);
@@ -170,11 +182,11 @@ __attribute__((cold)) void responder_refuse(struct qp *qp, uint32_t psn, const s
 
 /* responder_send.c */
 
-/* Records the request at the expected PSN and queues its response. */
+/* Gives the request at the expected PSN a resource, and queues its response. */
 struct responder_resource *resource_add(struct qp *qp, enum operation operation, uint32_t packets);
-/* Whether a new request would push out a record whose response has never been sent. */
+/* Whether a new request would overwrite a resource whose response has never been sent. */
 bool resources_are_full(const struct qp *qp);
-/* Queues the response to a duplicate again, if there is a record of it. */
+/* Queues the response to a duplicate again, if its resource is still there. */
 void responder_replay(struct qp *qp, const struct packet *duplicate);
 void responder_discard_responses(struct qp *qp);
 /* The key or memory of an accepted READ has gone, as `qp->why` says. */

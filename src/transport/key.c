@@ -150,7 +150,7 @@ static void unbind(struct key *window)
 
 bool key_destroy(struct key_table *table, struct key *key)
 {
-    /* Seizing fails the accesses of that moment, so a refusal that is certain comes first. */
+    /* begin_change fails the accesses of that moment, so a refusal that is certain comes first. */
     if (key->windows)
         return false;
     enum key_state state = begin_change(table, key);
@@ -358,7 +358,7 @@ enum cause key_invalidate(struct key_table *table, const struct key_request *req
     if (!key)
         return refuse(why, CAUSE_KEY_UNKNOWN, NULL, request);
 
-    /* Looking first keeps a bad request from seizing a region and failing its other users. */
+    /* Checking before begin_change keeps a bad request from failing a region's other users. */
     enum cause cause = check_invalidation(key, pin(key), request, remote);
     key_unpin(key);
     if (!cause) {

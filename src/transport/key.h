@@ -70,7 +70,7 @@ struct key *key_create(struct key_table *table, enum key_kind kind, const struct
 bool key_destroy(struct key_table *table, struct key *key);
 bool key_regrant(struct key_table *table, struct key *key, const struct grant *grant);
 
-/* Who asks for what. An R_Key is one that is asked for a remote right. */
+/* An access to be checked. The key counts as an R_Key if `rights` has a remote right. */
 struct key_request {
     uint32_t key, rights, pd, qp_number;
     uint64_t address, length;

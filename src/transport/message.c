@@ -39,10 +39,12 @@ enum cause message_take_receive(struct qp *qp)
 {
     struct responder *responder = &qp->responder;
 
-    if (!responder->has_receive)
-        responder->has_receive = uses_shared_queue(qp)
-                                     ? qp->ops->take_shared_receive(qp, responder->srq_number, &responder->receive)
-                                     : receive_queue_take(&qp->rq, &responder->receive);
+    if (responder->has_receive)
+        return CAUSE_NONE;
+    if (uses_shared_queue(qp))
+        responder->has_receive = qp->ops->take_shared_receive(qp, responder->srq_number, &responder->receive);
+    else
+        responder->has_receive = receive_queue_take(&qp->rq, &responder->receive);
     return responder->has_receive ? CAUSE_NONE : diagnose(&qp->why, CAUSE_NO_RECEIVE, 0, 0);
 }
 

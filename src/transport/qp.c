@@ -15,8 +15,16 @@ bool qp_supports(const struct qp *qp, unsigned wr_opcode)
 {
     if (wr_opcode >= WR_OPCODE_COUNT || !wr_table[wr_opcode].name)
         return false;
-    unsigned needed = qp->service == SERVICE_UC ? WR_ON_UC : qp->service == SERVICE_UD ? WR_ON_UD : WR_ON_XRC;
-    return qp->service == SERVICE_RC || wr_table[wr_opcode].traits & needed;
+    switch (qp->service) {
+    case SERVICE_UC:
+        return wr_table[wr_opcode].traits & WR_ON_UC;
+    case SERVICE_UD:
+        return wr_table[wr_opcode].traits & WR_ON_UD;
+    case SERVICE_XRC:
+        return wr_table[wr_opcode].traits & WR_ON_XRC;
+    default:
+        return true;
+    }
 }
 
 void qp_post_sends(struct qp *qp, uint32_t count)
@@ -30,7 +38,7 @@ int qp_post_receive(struct qp *qp, const struct ibv_recv_wr *wr)
 {
     if (qp->state == IBV_QPS_RESET || qp->shares_receives || qp->service == SERVICE_XRC)
         return EINVAL;
-    /* The receive in hand has not completed, so it still takes its place. */
+    /* The responder's current receive has left the queue but has not completed, so it still counts. */
     if (qp->responder.has_receive && receive_queue_count(&qp->rq) + 1 >= qp->rq.ring.max_wr)
         return ENOMEM;
     int error = receive_queue_post(&qp->rq, wr);
@@ -89,16 +97,18 @@ static bool is_valid_tid_packet(const struct qp *qp, const struct packet *packet
            packet->kdeth.version == KDETH_VERSION && packet->kdeth.job_key == qp_job_key(qp);
 }
 
-/* The checks whose failure the sender never hears of. */
+/* A packet that fails these checks is dropped without a NAK. */
 static enum cause admit(struct qp *qp, const struct path *path, const struct packet *packet, struct diagnosis *why)
 {
     uint8_t service = is_valid_tid_packet(qp, packet) ? SERVICE_RC : packet->opcode & SERVICE_MASK;
     bool is_response = opcode_has(packet->opcode, IS_RESPONSE);
+    bool is_cnp = opcode_table[packet->opcode].operation == OPERATION_CNP;
+    enum ibv_qp_state first_state = is_response ? IBV_QPS_RTS : IBV_QPS_RTR;
+    enum ibv_qp_type wrong_xrc_end = is_response ? IBV_QPT_XRC_RECV : IBV_QPT_XRC_SEND;
 
-    if (qp->state < (is_response ? IBV_QPS_RTS : IBV_QPS_RTR) || qp->state == IBV_QPS_ERR)
+    if (qp->state < first_state || qp->state == IBV_QPS_ERR)
         return diagnose(why, CAUSE_QP_STATE, qp->state, 0);
-    if (opcode_table[packet->opcode].operation != OPERATION_CNP &&
-        (service != qp->service || qp->type == (is_response ? IBV_QPT_XRC_RECV : IBV_QPT_XRC_SEND)))
+    if (!is_cnp && (service != qp->service || qp->type == wrong_xrc_end))
         return diagnose(why, CAUSE_SERVICE, service, qp->service);
     /* Ours is the full member's key, so either kind of membership matches. */
     if ((packet->pkey | 0x8000) != DEFAULT_PKEY) {
@@ -118,7 +128,7 @@ static void notice_mark(struct qp *qp, const struct path *path, const struct pac
     qp->ops->count(qp, COUNTER_ECN_MARKED, 1);
     if (operation == OPERATION_ACKNOWLEDGE || operation == OPERATION_CNP || qp->service == SERVICE_UD)
         return;
-    /* We set the pace of responses ourselves, by how much we ask for. */
+    /* Our own requests set the pace of responses, so it is our window that must shrink. */
     if (is_response)
         congestion_marked(qp->congestion, now);
     if (path->format != LINK_ROCE && qp_is_reliable(qp) && !is_response && operation != OPERATION_TID) {

@@ -55,7 +55,10 @@ struct transport_ops {
     bool (*persist)(void *memory, uint64_t length);
 };
 
-/* PSNs here count on past 2^24. unacknowledged <= next <= highest <= assigned. */
+/*
+ * PSNs here count on past 2^24. Packets before `unacknowledged` are done with, `next` is the next to be sent or resent,
+ * those before `highest` have been sent at least once, and those before `assigned` belong to WQEs that have begun.
+ */
 struct requester {
     uint64_t unacknowledged, next, highest, assigned;
     uint64_t run_end; /* past `next` if the link took only part of the last run */
@@ -74,14 +77,16 @@ struct requester {
     uint64_t timed_psn, timed_at; /* the packet whose round trip is being measured; `timed_at` is 0 if none */
 
     uint64_t heard_at, retry_at, probe_at, rnr_at; /* deadlines are NEVER while they do not run */
-    uint64_t probe_end;                            /* of the unanswered probe, or 0 */
+    uint64_t probe_end;                            /* of the outstanding probe, or 0 */
     uint64_t last_beyond_gap;                      /* the newest response seen beyond a gap */
     uint64_t placed_ahead;  /* bit i: the oldest READ's packet i places past `unacknowledged` is in place */
-    uint64_t repair_end;    /* of the part of that READ which was last asked for again */
+    uint64_t repair_end;    /* of the part of that READ which was last requested again */
     uint32_t unmatched_psn; /* of a response about nothing that we sent */
     uint8_t retries, rnr_retries, probes;
-    bool suspects_tail; /* the last progress was a probe's answer, and went no further */
-    bool probe_due, rewound, one_packet, saw_unmatched;
+    bool suspects_tail; /* the last progress reached the end of a probe, and went no further */
+    bool rewound;       /* `next` has gone back, and nothing has been acknowledged since */
+    bool one_packet;    /* after an RNR NAK, only one packet may be in flight */
+    bool probe_due, saw_unmatched;
 
     struct {
         uint64_t empty_read_end; /* of the newest READ of no bytes */
@@ -89,7 +94,7 @@ struct requester {
     } rxe; /* for rxe.h */
 };
 
-/* An accepted request whose response carries data, or must be repeated exactly. */
+/* What the responder keeps of a READ, an atomic, an ATOMIC WRITE or a FLUSH, to send or repeat its response. */
 struct responder_resource {
     uint64_t address; /* or an atomic's result */
     uint32_t rkey, length, pd;
@@ -112,7 +117,7 @@ struct responder {
         uint64_t address;
         uint32_t rkey, length;
     } target;
-    bool has_receive;
+    bool has_receive; /* `receive`, the current one, has left its queue and not yet completed */
 
     uint32_t acks_owed; /* requests that asked for one since the last was sent */
     uint8_t nak_owed;   /* a syndrome, or 0 */

@@ -52,7 +52,7 @@ static bool may_begin(const struct qp *qp, const struct send_wqe *wqe)
         return false;
     if (rxe_holds_back(qp, wqe))
         return false;
-    /* One message may go beyond the credits, so that its ACK or RNR NAK brings news. */
+    /* One message may go beyond the credits, so that its ACK or RNR NAK brings a new count. */
     return !wqe_has(wqe, WR_TAKES_RECEIVE) || !requester->counts_credits ||
            (int32_t)(requester->receives_begun - requester->receive_limit) <= 0;
 }
@@ -69,14 +69,17 @@ static enum step run_local(struct qp *qp, struct send_wqe *wqe)
 
 enum ibv_wc_status wqe_inspect(struct qp *qp, const struct send_wqe *wqe)
 {
-    uint32_t limit = qp->service == SERVICE_UD ? qp->mtu : MAX_MESSAGE_SIZE;
     bool is_atomic = wqe->opcode == IBV_WR_ATOMIC_CMP_AND_SWP || wqe->opcode == IBV_WR_ATOMIC_FETCH_AND_ADD ||
                      wqe->opcode == WR_ATOMIC_WRITE;
+    uint32_t limit = qp->service == SERVICE_UD ? qp->mtu : MAX_MESSAGE_SIZE;
 
-    if (is_atomic ? wqe->length != 8 : wqe->length > limit) {
-        diagnose(&qp->why, CAUSE_MESSAGE_LENGTH, wqe->length, is_atomic ? 8 : limit);
+    if (is_atomic)
+        limit = 8;
+    if (wqe->length > limit || (is_atomic && wqe->length < limit)) {
+        diagnose(&qp->why, CAUSE_MESSAGE_LENGTH, wqe->length, limit);
         return IBV_WC_LOC_LEN_ERR;
     }
+    /* A bad key late in a list must fail the WQE before its first packets have left. */
     if (wqe->sge_count < 2 || wqe_has(wqe, WR_SCATTERS))
         return IBV_WC_SUCCESS;
     struct span span;
@@ -166,7 +169,7 @@ static int emit(struct qp *qp, const struct send_wqe *wqe, uint64_t psn, uint64_
     return qp_emit(qp, qp->service == SERVICE_UD ? &wqe->datagram.path : &qp->path, &run, &payload);
 }
 
-/* A repeated request must end where the first did, or the responder will not match it to its record. */
+/* A repeated request must end where the first did, or the responder will not match it to its resource. */
 static uint64_t rd_atomic_end_after(const struct requester *requester, uint64_t psn)
 {
     uint32_t index = requester->rd_atomic_oldest;
@@ -175,7 +178,7 @@ static uint64_t rd_atomic_end_after(const struct requester *requester, uint64_t 
     return requester->rd_atomic_ends[index % MAX_RD_ATOMIC];
 }
 
-/* How many of `wanted` packets the window lets out now. It waits rather than cut a run into crumbs. */
+/* How many of `wanted` packets the window lets out now: a whole run, or 0, since short runs are inefficient. */
 static uint32_t window_allows(const struct qp *qp, uint64_t wanted, unsigned runs_per_window)
 {
     unsigned unit_shift = (unsigned)__builtin_ctz(qp_charge_unit(qp));
@@ -186,13 +189,28 @@ static uint32_t window_allows(const struct qp *qp, uint64_t wanted, unsigned run
     return congestion_room(qp->congestion) >> unit_shift >= count ? count : 0;
 }
 
-/* Picks where the next run of a reliable request ends. */
+/* The window may split a READ into several requests, each of which counts against max_rd_atomic. */
+static enum step plan_rd_atomic(const struct qp *qp, const struct send_wqe *wqe, uint64_t *end)
+{
+    const struct requester *requester = &qp->requester;
+    unsigned runs = MIN(rd_atomic_limit(qp), RUNS_PER_WINDOW);
+    uint64_t psn = requester->next;
+
+    if (psn < requester->highest) {
+        *end = rd_atomic_end_after(requester, psn);
+        return window_allows(qp, *end - psn, runs) ? STEP_SENT : STEP_WINDOW_FULL;
+    }
+    if (rd_atomics_outstanding(requester) >= rd_atomic_limit(qp))
+        return STEP_WAIT;
+    *end = psn + window_allows(qp, wqe->end_psn - psn, runs);
+    return *end > psn ? STEP_SENT : STEP_WINDOW_FULL;
+}
+
+/* Picks where the next run of a reliable request ends. STEP_SENT means that it may be sent. */
 static enum step plan_run(const struct qp *qp, const struct send_wqe *wqe, uint64_t *end)
 {
     const struct requester *requester = &qp->requester;
-    uint64_t psn = requester->next, wanted = wqe->end_psn - psn;
-    bool is_rd_atomic = wqe_needs_response(wqe), repeated = psn < requester->highest;
-    uint64_t in_flight = psn - requester->unacknowledged;
+    uint64_t psn = requester->next, in_flight = psn - requester->unacknowledged;
 
     /* The rest of a run holds its ack request, without which the window would never open again. */
     if (psn < requester->run_end) {
@@ -201,22 +219,17 @@ static enum step plan_run(const struct qp *qp, const struct send_wqe *wqe, uint6
     }
     if (in_flight * qp_charge_unit(qp) >= qp->congestion->max_window || (requester->one_packet && in_flight))
         return STEP_WAIT;
-    /* Its data has a budget of its own, and tid_admit has counted it. */
+    /* The extension paces its own data, and has applied its limits before the WQE began. */
     if (wqe_is_extended(wqe)) {
         *end = wqe->end_psn;
         return STEP_SENT;
     }
-    if (is_rd_atomic && !repeated && rd_atomics_outstanding(requester) >= rd_atomic_limit(qp))
-        return STEP_WAIT;
-    if (is_rd_atomic && repeated)
-        wanted = rd_atomic_end_after(requester, psn) - psn;
-    else if (!is_rd_atomic)
-        wanted = MIN(wanted, requester->one_packet ? 1 : qp_packets(qp, TURN_BYTES));
+    if (wqe_needs_response(wqe))
+        return plan_rd_atomic(qp, wqe, end);
 
-    unsigned runs = is_rd_atomic ? MIN(rd_atomic_limit(qp), RUNS_PER_WINDOW) : RUNS_PER_WINDOW;
-    uint32_t count = window_allows(qp, wanted, runs);
-    *end = psn + (is_rd_atomic && repeated ? wanted : count);
-    return count ? STEP_SENT : STEP_WINDOW_FULL;
+    uint32_t most = requester->one_packet ? 1 : qp_packets(qp, TURN_BYTES);
+    *end = psn + window_allows(qp, MIN(wqe->end_psn - psn, most), RUNS_PER_WINDOW);
+    return *end > psn ? STEP_SENT : STEP_WINDOW_FULL;
 }
 
 /* The packets from `psn` up to the requester's `next` have left, of a run that was to stop at `end`. */
@@ -322,7 +335,7 @@ uint64_t requester_repeat_oldest(struct qp *qp)
     return end;
 }
 
-/* The oldest unacknowledged packet draws an answer whether it was lost, or its ACK was, or the peer's NAK. */
+/* Resending the oldest unacknowledged packet draws a response whether it was lost, or its ACK or NAK was. */
 void qp_probe(struct qp *qp, uint64_t now)
 {
     struct requester *requester = &qp->requester;

@@ -32,6 +32,13 @@ void responder_refuse(struct qp *qp, uint32_t psn, const struct packet *request)
     }
 }
 
+static uint32_t flush_rights(uint32_t flush)
+{
+    if (!(flush & FLUSH_PERSISTENT))
+        return ACCESS_FLUSH_GLOBAL;
+    return flush & FLUSH_GLOBAL ? ACCESS_FLUSH_PERSISTENT | ACCESS_FLUSH_GLOBAL : ACCESS_FLUSH_PERSISTENT;
+}
+
 static uint32_t rights_needed(const struct packet *request)
 {
     switch (opcode_table[request->opcode].operation) {
@@ -40,8 +47,7 @@ static uint32_t rights_needed(const struct packet *request)
     case OPERATION_ATOMIC_WRITE:
         return IBV_ACCESS_REMOTE_WRITE;
     case OPERATION_FLUSH:
-        return (request->flush & FLUSH_PERSISTENT ? ACCESS_FLUSH_PERSISTENT : 0) |
-               (request->flush & FLUSH_GLOBAL || !(request->flush & FLUSH_PERSISTENT) ? ACCESS_FLUSH_GLOBAL : 0);
+        return flush_rights(request->flush);
     default:
         return IBV_ACCESS_REMOTE_ATOMIC;
     }
@@ -68,6 +74,16 @@ static enum cause check_request_length(struct qp *qp, const struct packet *reque
     return CAUSE_NONE;
 }
 
+/* Placed data is visible at once, so only persistence takes work. */
+static bool flush_memory(const struct qp *qp, const struct packet *request, const struct key *key)
+{
+    if (!(request->flush & FLUSH_PERSISTENT))
+        return true;
+    if (request->flush & FLUSH_WHOLE_REGION)
+        return qp->ops->persist(key_memory(key, key->grant.iova), key->grant.length);
+    return qp->ops->persist(key_memory(key, request->address), request->dma_length);
+}
+
 /* Carries out an atomic, an ATOMIC WRITE or a FLUSH on memory whose key has been checked. */
 static enum cause operate(struct qp *qp, const struct packet *request, const struct key *key, uint64_t *result)
 {
@@ -90,11 +106,7 @@ static enum cause operate(struct qp *qp, const struct packet *request, const str
         done = span_write(&span, request->payload, PLACE_END_LAST);
         break;
     default:
-        /* Placed data is visible at once, so only persistence takes work. */
-        done =
-            !(request->flush & FLUSH_PERSISTENT) ||
-            (request->flush & FLUSH_WHOLE_REGION ? qp->ops->persist(key_memory(key, key->grant.iova), key->grant.length)
-                                                 : qp->ops->persist(memory, request->dma_length));
+        done = flush_memory(qp, request, key);
     }
     qp->why.access.remote = true;
     return done ? CAUSE_NONE : diagnose(&qp->why, CAUSE_MEMORY_FAULT, 0, 0);
@@ -121,7 +133,7 @@ static enum cause check_key_and_operate(struct qp *qp, const struct packet *requ
     return cause;
 }
 
-/* A READ, an atomic, an ATOMIC WRITE or a FLUSH: each is answered from a record. */
+/* A READ, an atomic, an ATOMIC WRITE or a FLUSH: each takes a responder resource. */
 static enum cause accept_rd_atomic(struct qp *qp, const struct packet *request)
 {
     struct responder *responder = &qp->responder;
@@ -160,7 +172,8 @@ static enum cause accept_message(struct qp *qp, const struct packet *request)
     }
     responder->expected_psn = (responder->expected_psn + packet_count(request)) & PSN_MASK;
     responder->acknowledged_psn = (responder->expected_psn - 1) & PSN_MASK;
-    responder->acks_owed += request->ack_request || responder->becn_owed;
+    if (request->ack_request || responder->becn_owed)
+        responder->acks_owed++;
     return CAUSE_NONE;
 }
 
@@ -235,10 +248,8 @@ void responder_receive(struct qp *qp, const struct path *path, struct packet *re
     struct responder *responder = &qp->responder;
     int32_t distance = psn_distance(request->psn, responder->expected_psn);
 
-    if (distance < 0 && (uint32_t)-distance < packet_count(request) && is_message(request)) {
-        packet_narrow(request, (uint32_t)-distance, packet_count(request) + (uint32_t)distance);
-        distance = 0;
-    }
+    if (distance < 0 && is_message(request))
+        distance = skip_duplicates(request, distance);
     if (distance) {
         take_out_of_sequence(qp, path, request, distance > 0);
         return;

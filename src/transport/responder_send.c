@@ -13,7 +13,8 @@ static bool is_unsent(const struct responder_resource *resource)
 
 static void finish(struct responder *responder, struct responder_resource *resource)
 {
-    responder->resources_unsent -= is_unsent(resource);
+    if (is_unsent(resource))
+        responder->resources_unsent--;
     resource->next_packet = resource->end_packet;
 }
 
@@ -93,8 +94,8 @@ static bool send_read_response(struct qp *qp, struct responder_resource *resourc
                                   .address = resource->address + (uint64_t)resource->next_packet * qp->mtu,
                                   .length = run.length};
     struct span payload;
-    int taken =
-        span_of_key(&payload, qp->keys, &request, &qp->why) ? EMIT_FAULT : qp_emit(qp, &qp->path, &run, &payload);
+    enum cause cause = span_of_key(&payload, qp->keys, &request, &qp->why);
+    int taken = cause ? EMIT_FAULT : qp_emit(qp, &qp->path, &run, &payload);
     if (taken == EMIT_FAULT) {
         responder_fail_read(qp, run.psn, resource->repeated);
         finish(&qp->responder, resource);
@@ -103,7 +104,8 @@ static bool send_read_response(struct qp *qp, struct responder_resource *resourc
     if (resource->repeated)
         qp->ops->count(qp, COUNTER_RESENT_PACKETS, (uint32_t)taken);
     resource->next_packet += (uint32_t)taken;
-    qp->responder.resources_unsent -= !is_unsent(resource);
+    if (!is_unsent(resource))
+        qp->responder.resources_unsent--;
     return (uint32_t)taken == count;
 }
 
@@ -131,7 +133,8 @@ static enum transmit_result send_resources(struct qp *qp)
             if (sent >= TURN_BYTES)
                 return TRANSMIT_TURN_OVER;
             sent += (uint64_t)(resource->end_packet - resource->next_packet) * qp->mtu;
-            if (!(is_atomic ? send_atomic_result(qp, resource) : send_read_response(qp, resource)))
+            bool link_took_it = is_atomic ? send_atomic_result(qp, resource) : send_read_response(qp, resource);
+            if (!link_took_it)
                 return TRANSMIT_LINK_FULL;
             responder->becn_owed = false;
         }
@@ -157,12 +160,13 @@ static void repeat_part(struct qp *qp, struct responder_resource *resource, uint
     if (is_unsent(resource) && first >= resource->next_packet) {
         if (end <= resource->end)
             return;
-        /* A record holds one response at a time, so an earlier part that was asked for must go first. */
+        /* A resource holds one response at a time, so the earlier part that is still queued must go first. */
         send_resources(qp);
         if (is_unsent(resource) || qp->state == IBV_QPS_ERR)
             return;
     }
-    qp->responder.resources_unsent += !is_unsent(resource);
+    if (!is_unsent(resource))
+        qp->responder.resources_unsent++;
     resource->next_packet = resource->first_packet = first;
     resource->end_packet = first + qp_packets(qp, length);
     resource->end = end;
@@ -196,7 +200,8 @@ static void send_cnp(struct qp *qp)
     cnp.becn = true;
     cnp.migrated = false;
     qp->responder.cnp_owed = false;
-    qp->ops->count(qp, COUNTER_CNPS_SENT, qp_emit_bare(qp, &cnp));
+    if (qp_emit_bare(qp, &cnp))
+        qp->ops->count(qp, COUNTER_CNPS_SENT, 1);
 }
 
 static enum transmit_result send_responses(struct qp *qp, bool acknowledge)
@@ -206,7 +211,8 @@ static enum transmit_result send_responses(struct qp *qp, bool acknowledge)
     if (responder->cnp_owed)
         send_cnp(qp);
     enum transmit_result result = responder->resources_unsent ? send_resources(qp) : TRANSMIT_IDLE;
-    if (result != TRANSMIT_IDLE || !(responder->nak_owed || (responder->acks_owed && acknowledge)))
+    bool ack_is_due = responder->nak_owed || (responder->acks_owed && acknowledge);
+    if (result != TRANSMIT_IDLE || !ack_is_due)
         return result;
 
     struct packet ack;

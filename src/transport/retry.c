@@ -4,11 +4,11 @@
  */
 #include "transport/internal.h"
 
-/* A peer that is merely descheduled answers nothing, so all retries together take at least this long. */
+/* A peer that is merely descheduled does not respond, so all retries together take at least this long. */
 #define MIN_TOTAL_TIMEOUT MILLISECONDS(500)
 #define MAX_PROBE_INTERVAL MILLISECONDS(125)
 
-/* One QP that gets no answers must not keep the window from the others. */
+/* A QP that gets no responses gives back its share of the window after this long, for the other QPs. */
 #define CHARGE_LIFETIME MILLISECONDS(20)
 
 enum { RNR_RETRY_FOREVER = 7, PROBES_PER_TIMEOUT = 4 };
@@ -59,7 +59,7 @@ static void set_charge(struct qp *qp, int64_t charge)
     qp->requester.charged = charge;
 }
 
-/* Only a socket has ACKs and the peer's data in one buffer, and only its window adapts. */
+/* The messages in flight, whose ACKs will take room in our socket. Shared memory, whose window is fixed, has none. */
 static uint32_t acks_to_charge(const struct qp *qp)
 {
     if (!qp->congestion || !qp->congestion->adapts)
@@ -94,7 +94,7 @@ void retry_stop(struct qp *qp)
 
 void retry_reset(struct qp *qp, uint32_t first_psn)
 {
-    /* Starting one lap in leaves room to look backwards. */
+    /* Starting at 2^24 keeps the PSNs of stale responses, which lie behind, from going below 0. */
     uint64_t psn = PSN_MASK + 1ULL + (first_psn & PSN_MASK);
     qp->requester = (struct requester){.unacknowledged = psn, .next = psn, .highest = psn, .assigned = psn};
     stop_timers(&qp->requester);
@@ -164,6 +164,15 @@ void retry_repair(struct qp *qp, uint64_t now)
     note_loss(qp, now);
 }
 
+/* False if none is left. */
+static bool spend_rnr_retry(struct qp *qp)
+{
+    /* An extended WQE needs no receive: the peer's extension lacks a resource, which the program cannot help. */
+    if (qp->attr.rnr_retry == RNR_RETRY_FOREVER || wqe_is_extended(oldest_wqe(qp)))
+        return true;
+    return qp->requester.rnr_retries++ < qp->attr.rnr_retry;
+}
+
 void retry_after_rnr(struct qp *qp, const struct packet *nak, uint64_t now)
 {
     struct requester *requester = &qp->requester;
@@ -172,9 +181,7 @@ void retry_after_rnr(struct qp *qp, const struct packet *nak, uint64_t now)
     if (requester->rnr_at != NEVER)
         return;
     qp->ops->count(qp, COUNTER_RNR_NAKS_RECEIVED, 1);
-    /* An extended request needs no receive: the peer's extension lacks a resource, which the program cannot help. */
-    bool counts = !wqe_is_extended(oldest_wqe(qp));
-    if (counts && qp->attr.rnr_retry != RNR_RETRY_FOREVER && requester->rnr_retries++ >= qp->attr.rnr_retry) {
+    if (!spend_rnr_retry(qp)) {
         qp->ops->count(qp, COUNTER_RNR_RETRIES_EXCEEDED, 1);
         diagnose(&qp->why, CAUSE_RNR_RETRIES, code, qp->attr.rnr_retry);
         fail_send(qp, IBV_WC_RNR_RETRY_EXC_ERR, nak);
@@ -200,7 +207,7 @@ static void give_up(struct qp *qp, uint64_t now)
     fail_send(qp, IBV_WC_RETRY_EXC_ERR, NULL);
 }
 
-/* Returns whether the QP lives on. */
+/* False if the QP has failed. */
 static bool spend_retry(struct qp *qp, uint64_t now)
 {
     qp->ops->count(qp, COUNTER_TIMEOUTS, 1);
@@ -229,7 +236,8 @@ void qp_expire(struct qp *qp, uint64_t now)
         return;
     }
 
-    requester->probes += requester->probes < UINT8_MAX;
+    if (requester->probes < UINT8_MAX)
+        requester->probes++;
     if (qp->ops->peer_is_behind(qp)) {
         start_retry_timer(qp, now);
         start_probe_timer(qp, now);

@@ -23,7 +23,7 @@ void uc_receive(struct qp *qp, const struct path *path, const struct packet *pac
     struct responder *responder = &qp->responder;
     bool starts = opcode_has(packet->opcode, STARTS_MESSAGE);
 
-    /* A gap abandons the message, whose receive stays in hand for the next. */
+    /* A gap abandons the message, whose receive is kept for the next. */
     if (starts || packet->psn != responder->expected_psn)
         responder->operation = OPERATION_UNKNOWN;
     responder->expected_psn = (packet->psn + packet_count(packet)) & PSN_MASK;

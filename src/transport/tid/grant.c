@@ -1,4 +1,4 @@
-/* What a sink asks for, and when: grants out of the process's budget, lost packets, and probes. */
+/* What a sink grants, and when: new segments out of the process's budget, lost packets, and probes. */
 #include "transport/tid/internal.h"
 
 enum { SEGMENTS_PER_BUDGET = 4, TIMEOUTS_BEFORE_FATAL = 56 };
@@ -20,7 +20,8 @@ void grant_step_generation(struct qp *qp, struct sink *sink)
 
     *generation = next_generation(*generation);
     sink->sequence = 0;
-    qp->ops->count(qp, COUNTER_TID_GENERATION_WRAPS, *generation == 0);
+    if (*generation == 0)
+        qp->ops->count(qp, COUNTER_TID_GENERATION_WRAPS, 1);
 }
 
 /* Each segment knows its own range, so a new generation need not wait for the old one's segments. */
@@ -49,8 +50,8 @@ void grant_time(struct qp *qp, struct sink *sink, uint64_t now)
 
     if (sink->probe_at == NEVER)
         sink->heard_at = now;
-    sink->probe_at =
-        is_waiting_for_data(sink) ? now + MIN(delay << MIN(sink->probes, 16), MAX(delay, MAX_PROBE_INTERVAL)) : NEVER;
+    delay = MIN(delay << MIN(sink->probes, 16), MAX(delay, MAX_PROBE_INTERVAL));
+    sink->probe_at = is_waiting_for_data(sink) ? now + delay : NEVER;
     qp->extensions.deadline = MIN(sinks[TID_WRITE].probe_at, sinks[TID_READ].probe_at);
 }
 
@@ -98,8 +99,8 @@ static bool may_grant_more(const struct qp *qp, struct sink *sink)
         return true;
     const struct transfer *transfer = sink_transfer(sink, sink->granting);
     uint32_t ahead = transfer->first_packet - sink_transfer(sink, sink->oldest + 1)->first_packet;
-    return ahead + MIN(transfer->granted / qp->mtu + SEGMENT_PACKETS, qp_packets(qp, transfer->length)) <=
-           EARLY_PACKETS;
+    uint32_t segment_end = MIN(transfer->granted / qp->mtu + SEGMENT_PACKETS, qp_packets(qp, transfer->length));
+    return ahead + segment_end <= EARLY_PACKETS;
 }
 
 /* False if the link is full. */
@@ -118,7 +119,8 @@ static bool request_lost(struct qp *qp, struct sink *sink, uint64_t now)
     if (requested) {
         sink->lost_at = now;
         sink->owes_reduction = true;
-        sink->rounds_without_data += !sink_is_stuck(sink);
+        if (!sink_is_stuck(sink))
+            sink->rounds_without_data++;
         grant_time(qp, sink, now);
         /* With nothing else to follow it, only a probe can show that this too was lost. */
         sink->owes_probe |= !may_grant_more(qp, sink) && !sink_is_stuck(sink);
@@ -164,7 +166,8 @@ static enum transmit_result grant_segment(struct qp *qp, struct sink *sink, bool
         return TRANSMIT_LINK_FULL;
     }
     transfer->granted += length;
-    sink->granting += transfer->granted == transfer->length;
+    if (transfer->granted == transfer->length)
+        sink->granting++;
     if (sink->probe_at == NEVER)
         grant_time(qp, sink, now);
     sink->owes_probe = sink->lost_at && !may_grant_more(qp, sink) && now < sink->lost_at + LOSS_MEMORY;
@@ -180,6 +183,7 @@ enum transmit_result qp_grant(struct qp *qp, bool may_spend, uint64_t now)
         struct sink *sink = &tid->sinks[direction];
         enum transmit_result step =
             request_lost(qp, sink, now) ? grant_segment(qp, sink, may_spend, now) : TRANSMIT_LINK_FULL;
+        /* The obstacle that passes sooner decides when the host calls again. */
         if (result == TRANSMIT_IDLE || (step != TRANSMIT_IDLE && step < result))
             result = step;
     }
@@ -187,7 +191,7 @@ enum transmit_result qp_grant(struct qp *qp, bool may_spend, uint64_t now)
     return result;
 }
 
-/* The source has heard nothing for a whole timeout. Whatever it has sent is written off, and can no longer land. */
+/* The source has timed out. Renumbering the segments keeps whatever it has sent so far from being placed. */
 void grant_resync(struct qp *qp, struct sink *sink, uint32_t kdeth_psn)
 {
     if (!sink_is_idle(sink) && kdeth_psn >> SEQUENCE_BITS == *generation_of(qp, sink)) {
@@ -230,7 +234,8 @@ void tid_expire(struct qp *qp, uint64_t now)
         sink->stalled = now >= sink->heard_at + CHARGE_LIFETIME;
         for (unsigned i = 0; sink->stalled && i < MAX_SEGMENTS; i++)
             sink_charge(qp, &sink->segments[i], 0);
-        sink->probes += sink->probes < UINT8_MAX;
+        if (sink->probes < UINT8_MAX)
+            sink->probes++;
         sink->owes_probe = qp->extensions.owes_grants = true;
         qp->ops->count(qp, COUNTER_TID_PROBES, 1);
         grant_time(qp, sink, now);

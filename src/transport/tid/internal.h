@@ -37,7 +37,7 @@ struct segment {
     uint32_t transfer;   /* a free-running index */
     uint32_t offset, length, flow_psn, serial, charge;
     uint16_t token;
-    bool lost; /* its last ask has been served; otherwise that is still under way */
+    bool lost; /* its last grant has been served, so what is missing was lost */
 };
 
 /* Packets that have come while an earlier transfer still has a hole, each at its count modulo EARLY_PACKETS. */
@@ -54,23 +54,25 @@ struct sink {
     uint32_t packets;    /* of all transfers so far */
     struct early *early; /* made when first needed, and freed with the flow */
     struct segment segments[MAX_SEGMENTS];
-    uint32_t serial, served; /* of the newest ask, and of the newest that data has come for */
+    uint32_t serial, served; /* of the newest grant, and of the newest that data has come for */
     uint32_t finished_psn;
     uint32_t run_length; /* transfers since the flow was taken */
     uint8_t flow;        /* its index plus 1, or 0 */
     uint8_t probes;
-    uint8_t rounds_without_data; /* rounds of asking again since data was last placed */
+    uint8_t rounds_without_data; /* rounds of repeated grants since data was last placed */
     uint16_t sequence;
     bool owes_probe, stalled;
     bool owes_reduction; /* of the budget, which only the thread that receives may change */
     uint64_t probe_at, heard_at, lost_at, paused_at;
 };
 
+/* A grant in a source's queue. */
 struct job {
     struct tid_grant grant;
     uint64_t address; /* of a READ's segment, with `rkey` */
     uint32_t rkey;
-    bool resends; /* a repeated ask may also stand for a grant that never came */
+    bool resends; /* a grant for this segment has been served before; one marked as repeated may be the first to arrive
+                   */
 };
 
 struct source {
@@ -105,7 +107,7 @@ static inline uint32_t next_generation(uint32_t generation)
 
 /* Starts a control packet. */
 void tid_start_packet(const struct qp *qp, struct packet *packet, uint8_t opcode, uint32_t psn);
-/* Sends an ask for part of `transfer`. False if the link is full. */
+/* Sends a grant for part of `transfer`. False if the link is full. */
 bool tid_send_grant(struct qp *qp, enum direction direction, const struct tid_grant *grant,
                     const struct transfer *transfer);
 
@@ -121,13 +123,13 @@ static inline bool sink_is_idle(const struct sink *sink)
     return sink->oldest == sink->next;
 }
 
-/* As on a path that drops large packets and passes small ones. The peer's answers must not keep the QP alive then. */
+/* As on a path that drops large packets and passes small ones. Control packets must not keep the QP alive then. */
 static inline bool sink_is_stuck(const struct sink *sink)
 {
     return sink->rounds_without_data == MAX_ROUNDS_WITHOUT_DATA;
 }
 
-/* Makes sure of a flow, which sink_add must then follow. */
+/* Takes a flow unless the sink has one. sink_add must follow. */
 bool sink_take_flow(struct qp *qp, struct sink *sink);
 void sink_add(struct qp *qp, struct sink *sink, const struct transfer *transfer);
 void sink_take_data(struct qp *qp, struct sink *sink, const struct packet *data, uint64_t now);

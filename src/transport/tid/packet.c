@@ -1,4 +1,4 @@
-/* Asks as packets. */
+/* Builds TID RDMA's packets. */
 #include "transport/tid/internal.h"
 
 void tid_start_packet(const struct qp *qp, struct packet *packet, uint8_t opcode, uint32_t psn)
@@ -19,12 +19,14 @@ bool tid_send_grant(struct qp *qp, enum direction direction, const struct tid_gr
     struct span payload;
     uint8_t bytes[TID_GRANT_SIZE];
 
-    if (direction == TID_READ || (grant->wanted && !grant->repeated)) {
-        tid_start_packet(qp, &packet, direction == TID_READ ? OPCODE_TID_READ_REQUEST : OPCODE_TID_WRITE_RESPONSE,
-                         grant->psn);
+    if (direction == TID_READ) {
+        tid_start_packet(qp, &packet, OPCODE_TID_READ_REQUEST, grant->psn);
+    } else if (grant->wanted && !grant->repeated) {
+        tid_start_packet(qp, &packet, OPCODE_TID_WRITE_RESPONSE, grant->psn);
     } else {
         tid_start_packet(qp, &packet, OPCODE_TID_ACK, grant->flow_psn);
-        packet.syndrome = grant->wanted ? NAK_PSN_SEQUENCE : packet.syndrome;
+        if (grant->wanted)
+            packet.syndrome = NAK_PSN_SEQUENCE;
     }
     packet.ack_request = direction == TID_READ;
     packet.address = transfer->address;

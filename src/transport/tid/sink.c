@@ -24,7 +24,8 @@ bool sink_take_flow(struct qp *qp, struct sink *sink)
             grant_step_generation(qp, sink);
         }
     }
-    qp->ops->count(qp, COUNTER_TID_FLOWS_EXHAUSTED, sink->flow == NO_FLOW);
+    if (sink->flow == NO_FLOW)
+        qp->ops->count(qp, COUNTER_TID_FLOWS_EXHAUSTED, 1);
     return sink->flow != NO_FLOW;
 }
 
@@ -67,7 +68,7 @@ void sink_release(struct qp *qp, struct sink *sink)
 void sink_acknowledge(struct qp *qp, const struct sink *sink, uint32_t kdeth_psn)
 {
     struct packet ack;
-    /* An idle sink's own record may be a whole lap of PSNs old, and would then pass for news. */
+    /* An idle sink's finished PSN may be 2^24 PSNs old, and would then seem to finish an outstanding request. */
     uint32_t accepted = (qp->responder.expected_psn - 1) & PSN_MASK;
 
     tid_start_packet(qp, &ack, OPCODE_TID_ACK, kdeth_psn);
@@ -76,7 +77,7 @@ void sink_acknowledge(struct qp *qp, const struct sink *sink, uint32_t kdeth_psn
     qp_emit_bare(qp, &ack);
 }
 
-/* The key is checked for every packet, so a token dies with its region or window. False if the QP has failed. */
+/* The key is checked for every packet, because it may have been revoked since the grant. False if the QP has failed. */
 static bool place(struct qp *qp, const struct transfer *transfer, uint32_t offset, const void *data, uint32_t length)
 {
     if (transfer->wqe) {
@@ -88,8 +89,9 @@ static bool place(struct qp *qp, const struct transfer *transfer, uint32_t offse
     struct key_request request = {
         transfer->rkey, IBV_ACCESS_REMOTE_WRITE, qp->pd, qp->number, transfer->address + offset, length, false};
     struct span span;
-    if (!span_of_key(&span, qp->keys, &request, &qp->why) &&
-        !message_write(qp, &span, data, offset + length == transfer->length ? PLACE_END_LAST : 0))
+    unsigned placing = offset + length == transfer->length ? PLACE_END_LAST : 0;
+    if (span_of_key(&span, qp->keys, &request, &qp->why) == CAUSE_NONE &&
+        message_write(qp, &span, data, placing) == CAUSE_NONE)
         return true;
     qp->why.access.remote = true;
     responder_refuse(qp, transfer->psn, NULL);
@@ -119,10 +121,13 @@ static uint8_t *early_bytes(const struct qp *qp, struct early *early, uint32_t c
     return early->bytes + (size_t)(count % EARLY_PACKETS) * qp->mtu;
 }
 
-/* Without the memory, early data is dropped and asked for again. */
+/* Without the memory, early data is dropped and granted again. */
 static bool can_keep_early(const struct qp *qp, struct sink *sink)
 {
-    if (!sink->early && (sink->early = malloc(sizeof *sink->early + (size_t)EARLY_PACKETS * qp->mtu)))
+    if (sink->early)
+        return true;
+    sink->early = malloc(sizeof *sink->early + (size_t)EARLY_PACKETS * qp->mtu);
+    if (sink->early)
         *sink->early = (struct early){0};
     return sink->early;
 }
@@ -160,7 +165,7 @@ static bool finish_transfer(struct qp *qp, struct sink *sink, uint32_t kdeth_psn
         return false;
     sink->finished_psn = transfer->psn;
     sink->oldest++;
-    /* A READ that has been converted but not yet sent counts on the flow. */
+    /* A TID READ that has begun but has not been sent yet still needs the flow. */
     if (sink_is_idle(sink) && (!transfer->wqe || transfer->wqe == send_queue_at(&qp->sq, qp->sq.fresh - 1)))
         give_flow_back(qp, sink);
     qp->ops->count(qp, COUNTER_TID_TRANSFERS, 1);
@@ -190,7 +195,7 @@ static void note_activity(struct sink *sink, uint64_t now)
     sink->heard_at = now;
 }
 
-/* Asks up to `serial` have been served, so what they still lack is not coming. */
+/* Grants up to `serial` have been served, so what they still lack is lost. */
 static void note_served(struct qp *qp, struct sink *sink, uint32_t serial, uint64_t now)
 {
     if ((int32_t)(serial - sink->served) <= 0 || (int32_t)(serial - sink->serial) > 0)
@@ -201,9 +206,9 @@ static void note_served(struct qp *qp, struct sink *sink, uint32_t serial, uint6
             continue;
         segment->lost = true;
         sink_charge(qp, segment, 0);
-        qp->ops->count(qp, COUNTER_TID_LOST_GRANTS,
-                       segment->missing == all_packets(qp_packets(qp, segment->length)) &&
-                           segment->transfer == sink->oldest);
+        bool nothing_came = segment->missing == all_packets(qp_packets(qp, segment->length));
+        if (nothing_came && segment->transfer == sink->oldest)
+            qp->ops->count(qp, COUNTER_TID_LOST_GRANTS, 1);
     }
     if (!sink_is_stuck(sink))
         note_activity(sink, now);
@@ -282,6 +287,20 @@ static bool take_segment_data(struct qp *qp, struct sink *sink, struct segment *
     return finish_whole_transfers(qp, sink, data->psn, now);
 }
 
+/*
+ * The end of a grant refills the requester's retries. Any data acknowledges the plain requests before the READ, so that
+ * a failure to place it is the READ's own. False if the data is to be dropped.
+ */
+static bool note_read_response(struct qp *qp, struct sink *sink, const struct packet *data, uint64_t now)
+{
+    bool is_progress = !data->kdeth.suppress_header && (data->length || !sink_is_stuck(sink));
+
+    if (!is_progress && wqe_is_extended(oldest_wqe(qp)))
+        return true;
+    tid_note_progress(qp, IBV_WR_RDMA_READ, data->kdeth.verbs_psn, false, now);
+    return qp->extensions.tid && oldest_wqe(qp) == sink_transfer(sink, sink->oldest)->wqe;
+}
+
 void sink_take_data(struct qp *qp, struct sink *sink, const struct packet *data, uint64_t now)
 {
     uint32_t serial = data->kdeth.flow_psn;
@@ -290,13 +309,8 @@ void sink_take_data(struct qp *qp, struct sink *sink, const struct packet *data,
     if (sink->owes_reduction)
         congestion_lost(&qp->extensions.context->budget, BUDGET_AFTER_LOSS, now);
     sink->owes_reduction = false;
-    /* This also completes the plain requests before the READ, so that a failure below is the READ's own. */
-    if (sink->direction == TID_READ && !sink_is_idle(sink) &&
-        ((ends_grant && (data->length || !sink_is_stuck(sink))) || !wqe_is_extended(oldest_wqe(qp)))) {
-        tid_note_progress(qp, IBV_WR_RDMA_READ, data->kdeth.verbs_psn, false, now);
-        if (!qp->extensions.tid || oldest_wqe(qp) != sink_transfer(sink, sink->oldest)->wqe)
-            return;
-    }
+    if (sink->direction == TID_READ && !sink_is_idle(sink) && !note_read_response(qp, sink, data, now))
+        return;
     struct segment *segment = data->length ? find_segment(qp, sink, data) : NULL;
     if (segment && !take_segment_data(qp, sink, segment, data, now))
         return;

@@ -1,7 +1,7 @@
-/* The end that sends TID data. It keeps nothing but a queue of what it has been asked for. */
+/* The end that sends TID data. It keeps nothing but a queue of grants. */
 #include "transport/tid/internal.h"
 
-/* The WRITE that an ask is about, if it is still outstanding and holds the range. */
+/* The WRITE that a grant is for, if it is still outstanding and holds the range. */
 static const struct send_wqe *find_write(const struct qp *qp, const struct tid_grant *grant)
 {
     for (uint32_t index = qp->sq.oldest; index != qp->sq.fresh; index++) {
@@ -18,10 +18,10 @@ void source_add(struct qp *qp, enum direction direction, const struct job *job)
 {
     struct source *source = &qp->extensions.tid->sources[direction];
 
-    /* A stray ask's serial must not shut out the real ones. */
+    /* The serial of a grant for an unknown WRITE must not make later, valid ones look old. */
     if (direction == TID_WRITE && !find_write(qp, &job->grant))
         return;
-    /* The sink takes an ask that was overtaken for lost, and has made it again if it still matters. */
+    /* A grant that was overtaken is ignored. The sink takes it for lost, and repeats it if it is still needed. */
     if ((int32_t)(job->grant.serial - source->serial) <= 0 || source->next - source->oldest == MAX_JOBS)
         return;
     source->serial = job->grant.serial;
@@ -31,8 +31,8 @@ void source_add(struct qp *qp, enum direction direction, const struct job *job)
     *added = *job;
     added->grant.wanted &= job->grant.length ? all_packets(qp_packets(qp, job->grant.length)) : 0;
     if (added->grant.wanted) {
-        uint64_t *seen = &source->seen[job->grant.token % MAX_SEGMENTS],
-                 segment = (uint64_t)job->grant.psn << 32 | job->grant.offset | 1;
+        uint64_t *seen = &source->seen[job->grant.token % MAX_SEGMENTS];
+        uint64_t segment = (uint64_t)job->grant.psn << 32 | job->grant.offset | 1; /* never 0, which means unused */
         added->resends = *seen == segment;
         *seen = segment;
     }
@@ -109,7 +109,9 @@ static enum outcome send_run(struct qp *qp, enum direction direction, struct job
         qp->ops->count(qp, COUNTER_RESENT_PACKETS, (uint32_t)taken);
     grant->wanted &= ~(all_packets((uint32_t)taken) << (run.kdeth.offset / qp->mtu));
     *sent += (uint32_t)taken * qp_charge_unit(qp);
-    return (uint32_t)taken < packet_count(&run) ? JOB_LINK_FULL : grant->wanted ? JOB_GOES_ON : JOB_DONE;
+    if ((uint32_t)taken < packet_count(&run))
+        return JOB_LINK_FULL;
+    return grant->wanted ? JOB_GOES_ON : JOB_DONE;
 }
 
 static enum transmit_result serve(struct qp *qp, enum direction direction)
@@ -124,7 +126,8 @@ static enum transmit_result serve(struct qp *qp, enum direction direction)
             break;
         if (outcome == JOB_LINK_FULL)
             return TRANSMIT_LINK_FULL;
-        source->oldest += outcome == JOB_DONE;
+        if (outcome == JOB_DONE)
+            source->oldest++;
     }
     return TRANSMIT_IDLE;
 }

@@ -2,7 +2,7 @@
  * TID RDMA and its negotiation, as the host sees them. docs/protocol.md specifies the packets.
  *
  * A large READ or WRITE becomes one request with one PSN. Its data then travels outside the PSN sequence: the end that
- * receives it, the sink, grants it segment by segment and asks again for just the packets that are missing.
+ * receives it, the sink, grants it segment by segment and grants again just the packets that are missing.
  */
 #pragma once
 
@@ -17,9 +17,9 @@ enum { TID_FLOWS = 32, TID_MIN_LENGTH = 256 << 10, TID_MAX_WRITES = 8 };
 struct tid_context {
     /* The bytes that have been granted and have not come. Sized to the socket that they will all arrive at. */
     struct congestion budget;
-    _Atomic uint32_t free_flows; /* a bit each */
-    _Atomic bool flow_wanted;    /* a request has been turned away since a flow was last taken */
-    _Atomic uint32_t writers; /* QPs with converted WRITEs under way; more than TID_FLOWS would only be turned away */
+    _Atomic uint32_t free_flows;     /* a bit each */
+    _Atomic bool flow_wanted;        /* a request has been turned away since a flow was last taken */
+    _Atomic uint32_t writers;        /* QPs with TID WRITEs under way; more than TID_FLOWS would only be turned away */
     uint32_t generations[TID_FLOWS]; /* each belongs to its flow's holder */
     uint32_t min_length;
     uint64_t seed;
