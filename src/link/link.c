@@ -50,16 +50,16 @@ void links_add(struct links *links, struct link *link, const struct link_ops *op
 void links_before_fork(struct links *links)
 {
     stage_before_fork(links);
-    EACH_LINK_WITH(before_fork, link, links)
-    link->ops->before_fork(link);
+    EACH_LINK_WITH (before_fork, link, links)
+        link->ops->before_fork(link);
 }
 
 void links_after_fork(struct links *links, bool in_child)
 {
     if (in_child)
         reset_all_but_stage(links, links->receiver);
-    EACH_LINK_WITH(after_fork_in_parent, link, links)
-    link->ops->after_fork_in_parent(link);
+    EACH_LINK_WITH (after_fork_in_parent, link, links)
+        link->ops->after_fork_in_parent(link);
     stage_after_fork(links, in_child);
 }
 
@@ -82,8 +82,7 @@ int link_add_address(struct links *links, struct port *port, const struct gid *a
         return ENOMEM;
     if (is_new)
         recorder_add_address(links, address);
-    EACH_LINK_WITH(add_address, link, links)
-    {
+    EACH_LINK_WITH (add_address, link, links) {
         int error = link->ops->add_address(link, port, address, scope);
         if (error)
             return error;
@@ -97,8 +96,7 @@ int link_add_address(struct links *links, struct port *port, const struct gid *a
 
 int link_join_group(struct links *links, struct port *port, const struct gid *group, unsigned scope)
 {
-    EACH_LINK_WITH(join_group, link, links)
-    {
+    EACH_LINK_WITH (join_group, link, links) {
         int error = link->ops->join_group(link, port, group, scope);
         if (error)
             return error;
@@ -108,22 +106,22 @@ int link_join_group(struct links *links, struct port *port, const struct gid *gr
 
 void link_leave_group(struct links *links, struct port *port, const struct gid *group)
 {
-    EACH_LINK_WITH(leave_group, link, links)
-    link->ops->leave_group(link, port, group);
+    EACH_LINK_WITH (leave_group, link, links)
+        link->ops->leave_group(link, port, group);
 }
 
 void link_move_groups(struct links *links, struct port *port, unsigned scope)
 {
-    EACH_LINK_WITH(move_groups, link, links)
-    link->ops->move_groups(link, port, scope);
+    EACH_LINK_WITH (move_groups, link, links)
+        link->ops->move_groups(link, port, scope);
 }
 
 bool link_prepare(struct links *links, const struct path *path, unsigned scope)
 {
     bool took_events = false;
 
-    EACH_LINK_WITH(prepare, link, links)
-    took_events |= link->ops->prepare(link, path, scope);
+    EACH_LINK_WITH (prepare, link, links)
+        took_events |= link->ops->prepare(link, path, scope);
     return took_events;
 }
 
@@ -134,8 +132,7 @@ bool link_find_route(struct links *links, struct link_route *route, const struct
 
     route->links = links;
     route->position = 0;
-    EACH_LINK_WITH(find_channel, link, links)
-    {
+    EACH_LINK_WITH (find_channel, link, links) {
         channel = link->ops->find_channel(link, path, qpn_slot(dest_qp));
         if (channel)
             route->channels[found++] = channel;
@@ -271,8 +268,8 @@ static bool flush(struct links *links, unsigned tx_queues, const struct timespec
 {
     bool any = false;
 
-    EACH_LINK_WITH(flush, link, links)
-    any |= link->ops->flush(link, tx_queues, limit);
+    EACH_LINK_WITH (flush, link, links)
+        any |= link->ops->flush(link, tx_queues, limit);
     return any;
 }
 
@@ -304,8 +301,8 @@ unsigned link_receive(struct links *links, uint64_t now)
 
     if (stage_is_on(links))
         stage_release(links, now);
-    EACH_LINK_WITH(receive, link, links)
-    taken += link->ops->receive(link, now);
+    EACH_LINK_WITH (receive, link, links)
+        taken += link->ops->receive(link, now);
     return taken;
 }
 
@@ -314,8 +311,7 @@ int link_prepare_sleep(struct links *links, struct pollfd fds[LINK_MAX_DESCRIPTO
     int count = 1;
 
     fds[0] = (struct pollfd){.fd = links->loop.fd, .events = POLLIN};
-    EACH_LINK_WITH(prepare_sleep, link, links)
-    {
+    EACH_LINK_WITH (prepare_sleep, link, links) {
         link->descriptors = link->ops->prepare_sleep(link, fds + count, listening, until);
         if (link->descriptors < 0)
             return -1;
@@ -331,12 +327,11 @@ void link_wake(struct links *links, const struct pollfd *fds, int count, uint64_
 
     if (count <= 0)
         return;
-    EACH_LINK_WITH(wake, link, links)
-    {
+    EACH_LINK_WITH (wake, link, links) {
         link->ops->wake(link, fds + done, link->descriptors, now);
         done += link->descriptors;
     }
     assert(done <= count);
     if (fds[0].revents)
-        event_loop_dispatch(&links->loop);
+        event_loop_dispatch(&links->loop, EVENT_LOOP_MAX_BATCH);
 }

@@ -8,11 +8,11 @@
 #pragma once
 
 #include "link/capture/recorder.h"
-#include "link/event_loop.h"
 #include "link/fault/stage.h"
 #include "link/known_cause.h"
 #include "link/ops.h"
 #include "link/udp/nat.h"
+#include "os/event_loop.h"
 
 enum { LINK_MAX_DESCRIPTORS = 260, LINK_MAX_ADDRESSES = LINK_MAX_DESCRIPTORS - 1 };
 

@@ -2,11 +2,9 @@
 
 #include <errno.h>
 #include <pthread.h>
-#include <sys/epoll.h>
 
 #include "os/clock.h"
 #include "os/descriptor.h"
-#include "os/sys.h"
 
 enum { DISPATCH_BUDGET = 64 };
 
@@ -16,7 +14,7 @@ static _Thread_local volatile unsigned depth;
 static _Thread_local int outer_cancel_state;
 
 static struct list fork_handlers;
-static int epoll_fd = -1;
+static struct event_loop loop = {.fd = -1};
 
 static struct fork_handler *handler_of(struct list_node *node)
 {
@@ -42,7 +40,7 @@ static void after_fork_in_parent(void)
 static void after_fork_in_child(void)
 {
     descriptor_close_all();
-    epoll_fd = -1;
+    loop.fd = -1;
     LIST_EACH (struct fork_handler, handler, &fork_handlers, node)
         if (handler->child)
             handler->child();
@@ -116,58 +114,45 @@ void control_on_fork(struct fork_handler *handler)
 
 int watch_descriptor(void)
 {
-    if (epoll_fd < 0)
-        epoll_fd = descriptor_adopt((int)syscall(SYS_epoll_create1, EPOLL_CLOEXEC));
-    return epoll_fd;
+    event_loop_open(&loop);
+    return loop.fd;
 }
 
-static int change_watch(int operation, struct watch *watch, uint32_t events)
+static int add(struct watch *watch, uint32_t events)
 {
-    struct epoll_event event = {.events = events, .data.ptr = watch};
-
-    if (watch_descriptor() < 0 || syscall(SYS_epoll_ctl, epoll_fd, operation, watch->fd, &event) < 0)
-        return errno;
-    return 0;
+    int error = event_loop_open(&loop);
+    return error ? error : event_loop_add(&loop, watch, events);
 }
 
 int watch_add(struct watch *watch)
 {
-    return change_watch(EPOLL_CTL_ADD, watch, EPOLLIN);
+    return add(watch, EPOLLIN);
 }
 
 int watch_add_arrivals(struct watch *watch)
 {
-    return change_watch(EPOLL_CTL_ADD, watch, EPOLLIN | EPOLLET);
+    return add(watch, EPOLLIN | EPOLLET);
 }
 
 void watch_again(struct watch *watch)
 {
-    change_watch(EPOLL_CTL_MOD, watch, EPOLLIN | EPOLLET);
+    event_loop_modify(&loop, watch, EPOLLIN | EPOLLET);
 }
 
 void watch_remove(struct watch *watch)
 {
-    if (epoll_fd >= 0)
-        change_watch(EPOLL_CTL_DEL, watch, 0);
+    event_loop_remove(&loop, watch);
 }
 
 void watch_close(struct watch *watch)
 {
-    if (watch->fd < 0)
-        return;
-    watch_remove(watch);
-    descriptor_close(watch->fd);
-    watch->fd = -1;
+    event_loop_close_watch(&loop, watch);
 }
 
 /* One event at a time, because a callback may free a watch that is further down a batch. */
 void watch_dispatch(void)
 {
-    for (int i = 0; i < DISPATCH_BUDGET && epoll_fd >= 0; i++) {
-        struct epoll_event event;
-        if (syscall(SYS_epoll_pwait, epoll_fd, &event, 1, 0, NULL, 0) != 1)
+    for (int i = 0; i < DISPATCH_BUDGET; i++)
+        if (!event_loop_dispatch(&loop, 1))
             return;
-        struct watch *watch = event.data.ptr;
-        watch->ready(watch);
-    }
 }

@@ -7,6 +7,7 @@
 #include <stdint.h>
 
 #include "base/list.h"
+#include "os/event_loop.h"
 
 /* Recursive, and first in the lock order. The thread cannot be cancelled while it holds the lock. */
 void control_lock(void);
@@ -28,13 +29,10 @@ void control_follow_forks(void);
 
 /* Everything below needs the control lock. */
 
-struct watch {
-    int fd;
-    /* Called while `fd` is readable or hung up, with the control lock held. It may remove and free any watch. */
-    void (*ready)(struct watch *watch);
-};
-
-/* Returns 0 or an errno. */
+/*
+ * `ready` is called while `fd` is readable or hung up, with the control lock held. It may remove and free any watch.
+ * Returns 0 or an errno.
+ */
 int watch_add(struct watch *watch);
 
 /*

@@ -17,8 +17,8 @@ struct inbound {
     struct ring_reader reader; /* its ring is NULL until the hello has come */
     struct path path;
     struct shm_link *shm;
-    struct port *port;       /* of the destination address */
-    struct link_watch watch; /* closed once the writer has gone; what it wrote is still read */
+    struct port *port;  /* of the destination address */
+    struct watch watch; /* closed once the writer has gone; what it wrote is still read */
     bool deferring;
     struct list_node node;
 };
@@ -54,7 +54,7 @@ static void take_hello(struct inbound *inbound, const struct shm_hello *hello, i
                                   .destination_lid = hello->destination_lid};
 }
 
-static void read_socket(struct link_watch *watch)
+static void read_socket(struct watch *watch)
 {
     struct inbound *inbound = CONTAINER_OF(watch, struct inbound, watch);
     struct shm_link *shm = inbound->shm;
@@ -75,7 +75,7 @@ static void read_socket(struct link_watch *watch)
         event_loop_close_watch(shm_loop(shm), watch);
 }
 
-static void accept_ring(struct link_watch *watch)
+static void accept_ring(struct watch *watch)
 {
     struct shm_link *shm = CONTAINER_OF(watch, struct shm_link, listener);
 
@@ -85,7 +85,7 @@ static void accept_ring(struct link_watch *watch)
     struct inbound *inbound = fd < 0 ? NULL : malloc(sizeof *inbound);
     if (inbound)
         *inbound = (struct inbound){.shm = shm, .watch = {fd, read_socket}};
-    if (inbound && event_loop_add(shm_loop(shm), &inbound->watch)) {
+    if (inbound && event_loop_add(shm_loop(shm), &inbound->watch, EPOLLIN) == 0) {
         list_append(&shm->inbound, &inbound->node);
         read_socket(&inbound->watch);
         return;
@@ -99,8 +99,8 @@ void shm_listen(struct shm_link *shm)
 {
     if (shm->listener.fd >= 0 || settings()->wire)
         return;
-    shm->listener = (struct link_watch){local_listen(settings()->port, shm_name(shm->slot).text), accept_ring};
-    if (!event_loop_add(shm_loop(shm), &shm->listener))
+    shm->listener = (struct watch){local_listen(settings()->port, shm_name(shm->slot).text), accept_ring};
+    if (event_loop_add(shm_loop(shm), &shm->listener, EPOLLIN))
         stop_listening(shm);
 }
 

@@ -27,7 +27,7 @@ struct shm_sender {
     _Atomic uint64_t full_since; /* 0 unless the last unreliable packet found no room */
     struct link_channel channel;
     struct streaming streaming;
-    struct link_watch watch;
+    struct watch watch;
     struct gid source, destination;
     uint64_t failed_at, failed_epoch;
     struct shm_sender *next;
@@ -65,12 +65,12 @@ bool shm_prepare(struct link *link, const struct path *path, unsigned scope)
     }
     shm_listen(shm);
     /* The slot may have a new owner, whose predecessor's hang-up is still unread. */
-    bool took_events = event_loop_dispatch(shm_loop(shm));
+    bool took_events = event_loop_dispatch(shm_loop(shm), EVENT_LOOP_MAX_BATCH);
     shm->epoch++;
     return took_events;
 }
 
-static void disconnect(struct link_watch *watch)
+static void disconnect(struct watch *watch)
 {
     struct shm_sender *sender = CONTAINER_OF(watch, struct shm_sender, watch);
     struct shm_link *shm = shm_of(sender->channel.link);
@@ -99,7 +99,7 @@ static int make_ring_file(void)
 
 static bool connect_ring(struct shm_link *shm, struct shm_sender *sender, const struct path *path, uint8_t slot)
 {
-    sender->watch = (struct link_watch){local_connect(settings()->port, shm_name(slot).text, NULL), disconnect};
+    sender->watch = (struct watch){local_connect(settings()->port, shm_name(slot).text, NULL), disconnect};
     if (sender->watch.fd < 0)
         return false;
 
@@ -113,7 +113,7 @@ static bool connect_ring(struct shm_link *shm, struct shm_sender *sender, const 
     int file = make_ring_file();
     struct ring *ring = file < 0 ? NULL : shm_map(file);
     bool connected = ring && local_send(sender->watch.fd, &hello, sizeof hello, file) == 0 &&
-                     event_loop_add(shm_loop(shm), &sender->watch);
+                     event_loop_add(shm_loop(shm), &sender->watch, EPOLLIN) == 0;
     descriptor_close(file);
     if (connected) {
         ring_writer_open(&sender->writer, ring, hello.salt);

@@ -39,7 +39,7 @@ struct shm_link {
     _Atomic uint64_t epoch; /* steps whenever a new peer may have appeared */
 
     /* The receiver's. */
-    struct link_watch listener;
+    struct watch listener;
     struct list inbound;
 };
 

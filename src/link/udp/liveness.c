@@ -22,7 +22,7 @@ static struct socket_name {
 }
 
 /* A process that cannot answer must not seem to be stopped, so it stops listening. */
-static void answer(struct link_watch *watch)
+static void answer(struct watch *watch)
 {
     struct udp_link *udp = CONTAINER_OF(watch, struct udp_link, probe_listener);
 
@@ -39,12 +39,12 @@ void liveness_probe_listen(struct udp_link *udp)
 {
     struct event_loop *loop = &udp->link.links->loop;
 
-    udp->probe_listener = (struct link_watch){local_listen(settings()->port, socket_name(udp->slot).text), answer};
-    if (!event_loop_add(loop, &udp->probe_listener))
+    udp->probe_listener = (struct watch){local_listen(settings()->port, socket_name(udp->slot).text), answer};
+    if (event_loop_add(loop, &udp->probe_listener, EPOLLIN))
         event_loop_close_watch(loop, &udp->probe_listener);
 }
 
-static void end_probe(struct link_watch *watch)
+static void end_probe(struct watch *watch)
 {
     event_loop_close_watch(CONTAINER_OF(watch, struct liveness_probe, watch)->loop, watch);
 }
@@ -62,7 +62,7 @@ bool liveness_is_unanswered(struct udp_link *udp, uint8_t slot, uint64_t now)
     end_probe(&probe->watch);
     probe->sent_at = now;
     probe->watch.fd = local_connect(settings()->port, socket_name(slot).text, NULL);
-    if (!event_loop_add(probe->loop, &probe->watch))
+    if (event_loop_add(probe->loop, &probe->watch, EPOLLIN))
         end_probe(&probe->watch);
     return false;
 }

@@ -5,14 +5,15 @@
  */
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 
-#include "link/event_loop.h"
+#include "os/event_loop.h"
 
 struct udp_link;
 
 struct liveness_probe {
-    struct link_watch watch;
+    struct watch watch;
     struct event_loop *loop; /* NULL before the first probe */
     uint64_t sent_at;
 };

@@ -80,7 +80,7 @@ struct udp_link {
     /* The receiver's. */
     uint64_t unread_since; /* 0 if the last round left the sockets empty */
     struct rx_batch rx;
-    struct link_watch probe_listener;
+    struct watch probe_listener;
     struct liveness_probe probes[256];
 };
 
