@@ -82,7 +82,12 @@ enum unsent ready_send_reply(struct engine_qp *eqp, uint64_t now)
     link_hold_ack(&eqp->route);
     enum unsent responses = scheduler_respond(eqp);
     enum unsent requests = scheduler_request(eqp, now);
-    link_release_ack(&eqp->route, &eqp->qp.path);
+    if (!link_release_ack(&eqp->route, &eqp->qp.path)) {
+        /* The link is full, so the ACK is owed again and waits its turn. */
+        eqp->counters[COUNTER_SENT_PACKETS]--;
+        eqp->qp.responder.acks_owed++;
+        responses = scheduler_respond(eqp);
+    }
     eqp->replies.penalty /= 2;
     return MAX(responses, requests);
 }

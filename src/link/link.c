@@ -224,13 +224,12 @@ void link_hold_ack(struct link_route *route)
         route->ack_state = ACK_AWAITED;
 }
 
-void link_release_ack(struct link_route *route, const struct path *path)
+bool link_release_ack(struct link_route *route, const struct path *path)
 {
     static const struct span nothing;
     struct packet ack;
 
-    if (link_take_held_ack(route, &ack))
-        link_send_unstaged(route, path, &ack, &nothing);
+    return !link_take_held_ack(route, &ack) || link_send_unstaged(route, path, &ack, &nothing) != 0;
 }
 
 void link_note_unflushed(struct links *links, unsigned tx_queue)

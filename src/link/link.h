@@ -97,7 +97,8 @@ int link_send_unstaged(struct link_route *route, const struct path *path, const 
 
 /* Between these two calls, an ACK waits to share a record or a datagram with the next packet. It still comes first. */
 void link_hold_ack(struct link_route *route);
-void link_release_ack(struct link_route *route, const struct path *path);
+/* False if the link has no room for the ACK, which link_send had counted as taken. */
+bool link_release_ack(struct link_route *route, const struct path *path);
 
 /* Sends the batches that this thread has added to. */
 void link_flush(struct links *links);
