@@ -103,7 +103,7 @@ static uint64_t listen_until(struct idle_state *state, const struct idle_input *
 {
     const struct round *round = &input->round;
     uint64_t until = MAX(round->again_at, input->started + MIN_SLEEP);
-    bool link_is_stuck = round->unsent == UNSENT_LINK_FULL && !round->packets;
+    bool link_is_stuck = round->unsent == UNSENT_LINK_FULL && !round->packets && !round->queues_moved;
 
     state->link_wait = link_is_stuck ? MIN(MAX(state->link_wait, MIN_SLEEP) * 2, MAX_LINK_WAIT) : MIN_SLEEP;
     return round->unsent == UNSENT_LINK_FULL ? MIN(until, input->started + state->link_wait) : until;

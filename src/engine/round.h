@@ -12,7 +12,8 @@ enum unsent {
 
 struct round {
     unsigned packets, small_writes;
-    bool one_sided; /* a request came that gives the program no completion */
+    bool one_sided;    /* a request came that gives the program no completion */
+    bool queues_moved; /* a QP that was waiting in the scheduler has sent something */
     enum unsent unsent;
     uint64_t again_at; /* when a deferred ACK or a held packet needs the next round, or NEVER */
 };

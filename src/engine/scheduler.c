@@ -135,10 +135,12 @@ static enum transmit_result give_turn(struct engine_qp *eqp, enum wait_kind kind
     lock_take(&eqp->lock);
     uint64_t sent = eqp->counters[COUNTER_SENT_PACKETS];
     enum transmit_result result = transmit(&eqp->qp, kind, now);
+    bool has_sent = eqp->counters[COUNTER_SENT_PACKETS] != sent;
 
+    eqp->worker->round.queues_moved |= has_sent;
     /* A QP that got nothing out keeps its place. */
     bool was_blocked = result == TRANSMIT_LINK_FULL || result == TRANSMIT_WINDOW_FULL;
-    if (!was_blocked || eqp->counters[COUNTER_SENT_PACKETS] != sent) {
+    if (!was_blocked || has_sent) {
         lock_take(&scheduler_of(eqp)->lock);
         dequeue(eqp, kind);
         if (result != TRANSMIT_IDLE)
