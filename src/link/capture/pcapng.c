@@ -2,7 +2,6 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <pthread.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -57,9 +56,6 @@ static const struct preamble preamble = {
      {9},
      0,
      sizeof preamble.interface}};
-
-/* Threads share a description, and so its locks and its offset. */
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
 static void lock_byte(int fd, int command, short type, off_t byte)
 {
@@ -161,7 +157,7 @@ static int append(const struct pcapng *file, struct iovec *parts, int count, lon
     return errno;
 }
 
-int pcapng_append(const struct pcapng *file, const struct pcapng_packet *packet)
+int pcapng_append(struct pcapng *file, const struct pcapng_packet *packet)
 {
     struct {
         uint8_t pad[4];
@@ -187,13 +183,13 @@ int pcapng_append(const struct pcapng *file, const struct pcapng_packet *packet)
     memcpy(tail.rest + rest, &head[1], sizeof head[1]);
     struct iovec parts[] = {{head, sizeof head}, {(void *)packet->bytes, packet->size}, {tail_start, tail_size}};
 
-    pthread_mutex_lock(&lock);
+    lock_take(&file->lock);
     if (!file->regular)
         lock_byte(file->fd, F_OFD_SETLKW, F_WRLCK, LOCK_TURN);
     int error = append(file, parts, ARRAY_SIZE(parts), head[1]);
     if (!file->regular)
         lock_byte(file->fd, F_OFD_SETLK, F_UNLCK, LOCK_TURN);
-    pthread_mutex_unlock(&lock);
+    lock_give(&file->lock);
     return error;
 }
 
@@ -224,8 +220,6 @@ int pcapng_open(struct pcapng *file, const char *path, enum pcapng_mode mode)
 {
     struct stat status;
 
-    /* A forked child's copy may have been held by another thread. */
-    pthread_mutex_init(&lock, NULL);
     *file = (struct pcapng){.fd = open_adopted(path, O_WRONLY | O_CREAT | (mode == PCAPNG_JOIN ? O_NONBLOCK : 0)),
                             .probe = -1};
     if (file->fd < 0)

@@ -8,11 +8,14 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "os/lock.h"
+
 struct pcapng {
     int fd;    /* appends, and holds this writer's locks */
     int probe; /* another description, which sees those locks too, and can write in place */
     bool regular;
     uint64_t identity; /* the same for all who have this file open */
+    struct lock lock;  /* for appending: threads share a description, and so its locks and its offset */
 };
 
 enum pcapng_mode {
@@ -32,7 +35,7 @@ struct pcapng_packet {
 };
 
 /* Thread-safe. Raises no signal, and leaves no part of a packet behind. */
-int pcapng_append(const struct pcapng *file, const struct pcapng_packet *packet);
+int pcapng_append(struct pcapng *file, const struct pcapng_packet *packet);
 
 /* A claim on a 56-bit key lasts while its writer has the file open. */
 void pcapng_claim(const struct pcapng *file, uint64_t key);
