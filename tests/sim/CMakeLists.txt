@@ -1,4 +1,5 @@
-add_executable(sim link.c main.c model.c workload.c world.c)
-target_link_libraries(sim test_host)
+add_executable(sim background.c channel.c engine_checks.c link.c main.c model.c node.c process.c program.c workload.c
+                   world.c)
+target_link_libraries(sim engine)
 add_test(NAME sim COMMAND sim --reach 1 300)
 add_test(NAME sim_each_drop COMMAND sim --each-drop 1 20)

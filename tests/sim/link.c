@@ -1,152 +1,218 @@
-/* The simulated link, and all the harm that it does. */
-#include <stdlib.h>
-
+/* A worker's two simulated links, which stand where shared memory and UDP do. They send and receive over channels. */
 #include "sim.h"
-#include "wire/icrc.h"
 
-/* A frame, or the headers and payload of a run. */
-struct parcel {
-    uint64_t arrival;
-    uint32_t size, packets;
-    uint16_t ip_id, mtu;
-    struct path path;
-    uint8_t bytes[];
-};
+/* What one channel may deliver in a round. */
+enum { RECEIVE_LIMIT = 64 };
 
-static const struct udp_fields ports = {0xc000, ROCE_PORT, 0};
-
-static struct parcel **slot(struct link *link, uint32_t index)
+static struct process *process_of_link(const struct link *link)
 {
-    return &link->parcels[index % LINK_SLOTS];
+    return process_of(worker_of(link->links));
 }
 
-static struct parcel *parcel_new(const struct path *path, uint32_t size, uint32_t packets)
+static struct channel *channel_of(const struct link_channel *base)
 {
-    struct parcel *parcel = malloc(sizeof *parcel + size);
-    *parcel = (struct parcel){.size = size, .packets = packets, .path = *path};
-    return parcel;
+    return CONTAINER_OF(base, struct channel, base);
 }
 
-static void enqueue(struct link *link, struct parcel *parcel, bool late)
+static struct node *node_of_route(const struct link_route *route)
 {
-    REQUIRE(link->next - link->oldest < LINK_SLOTS, "the link is flooded");
-    link->busy_until = MAX(link->busy_until, world.now) + parcel->packets * link->packet_time;
-    parcel->arrival = link->busy_until + link->delay + (late ? below(ONE_OF(2, 4, 50) * link->delay) : 0);
-    link->packets += parcel->packets;
-
-    uint32_t at = link->next++;
-    for (; at != link->oldest && (*slot(link, at - 1))->arrival > parcel->arrival; at--)
-        *slot(link, at) = *slot(link, at - 1);
-    *slot(link, at) = parcel;
+    return CONTAINER_OF(route, struct node, eqp.route);
 }
 
-static void travel(struct link *link, struct parcel *parcel)
+static struct link_channel *find_channel(struct link *link, const struct path *path, uint8_t slot)
 {
-    bool in_outage = link->outage_at && world.now - link->outage_at < OUTAGE;
-    if (++world.packets == world.doomed || in_outage || chance(link->loss) || link->packets >= link->capacity) {
-        free(parcel);
+    struct process *process = process_of_link(link);
+    struct channel *channel = channel_between(process, &world.processes[slot - 1]);
+
+    if (link->ops->shared && !channel->shared)
+        return NULL;
+    /* The last link must find a channel for every path, even one that will not be used. */
+    if (!link->ops->shared && channel->shared)
+        return &process->unused_channel;
+    channel->base.link = link;
+    return &channel->base;
+}
+
+static uint32_t capacity(const struct link_channel *base)
+{
+    return channel_of(base)->window;
+}
+
+static bool send_batch(struct process *process)
+{
+    unsigned count = process->batch_count;
+
+    for (unsigned i = 0; i < count; i++)
+        channel_send(process->batch[i]);
+    process->batch_count = 0;
+    return count;
+}
+
+static void add_to_batch(struct process *process, struct transfer *transfer)
+{
+    if (process->batch_count == BATCH_FRAMES)
+        send_batch(process);
+    if (!process->batch_count)
+        process->batched_at = world.now;
+    process->batch[process->batch_count++] = transfer;
+    link_note_unflushed(&process->worker.links, 0);
+}
+
+/* Sends the first `count` packets of a run. */
+static void send_packets(struct channel *channel, struct link_route *route, const struct path *path,
+                         const struct packet *run, const struct span *payload, uint32_t count)
+{
+    struct node *node = node_of_route(route);
+    struct packet part = *run;
+
+    node->process->background.idle_since = world.now;
+    if (opcode_table[run->opcode].operation == OPERATION_ACKNOWLEDGE)
+        node->ack_owed_at = 0;
+    if (channel->carries_runs) {
+        packet_narrow(&part, 0, count);
+        /* Shared memory asks for an ACK even if the ring fills before the run ends. */
+        if (channel->shared)
+            part.ack_request = run->ack_request;
+        route->position = MAX(route->position, channel_send(transfer_of_run(channel, path, &part, payload)));
         return;
     }
-    if (chance(link->marking))
-        parcel->path.traffic_class |= ECN_CONGESTED;
-    if (chance(link->corruption)) {
-        uint32_t at = below(chance(500) ? parcel->size : MIN(parcel->size, MAX_FRAME_HEAD));
-        parcel->bytes[at] ^= (uint8_t)(1 + below(255));
-    }
-    enqueue(link, parcel, chance(link->reordering));
-    if (chance(link->duplication)) {
-        size_t size = sizeof *parcel + parcel->size;
-        enqueue(link, memcpy(malloc(size), parcel, size), chance(500));
+    for (uint32_t i = 0; i < count; i++) {
+        part = *run;
+        packet_narrow(&part, i, 1);
+        add_to_batch(node->process, transfer_of_frame(channel, path, &part, payload, i * run->mtu));
     }
 }
 
-static struct parcel *wrap_frame(const struct path *path, const struct packet *packet, const struct span *payload,
-                                 uint32_t offset)
+/* Keeps room for a held ACK, since nobody sends that again. */
+static uint32_t room_in(const struct channel *channel, const struct link_route *route)
 {
-    struct frame_layout layout = frame_measure(path, packet);
-    struct parcel *parcel = parcel_new(path, layout.size, 1);
-    struct udp_fields udp = ports;
+    uint32_t taken = channel->packets + (route->ack_state == ACK_HELD ? 1 : 0);
 
-    udp.ip_id = parcel->ip_id =
-        gid_is_ipv4(&path->source) && path->format == LINK_ROCE && chance(100) ? below(65536) : 0;
-    frame_build(parcel->bytes, &layout, path, packet);
-    span_read(payload, offset, parcel->bytes + layout.payload, packet->length, NULL);
-    icrc_seal(path, &udp, parcel->bytes, &layout);
-    return parcel;
+    return channel->carries_runs ? channel->capacity - MIN(taken, channel->capacity) : UINT32_MAX;
 }
 
-static struct parcel *wrap_run(const struct path *path, const struct packet *run, const struct span *payload)
+static int send_run(struct link_channel *base, struct link_route *route, const struct path *path,
+                    const struct packet *run, const struct span *payload)
 {
-    struct parcel *parcel = parcel_new(path, opcode_table[run->opcode].header_size + run->length, packet_count(run));
-    uint8_t headers[MAX_HEADER_SIZE];
-    size_t size = packet_build(headers, run);
+    struct channel *channel = channel_of(base);
+    uint32_t count = MIN(packet_count(run), room_in(channel, route));
+    struct packet ack;
 
-    parcel->mtu = run->mtu;
-    memcpy(parcel->bytes, headers, size);
-    span_read(payload, 0, parcel->bytes + size, run->length, NULL);
-    return parcel;
-}
-
-int link_emit(struct endpoint *endpoint, const struct path *path, const struct packet *run, const struct span *payload)
-{
-    struct link *link = &node_of(endpoint)->side->link;
-    uint32_t count = packet_count(run);
-
-    if (link->carries_runs)
-        count = MIN(count, link->capacity - MIN(link->packets, link->capacity));
-    for (uint32_t i = 0; i < count; i += link->carries_runs ? count : 1) {
-        struct packet part = *run;
-        packet_narrow(&part, i, link->carries_runs ? count : 1);
-        travel(link,
-               link->carries_runs ? wrap_run(path, &part, payload) : wrap_frame(path, &part, payload, i * run->mtu));
-        endpoint->host->counters[COUNTER_SENT_BYTES] += part.length;
+    if (count < packet_count(run)) {
+        world.cases[CASE_LINK_FULL]++;
+        route->position = MAX(route->position, channel->busy_until + channel->delay);
     }
-    if (link->fails_after_grant && !link->outage_at && run->opcode == OPCODE_TID_WRITE_RESPONSE)
-        link->outage_at = world.now;
-    endpoint->host->counters[COUNTER_SENT_PACKETS] += count;
+    if (!count)
+        return 0;
+    if (link_take_held_ack(route, &ack)) {
+        world.cases[CASE_ACK_WITH_REPLY]++;
+        send_packets(channel, route, path, &ack, &(struct span){0}, 1);
+    }
+    send_packets(channel, route, path, run, payload, count);
     return (int)count;
 }
 
-uint64_t link_next_arrival(const struct link *link)
+static bool flush(struct link *link, unsigned tx_queues, const struct timespec *limit)
 {
-    return link->oldest == link->next ? NEVER : link->parcels[link->oldest % LINK_SLOTS]->arrival;
+    return world.running && send_batch(process_of_link(link));
 }
 
-static bool unwrap_frame(struct parcel *parcel, struct packet *packet)
+/* As with shared memory, the sender of runs can see whether its last has been read. `position` is when that arrives. */
+static bool peer_is_behind(struct link_channel *base, const struct link_route *route, const struct path *path,
+                           uint8_t slot, uint64_t heard_at, uint64_t now)
 {
-    struct frame_layout layout;
-    struct udp_fields udp = ports;
+    const struct channel *channel = channel_of(base);
+    const struct requester *requester = &node_of_route(route)->eqp.qp.requester;
 
-    /* One damaged frame in 65,536 passes for a sound one with another ID. That is known, and not what is tested. */
-    return frame_parse(packet, &layout, &parcel->path, parcel->bytes, parcel->size) == PARSE_OK &&
-           icrc_check(&parcel->path, &udp, parcel->bytes, &layout) && udp.ip_id == parcel->ip_id;
+    if (!channel->carries_runs)
+        return false;
+    /* Nor can a peer answer a run of which it has only been sent the start. */
+    bool is_cut = world.clean && !channel->shared && requester->next < requester->run_end;
+    return is_cut || heap_first_due(&channel->transfers) <= route->position;
 }
 
-static void arrive(const struct link *link, struct parcel *parcel, struct side *receiver)
+/* False if the receiver holds it back. */
+static bool deliver(struct process *process, const struct transfer *transfer, uint64_t now)
 {
-    struct packet packet;
+    struct links *links = &process->worker.links;
+    struct arrival arrival = {.port = &process->port, .known_opcode = true};
 
-    if (link->carries_runs) {
-        REQUIRE(packet_parse(&packet, parcel->bytes, parcel->size) == PARSE_OK, "a run does not parse");
-        packet.mtu = parcel->mtu;
-    } else if (!unwrap_frame(parcel, &packet)) {
-        REQUIRE(link->corruption, "a sound frame was refused");
-        receiver->host.counters[COUNTER_BAD_ICRC]++;
-        return;
+    if (!transfer_parse(transfer, &arrival)) {
+        port_count(&process->port, COUNTER_BAD_ICRC, 1);
+        return true;
     }
-    uint32_t index = packet_qpn(&packet) - FIRST_QP_NUMBER;
-    REQUIRE(index < world.node_count && world.nodes[index].side == receiver, "a packet is for an unknown QP");
-    receiver->host.counters[COUNTER_RECEIVED_PACKETS] += parcel->packets;
-    qp_receive(&world.nodes[index].endpoint.qp, &parcel->path, &packet, true, world.now);
-    model_watch(&world.nodes[index].peer->flow);
+    struct engine_qp *eqp = worker_find_qp(&process->worker, packet_qpn(&arrival.packet));
+    REQUIRE(eqp, "a packet is for an unknown QP");
+    bool taken = links->receiver(links, &arrival, now);
+    model_watch(&node_of(&eqp->qp)->peer->flow);
+    return taken;
 }
 
-void link_deliver(struct link *link, struct side *receiver)
+static unsigned receive_from(struct channel *channel, uint64_t now)
 {
-    while (link_next_arrival(link) <= world.now) {
-        struct parcel *parcel = *slot(link, link->oldest++);
-        link->packets -= parcel->packets;
-        arrive(link, parcel, receiver);
-        free(parcel);
+    unsigned taken = 0;
+    struct transfer *transfer;
+
+    for (; taken < RECEIVE_LIMIT && (transfer = channel_peek(channel)); taken++) {
+        channel->held = !deliver(channel->receiver, transfer, now);
+        if (channel->held) {
+            world.cases[CASE_HELD_PACKET]++;
+            break;
+        }
+        channel_consume(transfer);
     }
+    return taken;
+}
+
+static unsigned receive(struct link *link, uint64_t now)
+{
+    struct process *process = process_of_link(link);
+    unsigned taken = 0;
+
+    for (struct channel *channel = process->inbound; channel < process->inbound + world.process_count; channel++) {
+        if (channel->shared != link->ops->shared || !channel_peek(channel))
+            continue;
+        taken += receive_from(channel, now);
+        channel_update_receiver(channel);
+    }
+    process->round_at = world.now;
+    if (taken)
+        process->background.idle_since = world.now;
+    return taken;
+}
+
+#define COMMON_OPS                                                                                                     \
+    .find_channel = find_channel, .capacity = capacity, .send = send_run, .peer_is_behind = peer_is_behind,            \
+    .receive = receive
+
+static const struct link_ops shared_ops = {COMMON_OPS, .shared = true}, network_ops = {COMMON_OPS, .flush = flush};
+
+void link_attach(struct process *process)
+{
+    struct links *links = &process->worker.links;
+
+    links_add(links, &process->shared_link, &shared_ops);
+    links_add(links, &process->network_link, &network_ops);
+    REQUIRE(link_add_address(links, &process->port, &process->address, 0) == 0, "an address was refused");
+    process->unused_channel.link = &process->network_link;
+    process->next_arrival = NEVER;
+    for (unsigned i = 0; i < MAX_PROCESSES; i++)
+        process->inbound[i].receiver = process;
+}
+
+void link_enter_thread(struct process *process, struct thread *thread)
+{
+    world.running = thread;
+    if (thread->has_unflushed)
+        link_note_unflushed(&process->worker.links, 0);
+}
+
+void link_leave_thread(struct process *process)
+{
+    world.running->has_unflushed = link_has_unflushed(&process->worker.links);
+    if (world.running->has_unflushed && process->batch_count)
+        world.cases[CASE_BATCH_LEFT]++;
+    /* With no thread running, this clears the note and sends nothing. */
+    world.running = NULL;
+    link_flush(&process->worker.links);
 }

@@ -1,6 +1,6 @@
 /*
  * sim [--each-drop | --reach] [FIRST [COUNT]]: runs seeds. --each-drop repeats a short workload once for each packet,
- * losing it. --reach also fails unless the seeds met every rare case of TID RDMA.
+ * losing it. --reach also fails unless the seeds met every rare case of TID RDMA and of the engine.
  */
 #include <inttypes.h>
 #include <signal.h>
@@ -11,7 +11,13 @@
 #include "sim.h"
 
 static const char *program;
-static uint64_t totals[COUNTER_COUNT], runs;
+static uint64_t totals[COUNTER_COUNT], cases[CASE_COUNT], runs;
+
+static const char *const case_names[] = {
+#define X(name, text) text,
+    ENGINE_CASES(X)
+#undef X
+};
 
 // NOLINTBEGIN(bugprone-signal-handler): after a crash, the seed is worth the risk of printing it.
 static void print_seed(void)
@@ -46,7 +52,9 @@ static void run(uint64_t seed, bool small, uint64_t doomed)
     world_run(seed, small, doomed);
     runs++;
     for (unsigned i = 0; i < COUNTER_COUNT; i++)
-        totals[i] += world.sides[0].host.counters[i] + world.sides[1].host.counters[i];
+        totals[i] += world.counters[i];
+    for (unsigned i = 0; i < CASE_COUNT; i++)
+        cases[i] += world.cases[i];
 }
 
 static bool parse_number(const char *text, uint64_t *number)
@@ -56,17 +64,23 @@ static bool parse_number(const char *text, uint64_t *number)
     return *text >= '0' && *text <= '9' && !*end;
 }
 
+static bool was_reached(const char *name, uint64_t count)
+{
+    if (!count)
+        fprintf(stderr, "no seed reached %s\n", name);
+    return count;
+}
+
 static bool reached_rare_cases(void)
 {
     static const enum counter rare[] = {COUNTER_TID_RESYNCS, COUNTER_TID_GENERATION_WRAPS, COUNTER_TID_LOST_GRANTS,
                                         COUNTER_TID_FLOWS_EXHAUSTED};
     bool reached = true;
 
-    for (size_t i = 0; i < ARRAY_SIZE(rare); i++) {
-        if (!totals[rare[i]])
-            fprintf(stderr, "no seed reached %s\n", counter_names[rare[i]]);
-        reached &= totals[rare[i]] > 0;
-    }
+    for (size_t i = 0; i < ARRAY_SIZE(rare); i++)
+        reached &= was_reached(counter_names[rare[i]], totals[rare[i]]);
+    for (unsigned i = 0; i < CASE_COUNT; i++)
+        reached &= was_reached(case_names[i], cases[i]);
     return reached;
 }
 
@@ -95,5 +109,7 @@ int main(int argc, char **argv)
     for (unsigned i = 0; i < COUNTER_COUNT; i++)
         if (totals[i])
             printf("%-28s %" PRIu64 "\n", counter_names[i], totals[i]);
+    for (unsigned i = 0; i < CASE_COUNT; i++)
+        printf("%-28s %" PRIu64 "\n", case_names[i], cases[i]);
     return reach && !reached_rare_cases();
 }

@@ -2,7 +2,7 @@
 #include "sim.h"
 
 #define CHECK(flow, request, condition)                                                                                \
-    REQUIRE(condition, "QP %#x, request %td (%s, %u bytes): not true that %s", (flow)->from->endpoint.qp.number,       \
+    REQUIRE(condition, "QP %#x, request %td (%s, %u bytes): not true that %s", (flow)->from->eqp.qp.number,            \
             (request) - (flow)->requests, wr_table[(request)->opcode].name, (request)->length, #condition)
 
 static void fill_part(const struct buffer *buffer, const uint8_t *data, uint32_t length)
@@ -39,9 +39,9 @@ static bool holds(const struct buffer *buffer, uint32_t offset, const void *data
 
 static bool is_bound(struct node *node, const struct key *window)
 {
-    struct key_request request = {window->value, IBV_ACCESS_REMOTE_WRITE, HOST_PD, node->endpoint.qp.number,
+    struct key_request request = {window->value, IBV_ACCESS_REMOTE_WRITE, SIM_PD, node->eqp.qp.number,
                                   .any_range = true};
-    struct key *key = key_pin(&node->side->host.keys, &request, &(struct diagnosis){0});
+    struct key *key = key_pin(&node->process->keys, &request, &(struct diagnosis){0});
     if (key)
         key_unpin(key);
     return key;
@@ -83,7 +83,7 @@ static void retire(struct flow *flow)
             CHECK(flow, request, holds(&request->local, 0, &request->original, 8));
         if (request_has(request, WR_LOCAL))
             CHECK(flow, request, is_bound(flow->from, request->window) == (request->opcode == IBV_WR_BIND_MW));
-        if (!request->hands_on)
+        if (!request->shares_target)
             buffer_fill(&request->remote, NULL);
     }
     buffer_fill(&request->local, NULL);
@@ -104,10 +104,10 @@ static void check_send(struct flow *flow, const struct ibv_wc *wc)
 static void check_message(struct flow *flow, const struct request *request, const struct completion *completion)
 {
     const struct ibv_wc *wc = &completion->wc;
-    uint32_t offset = flow->to->endpoint.qp.type == IBV_QPT_UD ? GRH_SIZE : 0;
+    uint32_t offset = flow->to->eqp.qp.type == IBV_QPT_UD ? GRH_SIZE : 0;
     bool immediate = request->opcode == IBV_WR_SEND_WITH_IMM || request_writes(request);
 
-    CHECK(flow, request, wc->byte_len == offset + request->length && wc->src_qp == flow->from->endpoint.qp.number);
+    CHECK(flow, request, wc->byte_len == offset + request->length && wc->src_qp == flow->from->eqp.qp.number);
     CHECK(flow, request, completion->solicited == !!(request->flags & IBV_SEND_SOLICITED));
     CHECK(flow, request, wc->opcode == (request_writes(request) ? IBV_WC_RECV_RDMA_WITH_IMM : IBV_WC_RECV));
     CHECK(flow, request, immediate == !!(wc->wc_flags & IBV_WC_WITH_IMM));
@@ -146,15 +146,14 @@ static void check_receive(struct flow *flow, const struct completion *completion
     }
 }
 
-bool model_complete(struct endpoint *endpoint, const struct completion *completion)
+void model_complete(struct node *node, const struct completion *completion)
 {
-    REQUIRE(completion->wc.status == IBV_WC_SUCCESS, "QP %#x, request %d: status %d, cause %d", endpoint->qp.number,
-            (int)completion->wc.wr_id, completion->wc.status, endpoint->failure);
+    REQUIRE(completion->wc.status == IBV_WC_SUCCESS, "QP %#x, request %d: status %d, cause %d", node->eqp.qp.number,
+            (int)completion->wc.wr_id, completion->wc.status, node->eqp.qp.why.cause);
     if (completion->is_receive)
-        check_receive(&node_of(endpoint)->peer->flow, completion);
+        check_receive(&node->peer->flow, completion);
     else
-        check_send(&node_of(endpoint)->flow, &completion->wc);
-    return true;
+        check_send(&node->flow, &completion->wc);
 }
 
 static void finish_unreliable(struct flow *flow)
@@ -172,7 +171,7 @@ static void finish_unreliable(struct flow *flow)
 
 static void finish_flow(struct flow *flow)
 {
-    const struct qp *qp = &flow->from->endpoint.qp;
+    const struct qp *qp = &flow->from->eqp.qp;
 
     REQUIRE(qp->state == IBV_QPS_RTS, "QP %#x ends in state %d", qp->number, qp->state);
     REQUIRE(flow->retired == flow->count, "QP %#x is stuck at request %u", qp->number, flow->retired);
@@ -184,22 +183,22 @@ static void finish_flow(struct flow *flow)
     memset(flow->word, 0, 8);
 }
 
+static void check_counters(const uint64_t *counters)
+{
+    if (world.clean)
+        REQUIRE(!counters[COUNTER_PROBES] && (world.late_receives || !counters[COUNTER_RESENT_PACKETS]),
+                "packets were sent again though none was lost");
+    if (world.small)
+        REQUIRE(!counters[COUNTER_TIMEOUTS], "one lost packet cost a timeout");
+}
+
 void model_finish(void)
 {
-    for (unsigned i = 0; i < world.node_count; i++)
-        finish_flow(&world.nodes[i].flow);
-    for (const struct side *side = world.sides; side < world.sides + 2; side++) {
-        const uint64_t *counters = side->host.counters;
-        REQUIRE(!side->arena[0] && memcmp(side->arena, side->arena + 1, side->arena_used + 8) == 0,
-                "a byte changed outside its target, or after its completion");
-        REQUIRE(side->host.congestion.in_flight == 0, "the window is still charged");
-        REQUIRE(side->host.tid.budget.in_flight == 0 && side->host.tid.writers == 0 &&
-                    side->host.tid.free_flows == side->flows,
-                "TID RDMA still holds resources");
-        if (world.clean)
-            REQUIRE(!counters[COUNTER_PROBES] && (world.late_receives || !counters[COUNTER_RESENT_PACKETS]),
-                    "packets were sent again though none was lost");
-        if (world.small)
-            REQUIRE(!counters[COUNTER_TIMEOUTS], "one lost packet cost a timeout");
+    EACH_NODE (node) {
+        finish_flow(&node->flow);
+        check_counters(node->eqp.counters);
     }
+    EACH_PROCESS (process)
+        REQUIRE(!process->arena[0] && memcmp(process->arena, process->arena + 1, process->arena_used + 8) == 0,
+                "a byte changed outside its target, or after its completion");
 }

@@ -1,143 +1,225 @@
 /* Builds a world from a seed and runs it until nothing more happens. */
 #include "sim.h"
 
+/* A timer stays in the heap at its old time, so a thread may wake this long after the last packet. */
+#define SETTLING_TIME MILLISECONDS(200)
+
 struct world world;
 
-static void plan_link(struct link *link, bool carries_runs)
+static void plan_harm(struct channel *channel)
 {
-    link->carries_runs = carries_runs;
-    link->delay = MICROSECONDS(ONE_OF(1, 5, 20, 100));
-    link->packet_time = ONE_OF(50, 300, 1000);
-    link->capacity = carries_runs ? ONE_OF(3, 16, 100, 1000) : LINK_SLOTS / 2;
-    if (world.clean)
+    channel->loss = ONE_OF(0, 5, 20, 50, 100, 200);
+    channel->duplication = ONE_OF(0, 0, 10, 100);
+    channel->reordering = ONE_OF(0, 0, 10, 100);
+    channel->marking = ONE_OF(0, 0, 0, 50);
+    channel->outage_at = chance(100) ? world.now + below(MILLISECONDS(2)) : 0;
+    channel->fails_after_grant = chance(300);
+    if (channel->carries_runs)
         return;
-    link->loss = ONE_OF(0, 5, 20, 50, 100, 200);
-    link->duplication = ONE_OF(0, 0, 10, 100);
-    link->reordering = ONE_OF(0, 0, 10, 100);
-    link->marking = ONE_OF(0, 0, 0, 50);
-    link->outage_at = chance(100) ? world.now + below(MILLISECONDS(2)) : 0;
-    link->fails_after_grant = chance(300);
-    if (carries_runs)
-        return;
-    link->corruption = ONE_OF(0, 0, 20);
-    link->capacity = chance(200) ? 50 + below(200) : link->capacity;
+    channel->corruption = ONE_OF(0, 0, 20);
+    if (chance(200))
+        channel->capacity = 50 + below(200);
+}
+
+static void plan_channel(struct channel *channel, bool carries_runs, bool shared)
+{
+    channel->carries_runs = carries_runs;
+    channel->shared = shared;
+    channel->window = ONE_OF(8, 32, 100, 256, 1024) << 10;
+    channel->delay = MICROSECONDS(ONE_OF(1, 5, 20, 100));
+    channel->packet_time = ONE_OF(50, 300, 1000);
+    channel->capacity = carries_runs ? ONE_OF(3, 16, 100, 1000) : MAX_FRAMES_IN_FLIGHT;
+    if (!world.clean)
+        plan_harm(channel);
+}
+
+static void plan_channels(struct process *a, struct process *b)
+{
+    bool carries_runs = chance(350);
+    /* The others bring back-pressure to a window that adapts, and to TID RDMA. */
+    bool shared = carries_runs && chance(400);
+
+    plan_channel(channel_between(a, b), carries_runs, shared);
+    plan_channel(channel_between(b, a), carries_runs, shared);
 }
 
 /* Small transfers, few flows and generations about to wrap bring the rare cases within reach of a short run. */
-static void plan_tid(struct tid_context *tid)
+static void plan_tid(struct process *process)
 {
+    struct tid_context *tid = &process->worker.tid;
+
+    tid_context_init(tid, ONE_OF(8, 32, 100, 256, 1024) << 10, process->worker.config.tid_secret);
     tid->min_length = world.small ? 1 : ONE_OF(1, 1, 3000, 3000, TID_MIN_LENGTH);
-    tid->free_flows = ONE_OF(1, 3, UINT32_MAX);
+    tid->free_flows = process->tid_flows = ONE_OF(1, 3, UINT32_MAX);
     for (unsigned i = 0; i < TID_FLOWS && chance(500); i++)
         tid->generations[i] = 0xffffe - below(4);
 }
 
-static void open_sides(void)
+static void open_processes(void)
 {
-    static _Alignas(8) uint8_t arenas[2][ARENA_SIZE];
-    bool carries_runs = chance(350), ipv6 = chance(400), adapts = !carries_runs || !world.clean;
-    enum link_format format = ONE_OF(LINK_ROCE, LINK_ROCE, LINK_IB, LINK_OPA);
+    bool ipv6 = chance(400), extensions = chance(600);
+    struct worker_config config = {.format = ONE_OF(LINK_ROCE, LINK_ROCE, LINK_IB, LINK_OPA)};
 
-    for (uint8_t i = 0; i < 2; i++) {
-        struct side *side = &world.sides[i];
-        struct path path = host_path(format, ipv6, 1 + i, 2 - i);
-        host_open(&side->host, &path, ONE_OF(8, 32, 100, 256, 1024) << 10, adapts);
-        side->arena = arenas[i];
-        side->key = host_register(&side->host, side->arena, ARENA_SIZE, ALL_RIGHTS)->value;
-        plan_link(&side->link, carries_runs);
-        plan_tid(&side->host.tid);
-        side->flows = side->host.tid.free_flows;
+    world.process_count = world.small ? 2 : ONE_OF(2, 2, 3, MAX_PROCESSES);
+    EACH_PROCESS (process) {
+        config.slot++;
+        config.extensions = extensions && chance(950);
+        config.number_secret = random_next(&world.random);
+        config.tid_secret = random_next(&world.random);
+        process_open(process, &config, ipv6);
+        plan_tid(process);
+        program_plan(&process->program);
+        for (struct process *other = world.processes; other < process; other++)
+            plan_channels(process, other);
     }
 }
 
-static void connect_pair(unsigned first)
+static struct path path_between(const struct process *from, const struct process *to)
 {
+    enum link_format format = from->worker.config.format;
+    struct path path = {
+        .source = from->address, .destination = to->address, .format = format, .hop_limit = 64, .global = true};
+
+    if (format != LINK_ROCE) {
+        path.source_lid = from->worker.config.slot;
+        path.destination_lid = to->worker.config.slot;
+        path.global = !gid_is_ipv4(&from->address);
+    }
+    return path;
+}
+
+static void open_node(struct node *node, struct node *peer, enum ibv_qp_type type)
+{
+    bool is_xrc = type == IBV_QPT_XRC_SEND || type == IBV_QPT_XRC_RECV;
+    uint32_t depth = ONE_OF(1, 4, 16, 64, 64);
+
+    node->peer = node->flow.to = peer;
+    node->flow.from = node;
+    node->path = path_between(node->process, peer->process);
+    node_open(node, type, depth, !is_xrc && chance(200));
+}
+
+static void connect_node(struct node *node, enum ibv_mtu mtu, uint32_t send_psn, uint32_t receive_psn)
+{
+    struct ibv_qp_attr attr = {.path_mtu = mtu,
+                               .qkey = SIM_QKEY,
+                               .rq_psn = receive_psn,
+                               .sq_psn = send_psn,
+                               .dest_qp_num = node->peer->eqp.qp.number,
+                               .qp_access_flags = ACCESS_REMOTE_ANY,
+                               .max_dest_rd_atomic = MAX_RD_ATOMIC,
+                               .port_num = 1,
+                               .retry_cnt = 7,
+                               .rnr_retry = 7};
+
+    attr.max_rd_atomic = ONE_OF(0, 1, 2, 3, 16, 16);
+    attr.min_rnr_timer = 1 + below(12);
+    attr.timeout = ONE_OF(0, 8, 14, 18);
+    node_connect(node, attr);
+}
+
+static uint32_t pick_psn(void)
+{
+    return chance(500) ? PSN_MASK - below(100) : below(PSN_MASK);
+}
+
+static void add_connection(struct process *first, struct process *second)
+{
+    struct node *a = &world.nodes[world.node_count++], *b = &world.nodes[world.node_count++];
     enum ibv_qp_type type =
         ONE_OF(IBV_QPT_RC, IBV_QPT_RC, IBV_QPT_RC, IBV_QPT_RC, IBV_QPT_RC, IBV_QPT_XRC_SEND, IBV_QPT_UC, IBV_QPT_UD);
     enum ibv_mtu mtu = IBV_MTU_256 + below(5);
-    uint32_t psns[2];
+    uint32_t a_psn = pick_psn(), b_psn = pick_psn();
 
-    for (unsigned i = 0; i < 2; i++)
-        psns[i] = chance(500) ? PSN_MASK - below(100) : below(PSN_MASK);
-    for (unsigned i = 0; i < 2; i++) {
-        struct node *node = &world.nodes[first + i];
-        node->side = &world.sides[i];
-        node->peer = &world.nodes[first + 1 - i];
-        node->flow.from = node;
-        node->flow.to = node->peer;
-        uint32_t depth = ONE_OF(1, 4, 16, 64, 64);
-        endpoint_open(&node->endpoint, &node->side->host, type == IBV_QPT_XRC_SEND && i ? IBV_QPT_XRC_RECV : type,
-                      FIRST_QP_NUMBER + first + i, depth, type != IBV_QPT_XRC_SEND && chance(200));
-        if (world.extensions && type == IBV_QPT_RC && chance(950))
-            node->endpoint.qp.extensions.context = &node->side->host.tid;
-        node->endpoint.emit = link_emit;
-        node->endpoint.complete = model_complete;
+    a->process = first;
+    b->process = second;
+    open_node(a, b, type);
+    open_node(b, a, type == IBV_QPT_XRC_SEND ? IBV_QPT_XRC_RECV : type);
+    connect_node(a, mtu, a_psn, b_psn);
+    connect_node(b, mtu, b_psn, a_psn);
+    workload_plan(a);
+}
 
-        struct ibv_qp_attr attr = endpoint_defaults(FIRST_QP_NUMBER + first + 1 - i);
-        attr.path_mtu = mtu;
-        attr.sq_psn = psns[i];
-        attr.rq_psn = psns[1 - i];
-        attr.max_rd_atomic = ONE_OF(0, 1, 2, 3, 16, 16);
-        attr.min_rnr_timer = 1 + below(12);
-        attr.timeout = ONE_OF(0, 8, 14, 18);
-        REQUIRE(endpoint_advance(&node->endpoint, attr, IBV_QPS_RTS), "a QP did not reach RTS");
+/* Every process gets a connection. Of the further ones, many join two processes that already have one. */
+static void add_connections(void)
+{
+    struct process *processes = world.processes;
+    unsigned count = world.process_count;
+
+    for (unsigned i = 1; i < count; i++)
+        add_connection(&processes[below(i)], &processes[i]);
+    for (unsigned left = world.small ? 0 : ONE_OF(0, 1, 1, 2, 3); left; left--) {
+        const struct node *node = &world.nodes[below(world.node_count)];
+        unsigned other = ((unsigned)(node->process - processes) + 1 + below(count - 1)) % count;
+        add_connection(node->process, chance(500) ? node->peer->process : &processes[other]);
     }
 }
 
 /* Losses cost a few round trips each. Only the first, and one after a long calm, waits for a slow probe. */
 static uint64_t time_allowed(void)
 {
-    uint64_t packets = 0, round_trip = world.sides[0].link.delay + world.sides[1].link.delay + 2 * world.wake_delay;
+    uint64_t packets = 0, unharmed = MILLISECONDS(30);
 
-    for (const struct node *node = world.nodes; node < world.nodes + world.node_count; node++)
-        for (unsigned i = 0; i < node->flow.count; i++)
-            packets += 2 + node->flow.requests[i].length / node->endpoint.qp.mtu;
-    uint64_t unharmed = MILLISECONDS(30) + packets * (round_trip + MICROSECONDS(3));
+    EACH_NODE (node) {
+        struct process *from = node->process, *to = node->peer->process;
+        uint64_t round_trip =
+            channel_between(from, to)->delay + channel_between(to, from)->delay + 2 * world.wake_delay;
+        for (unsigned i = 0; i < node->flow.count; i++) {
+            uint64_t count = 2 + node->flow.requests[i].length / node->eqp.qp.mtu;
+            packets += count;
+            unharmed += count * (round_trip + MICROSECONDS(3));
+        }
+        if (from->program.is_slow || to->program.is_slow)
+            unharmed += node->flow.count * TIME_SLICE;
+    }
     return world.clean || world.small ? unharmed : MILLISECONDS(2000) + unharmed + packets * MILLISECONDS(1);
 }
 
-/* A full link or window opens with an arrival, unless what filled the link was lost. */
-static bool may_go_on(const struct node *node, enum transmit_result result)
+/* Runs one step of whichever thread is due first. False if none ever will be. */
+static bool step(void)
 {
-    return result == TRANSMIT_TURN_OVER || (result == TRANSMIT_LINK_FULL && node->side->link.packets == 0);
+    struct process *next = NULL;
+    uint64_t next_due = NEVER;
+    bool is_program = false;
+
+    EACH_PROCESS (process) {
+        uint64_t background = background_thread_due(process), program = program_due(process);
+        if (MIN(background, program) < next_due) {
+            next = process;
+            next_due = MIN(background, program);
+            is_program = program < background;
+        }
+    }
+    if (!next)
+        return false;
+
+    world.now = MAX(world.now, next_due);
+    uint64_t packets = world.packets;
+    engine_check_delays(next);
+    link_enter_thread(next, is_program ? &next->program.thread : &next->background.thread);
+    if (is_program)
+        program_step(next);
+    else
+        background_thread_step(next);
+    link_leave_thread(next);
+    engine_check_state(next);
+
+    if (is_program || world.packets != packets)
+        REQUIRE(world.now < world.time_limit, "the workload is taking too long");
+    REQUIRE(world.now < world.time_limit + SETTLING_TIME, "a background thread does not go to sleep");
+    return true;
 }
 
-/* Does what the engine does for a QP, and returns when that is next needed. */
-static uint64_t serve(struct node *node)
+static void close_world(void)
 {
-    struct qp *qp = &node->endpoint.qp;
-    uint32_t completed = qp->sq.oldest;
-    bool acknowledge = chance(700);
-
-    /* As with shared memory, a full link shows that the peer has yet to read what was sent. */
-    node->endpoint.peer_is_behind =
-        world.clean && qp->requester.next < qp->requester.run_end && node->side->link.carries_runs;
-    qp_expire(qp, world.now);
-    bool again = may_go_on(node, qp_respond(qp, acknowledge)) || (!acknowledge && qp->responder.acks_owed);
-    qp_probe(qp, world.now);
-    again |= may_go_on(node, qp_request(qp, world.now)) || qp->sq.oldest != completed;
-    again |= qp_has_grants(qp) && may_go_on(node, qp_grant(qp, true, world.now));
-    REQUIRE(qp->state != IBV_QPS_ERR, "QP %#x failed with cause %d", qp->number, node->endpoint.failure);
-    return again ? world.now + 1 : qp_deadline(qp);
-}
-
-static uint64_t step(void)
-{
-    uint64_t next = NEVER;
-
-    for (unsigned i = 0; i < 2; i++)
-        link_deliver(&world.sides[i].link, &world.sides[1 - i]);
-    for (unsigned i = 0; i < world.node_count; i++) {
-        uint64_t due = workload_post(&world.nodes[i].flow);
-        next = MIN(next, due);
+    EACH_PROCESS (process)
+        engine_check_idle(process);
+    EACH_NODE (node)
+        node_close(node);
+    EACH_PROCESS (process) {
+        engine_check_empty(process);
+        process_close(process);
     }
-    for (unsigned i = 0, first = below(world.node_count); i < world.node_count; i++) {
-        uint64_t due = serve(&world.nodes[(first + i) % world.node_count]);
-        next = MIN(next, due);
-    }
-    for (unsigned i = 0; i < 2; i++)
-        next = MIN(next, link_next_arrival(&world.sides[i].link));
-    return next;
 }
 
 void world_run(uint64_t seed, bool small, uint64_t doomed)
@@ -149,24 +231,14 @@ void world_run(uint64_t seed, bool small, uint64_t doomed)
     world.now = MILLISECONDS(1000);
     world.clean = chance(200) || small;
     world.late_receives = chance(400);
-    world.extensions = chance(600);
     world.wake_delay = ONE_OF(1, 2000, 20000);
-    open_sides();
+    open_processes();
     world.clean &= !doomed;
-    world.node_count = 2 * (small ? 1 : 1 + below(MAX_CONNECTIONS));
-    for (unsigned i = 0; i < world.node_count; i += 2)
-        connect_pair(i);
-    for (unsigned i = 0; i < world.node_count; i++)
-        workload_plan(&world.nodes[i].flow);
+    add_connections();
     world.time_limit = world.now + time_allowed();
 
-    for (uint64_t next; (next = step()) != NEVER;) {
-        world.now = MAX(world.now, next) + below(world.wake_delay);
-        REQUIRE(world.now < world.time_limit, "the workload is taking too long");
-    }
+    while (step())
+        continue;
     model_finish();
-    for (unsigned i = 0; i < world.node_count; i++)
-        endpoint_close(&world.nodes[i].endpoint);
-    for (unsigned i = 0; i < 2; i++)
-        host_close(&world.sides[i].host);
+    close_world();
 }
