@@ -91,8 +91,8 @@ static json_t *json_of_process(const struct surveyed_process *process)
                                         json_of_text(device->netdev), "state", device->down ? "down" : "active",
                                         "counters", json_of_counters(device->counters)));
     }
-    return json_pack("{si ss si ss so? so so}", "pid", process->pid, "name", process->name, "port", process->port,
-                     "status", standing_name(process->standing), "faults",
+    return json_pack("{si ss si ss so? so so}", "pid", process->pid, "name", process->name, "port",
+                     process->socket.port, "status", standing_name(process->standing), "faults",
                      answered && report->faults[0] ? json_of_text(report->faults) : NULL, "bytes_per_second",
                      json_of_rates(&process->rates), "devices", devices);
 }

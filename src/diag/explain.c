@@ -1,27 +1,31 @@
 #include "diag/explain.h"
 
+#include <errno.h>
 #include <stdlib.h>
 
 #include "diag/first_message.h"
-#include "diag/inquiry.h"
+#include "diag/message.h"
+#include "diag/nak_reason.h"
 #include "diag/reason.h"
 #include "diag/silence.h"
 #include "engine/timers.h"
 #include "link/known_cause.h"
 #include "os/clock.h"
 #include "os/log.h"
-#include "verbs/adapter.h"
-#include "verbs/qp.h"
 #include "wire/describe.h"
 
-/* A little less than the least time for which our own requester retries, so that both sides get to speak. */
-#define DROP_PATIENCE MILLISECONDS(400)
+/* A little less than the least time for which our own requester retries, so that both sides explain. */
+#define DROP_DELAY MILLISECONDS(400)
 /* A correct program may be late with its receives, or slow to answer, for this long. */
-#define STALL_PATIENCE MILLISECONDS(2000)
+#define STALL_DELAY MILLISECONDS(2000)
+/* The peer is asked for its state after this much silence, and again this long before an explanation is due. */
+#define QUERY_DELAY MILLISECONDS(100)
+#define QUERY_LEAD MILLISECONDS(300)
 
-_Static_assert(CAUSE_FORCED < 64, "trouble.told has a bit for each cause");
+_Static_assert(CAUSE_FORCED < 64, "explained_causes has a bit for each cause");
 
-struct suspicion {
+/* A drop that may be a harmless race, and is looked at again later. */
+struct pending_drop {
     struct diagnosis why; /* CAUSE_NONE once it has been settled */
     struct path path;
     struct packet packet;
@@ -33,23 +37,53 @@ static bool is_reliable(const struct qp *qp)
     return qp->service == SERVICE_RC || qp->service == SERVICE_XRC;
 }
 
-/* Each cause has its own limit, so that a flood of one cannot hide another. */
-static void say(enum log_level level, enum cause cause, const struct text *text)
+/* A message whose reason may have an end that is slow to find. */
+struct explanation {
+    struct message message;
+    struct key_search search;
+    struct silence silence;
+};
+
+static bool is_explained(const struct diag_qp *dqp, enum cause cause)
 {
-    static struct log_limit limits[CAUSE_FORCED + 1];
-    if (log_enabled(LOG_DEBUG) || (log_enabled(level) && log_limit_allows(&limits[cause])))
-        log_print(level, "%s.", text->bytes);
+    return dqp->explain.explained_causes >> cause & 1;
 }
 
-static bool has_told(const struct verbs_qp *vqp, enum cause cause)
+static void mark_explained(struct diag_qp *dqp, enum cause cause)
 {
-    return vqp->trouble.told >> cause & 1;
+    dqp->explain.explained_causes |= 1ULL << cause;
 }
 
-static void tell(struct verbs_qp *vqp, enum cause cause, const struct text *text)
+static struct explanation *explanation_of(struct message *message)
 {
-    vqp->trouble.told |= 1ULL << cause;
-    say(LOG_WARN, cause, text);
+    return CONTAINER_OF(message, struct explanation, message);
+}
+
+/* Thousands of QPs may fail together, so not every one gets its search. */
+static bool finish_key_search(struct message *message)
+{
+    static struct log_limit limit;
+
+    reason_add_advice(&message->text, &explanation_of(message)->search, log_limit_allows(&limit));
+    return true;
+}
+
+static bool finish_silence(struct message *message)
+{
+    silence_add_cause(&message->text, &explanation_of(message)->silence);
+    return true;
+}
+
+static bool finish_silence_if_known(struct message *message)
+{
+    return silence_add_cause(&message->text, &explanation_of(message)->silence);
+}
+
+static void post(struct explanation *explanation)
+{
+    if (explanation->search.keys)
+        explanation->message.finish = finish_key_search;
+    message_post(&explanation->message, explanation->message.finish ? sizeof *explanation : sizeof(struct message));
 }
 
 static struct text about_request(const struct qp *qp, const struct send_wqe *request)
@@ -111,66 +145,30 @@ static struct text about_arrival(const struct qp *qp, const char *action, const 
  * Whether silence is only the end of a connection that worked: the program has been told of a disconnect, or has
  * nothing outstanding but keep-alives and, to a peer that is known to have left, messages that it does not wait for.
  */
-static bool is_teardown(const struct verbs_qp *vqp, const struct qp_facts *peer)
+static bool is_teardown(const struct diag_qp *dqp, const struct qp_facts *peer)
 {
-    const struct qp *qp = &vqp->engine.qp;
+    const struct qp *qp = &dqp->engine->qp;
     bool closed =
         peer->status == PEER_FOUND && !peer->failure[0] && (peer->state == IBV_QPS_ERR || peer->state == IBV_QPS_RESET);
     bool left = closed || peer->status == PEER_NO_PROCESS || peer->status == PEER_NO_QP;
 
-    if (vqp->trouble.disconnected)
+    if (dqp->explain.disconnected)
         return true;
-    if (!(left || peer->status == PEER_UNKNOWN) || vqp->device->port.down)
+    if (!(left || peer->status == PEER_UNKNOWN) || port_is_down(dqp->engine->port))
         return false;
     for (uint32_t i = qp->sq.oldest; i != qp->sq.posted; i++) {
         const struct send_wqe *request = send_queue_at(&qp->sq, i);
         bool keep_alive = request->length == 0 && request->opcode == IBV_WR_RDMA_WRITE;
         bool awaited = request->length && (qp->signal_all || request->flags & IBV_SEND_SIGNALED);
-        if (!keep_alive && (awaited || !left || !vqp->engine.counters[COUNTER_RECEIVED_PACKETS]))
+        if (!keep_alive && (awaited || !left || !dqp->engine->counters[COUNTER_RECEIVED_PACKETS]))
             return false;
     }
     return true;
 }
 
-/* Adds what only the peer can tell, or else what is known here. Returns the level that it deserves. */
-static enum log_level add_failure(struct text *text, struct verbs_qp *vqp, const struct incident *incident)
+static struct text about_failure(const struct qp *qp, const struct send_wqe *request, const struct packet *packet)
 {
-    enum cause cause = incident->why->cause;
-    struct qp_facts peer;
-
-    if (cause == CAUSE_NO_ANSWER) {
-        inquiry_ask(vqp, &peer);
-        silence_add_cause(text, vqp, &peer, incident->why->actual);
-        return is_teardown(vqp, &peer) ? LOG_INFO : LOG_WARN;
-    }
-    if (cause == CAUSE_REMOTE_NAK && reason_rkey_is_local(incident->qp, incident->request)) {
-        text_add(text,
-                 "rkey 0x%x is the key of one of this process's own regions, as an lkey is. Use the rkey that "
-                 "the peer's ibv_reg_mr returned",
-                 incident->request->remote.rkey);
-        return LOG_WARN;
-    }
-    if (cause == CAUSE_REMOTE_NAK) {
-        inquiry_ask(vqp, &peer);
-        if (peer.status == PEER_FOUND && peer.failure[0]) {
-            text_add(text, "at the peer, %s", peer.failure);
-            return LOG_WARN;
-        }
-    }
-    reason_add(text, incident);
-    return cause == CAUSE_ABANDONED_WRITE && vqp->trouble.disconnected ? LOG_INFO : LOG_WARN;
-}
-
-void explain_failure(struct verbs_qp *vqp, const struct send_wqe *request, const struct packet *packet)
-{
-    const struct qp *qp = &vqp->engine.qp;
-    struct text text = {0}, reason = {0};
-
-    if (vqp->trouble.explained || !log_enabled(LOG_WARN))
-        return;
-    enum log_level level = add_failure(&reason, vqp, &(struct incident){qp, &qp->why, request, packet, NULL});
-    vqp->trouble.explained = true;
-    vqp->trouble.failure = strdup(reason.bytes);
+    struct text text = {0};
 
     if (request) {
         text = about_request(qp, request);
@@ -187,154 +185,236 @@ void explain_failure(struct verbs_qp *vqp, const struct send_wqe *request, const
         text_add_id(&text, qp->responder.receive.wr_id);
         text_add(&text, ")");
     }
-    text_add(&text, ": %s", reason.bytes);
-    say(level, qp->why.cause, &text);
+    return text;
 }
 
-void explain_rnr(struct verbs_qp *vqp)
+static void explain_retries_exceeded(struct diag_qp *dqp, struct explanation *explanation)
 {
-    struct trouble *trouble = &vqp->trouble;
-    const struct qp *qp = &vqp->engine.qp;
-    uint64_t now = clock_now();
-
-    if (trouble->refused_psn != qp->requester.unacknowledged) {
-        trouble->refused_psn = qp->requester.unacknowledged;
-        trouble->refused_since = now;
-    }
-    if (now < trouble->refused_since + STALL_PATIENCE || has_told(vqp, CAUSE_RNR_RETRIES) || trouble->disconnected)
-        return;
-    struct text text = about_request(qp, send_queue_at(&qp->sq, qp->sq.oldest));
-    text_add(&text, " is stuck: the peer has had no receive posted for %.0f s. It is retried until the peer posts one",
-             (double)(now - trouble->refused_since) / 1e9);
-    tell(vqp, CAUSE_RNR_RETRIES, &text);
-}
-
-/* With a long timeout, or none, the failure that would explain this is far off. */
-void explain_silence(struct verbs_qp *vqp)
-{
-    const struct qp *qp = &vqp->engine.qp;
-    uint64_t waited = clock_now() - qp->requester.heard_at;
     struct qp_facts peer;
 
-    if (waited < STALL_PATIENCE || has_told(vqp, CAUSE_NO_ANSWER) || qp->sq.oldest == qp->sq.posted ||
-        !log_enabled(LOG_WARN))
-        return;
-    vqp->trouble.told |= 1ULL << CAUSE_NO_ANSWER;
-    inquiry_ask(vqp, &peer);
-    if (is_teardown(vqp, &peer) || peer.status == PEER_SILENT)
-        return;
-    struct text cause = {0};
-    if (silence_add_cause(&cause, vqp, &peer, waited))
-        silence_remember(vqp, &cause);
-    else if (qp->attr.timeout)
-        return;
-    struct text text = about_request(qp, send_queue_at(&qp->sq, qp->sq.oldest));
-    text_add(&text, " is stuck: %s", cause.bytes);
-    say(LOG_WARN, CAUSE_NO_ANSWER, &text);
+    peer_query_result(dqp, &peer);
+    silence_describe(&explanation->silence, dqp, &peer, dqp->engine->qp.why.actual);
+    explanation->message.finish = finish_silence;
+    if (is_teardown(dqp, &peer))
+        explanation->message.level = LOG_INFO;
+    dqp->explain.failure = strdup(explanation->silence.cause.bytes);
 }
 
-static void report_drop(struct verbs_qp *vqp, const struct diagnosis *why, const struct path *path,
+/* Returns whether there is more to go on than the NAK's code. */
+static bool add_nak_details(struct text *text, const struct diag_qp *dqp, const struct send_wqe *request)
+{
+    if (!reason_rkey_is_local(&dqp->engine->qp, request))
+        return nak_reason_add(text, dqp);
+    text_add(text,
+             "rkey 0x%x is the key of one of this process's own regions, as an lkey is. Use the rkey that "
+             "the peer's ibv_reg_mr returned",
+             request->remote.rkey);
+    return true;
+}
+
+static void explain_other_failure(struct diag_qp *dqp, struct explanation *explanation, const struct send_wqe *request,
+                                  const struct packet *packet)
+{
+    const struct qp *qp = &dqp->engine->qp;
+    enum cause cause = qp->why.cause;
+    struct text reason = {0};
+
+    if (cause != CAUSE_REMOTE_NAK || !add_nak_details(&reason, dqp, request))
+        reason_add(&reason, &(struct error_context){qp, &qp->why, request, packet, .search = &explanation->search});
+    text_add(&explanation->message.text, "%s", reason.bytes);
+    if (cause == CAUSE_ABANDONED_WRITE && dqp->explain.disconnected)
+        explanation->message.level = LOG_INFO;
+
+    /* The peer's copy cannot wait for a search. */
+    if (explanation->search.keys)
+        reason_add_advice(&reason, &explanation->search, false);
+    dqp->explain.failure = strdup(reason.bytes);
+    bool sends_nak = !request && is_reliable(qp) && cause < CAUSE_QP_STATE;
+    if (sends_nak)
+        nak_reason_send(dqp, &reason);
+}
+
+static void explain_failure(struct diag_qp *dqp, const struct send_wqe *request, const struct packet *packet)
+{
+    const struct qp *qp = &dqp->engine->qp;
+
+    if (dqp->explain.failure_explained || !log_enabled(LOG_WARN))
+        return;
+    dqp->explain.failure_explained = true;
+
+    struct explanation explanation = {.message = {.level = LOG_WARN, .cause = qp->why.cause}};
+    text_add(&explanation.message.text, "%s: ", about_failure(qp, request, packet).bytes);
+    if (qp->why.cause == CAUSE_NO_ANSWER)
+        explain_retries_exceeded(dqp, &explanation);
+    else
+        explain_other_failure(dqp, &explanation, request, packet);
+    post(&explanation);
+}
+
+static void explain_rnr(struct diag_qp *dqp)
+{
+    struct explain_state *state = &dqp->explain;
+    const struct qp *qp = &dqp->engine->qp;
+    uint64_t now = clock_now();
+
+    if (state->rnr_psn != qp->requester.unacknowledged) {
+        state->rnr_psn = qp->requester.unacknowledged;
+        state->rnr_since = now;
+    }
+    if (now < state->rnr_since + STALL_DELAY || is_explained(dqp, CAUSE_RNR_RETRIES) || state->disconnected)
+        return;
+    mark_explained(dqp, CAUSE_RNR_RETRIES);
+
+    struct message message = {.level = LOG_WARN, .cause = CAUSE_RNR_RETRIES};
+    message.text = about_request(qp, send_queue_at(&qp->sq, qp->sq.oldest));
+    text_add(&message.text,
+             " is stuck: the peer has had no receive posted for %.0f s. It is retried until the peer posts one",
+             (double)(now - state->rnr_since) / 1e9);
+    message_post(&message, sizeof message);
+}
+
+/* With a long timeout, or none, the failure that would explain the silence is far off. */
+static void explain_stall(struct diag_qp *dqp, uint64_t waited)
+{
+    const struct qp *qp = &dqp->engine->qp;
+    struct qp_facts peer;
+
+    mark_explained(dqp, CAUSE_NO_ANSWER);
+    peer_query_result(dqp, &peer);
+    if (is_teardown(dqp, &peer) || peer.status == PEER_SILENT)
+        return;
+
+    struct explanation explanation = {.message = {.level = LOG_WARN, .cause = CAUSE_NO_ANSWER}};
+    silence_describe(&explanation.silence, dqp, &peer, waited);
+    if (explanation.silence.is_known && !explanation.silence.checks_loopback)
+        silence_remember(dqp, &explanation.silence.cause);
+    explanation.message.finish = qp->attr.timeout ? finish_silence_if_known : finish_silence;
+    explanation.message.text = about_request(qp, send_queue_at(&qp->sq, qp->sq.oldest));
+    text_add(&explanation.message.text, " is stuck: ");
+    post(&explanation);
+}
+
+static void explain_probe(struct diag_qp *dqp)
+{
+    const struct qp *qp = &dqp->engine->qp;
+    uint64_t now = clock_now(), waited = now - qp->requester.heard_at;
+
+    if (waited < QUERY_DELAY || qp->sq.oldest == qp->sq.posted || !log_enabled(LOG_WARN))
+        return;
+    bool may_stall = !is_explained(dqp, CAUSE_NO_ANSWER);
+    bool fails_soon = qp->requester.retries >= qp->attr.retry_cnt && qp->requester.retry_at < now + QUERY_LEAD;
+    bool stalls_soon = may_stall && waited + QUERY_LEAD >= STALL_DELAY;
+    peer_query_send(dqp, fails_soon || stalls_soon);
+    if (may_stall && waited >= STALL_DELAY && !peer_query_poll(dqp))
+        explain_stall(dqp, waited);
+}
+
+static void report_drop(struct diag_qp *dqp, const struct diagnosis *why, const struct path *path,
                         const struct packet *packet)
 {
-    const struct qp *qp = &vqp->engine.qp;
-    bool held_off = why->cause == CAUSE_NO_RECEIVE && is_reliable(qp);
-    struct text text = about_arrival(qp, held_off ? "cannot take" : "dropped", packet, &path->source);
+    const struct qp *qp = &dqp->engine->qp;
+    bool draws_rnr_nak = why->cause == CAUSE_NO_RECEIVE && is_reliable(qp);
+    struct explanation explanation = {.message = {.level = LOG_WARN, .cause = why->cause}};
     struct text reason = {0}, cause = {0};
 
-    reason_add(&reason, &(struct incident){qp, why, NULL, packet, path});
-    text_add(&text, ": %s", reason.bytes);
-    tell(vqp, why->cause, &text);
+    mark_explained(dqp, why->cause);
+    reason_add(&reason, &(struct error_context){qp, why, NULL, packet, path, &explanation.search});
+    explanation.message.text = about_arrival(qp, draws_rnr_nak ? "cannot take" : "dropped", packet, &path->source);
+    text_add(&explanation.message.text, ": %s", reason.bytes);
+    post(&explanation);
 
     /* These keep the peer's answers out as well as its requests. A QP that has worked has only met a stray. */
     bool stops_answers = why->cause == CAUSE_ADDRESS || why->cause == CAUSE_SERVICE || why->cause == CAUSE_PKEY;
-    if (stops_answers && is_reliable(qp) && !accepted_packets(vqp)) {
+    if (stops_answers && is_reliable(qp) && !accepted_packets(dqp)) {
         text_add(&cause, "a packet from %s was dropped earlier, because %s", gid_text(&path->source).text,
                  reason.bytes);
-        silence_remember(vqp, &cause);
+        silence_remember(dqp, &cause);
     }
 }
 
 /* Changes whenever the QP accepts a request. */
-static uint64_t progress_of(const struct verbs_qp *vqp)
+static uint64_t progress_of(const struct diag_qp *dqp)
 {
-    return is_reliable(&vqp->engine.qp) ? vqp->engine.qp.responder.expected_psn : accepted_packets(vqp);
+    return is_reliable(&dqp->engine->qp) ? dqp->engine->qp.responder.expected_psn : accepted_packets(dqp);
 }
 
-static uint64_t patience_for(enum cause cause)
+static uint64_t delay_for(enum cause cause)
 {
-    return cause == CAUSE_NO_RECEIVE ? STALL_PATIENCE : DROP_PATIENCE;
+    return cause == CAUSE_NO_RECEIVE ? STALL_DELAY : DROP_DELAY;
 }
 
-static bool never_had_receives(const struct verbs_qp *vqp)
+static bool never_had_receives(const struct diag_qp *dqp)
 {
-    return !vqp->srq && !vqp->xrcd && vqp->engine.qp.rq.posted == 0;
+    const struct qp *qp = &dqp->engine->qp;
+    return !qp->shares_receives && qp->type != IBV_QPT_XRC_RECV && qp->rq.posted == 0;
 }
 
 /* Whether the same packet would still be dropped, and is no leftover from a sender that has finished. */
-static bool persists(struct verbs_qp *vqp, const struct suspicion *suspicion, uint64_t now)
+static bool persists(struct diag_qp *dqp, const struct pending_drop *drop, uint64_t now)
 {
-    const struct qp *qp = &vqp->engine.qp;
-    bool repeats = now < suspicion->last_at + patience_for(suspicion->why.cause) / 2;
+    const struct qp *qp = &dqp->engine->qp;
+    bool repeats = now < drop->last_at + delay_for(drop->why.cause) / 2;
 
-    if (qp->state == IBV_QPS_ERR || vqp->trouble.disconnected || progress_of(vqp) != suspicion->progress)
+    if (qp->state == IBV_QPS_ERR || dqp->explain.disconnected || progress_of(dqp) != drop->progress)
         return false;
-    switch (suspicion->why.cause) {
+    switch (drop->why.cause) {
     case CAUSE_QP_STATE:
-        return qp->state == suspicion->why.actual;
+        return qp->state == drop->why.actual;
     case CAUSE_PSN_MISMATCH:
         return !qp->responder.started;
     case CAUSE_NO_RECEIVE:
-        return never_had_receives(vqp) || (repeats && !receive_queue_count(&qp->rq));
+        return never_had_receives(dqp) || (repeats && !receive_queue_count(&qp->rq));
     default:
-        return repeats || !accepted_packets(vqp);
+        return repeats || !accepted_packets(dqp);
     }
 }
 
-void explain_review(struct verbs_qp *vqp, uint64_t now)
+static void review_drop(struct diag_qp *dqp, uint64_t now)
 {
-    struct suspicion *suspicion = vqp->trouble.suspicion;
+    struct pending_drop *drop = dqp->explain.pending_drop;
 
-    first_message_review(vqp);
-    if (!suspicion || !suspicion->why.cause)
+    if (!drop || !drop->why.cause)
         return;
 
-    uint64_t due = suspicion->first_at + patience_for(suspicion->why.cause);
+    uint64_t due = drop->first_at + delay_for(drop->why.cause);
     if (now < due) {
-        if (due < vqp->engine.armed_for)
-            timers_arm(&vqp->engine, due);
+        if (due < dqp->engine->armed_for)
+            timers_arm(dqp->engine, due);
         return;
     }
-    if (persists(vqp, suspicion, now))
-        report_drop(vqp, &suspicion->why, &suspicion->path, &suspicion->packet);
-    suspicion->why.cause = CAUSE_NONE;
+    if (persists(dqp, drop, now))
+        report_drop(dqp, &drop->why, &drop->path, &drop->packet);
+    drop->why.cause = CAUSE_NONE;
 }
 
-static void suspect(struct verbs_qp *vqp, const struct diagnosis *why, const struct path *path,
-                    const struct packet *packet)
+static void defer_drop(struct diag_qp *dqp, const struct diagnosis *why, const struct path *path,
+                       const struct packet *packet)
 {
     uint64_t now = clock_now();
 
-    if (!vqp->trouble.suspicion && !(vqp->trouble.suspicion = calloc(1, sizeof(struct suspicion))))
+    if (!dqp->explain.pending_drop)
+        dqp->explain.pending_drop = calloc(1, sizeof(struct pending_drop));
+    struct pending_drop *drop = dqp->explain.pending_drop;
+    if (!drop)
         return;
-    struct suspicion *suspicion = vqp->trouble.suspicion;
-    bool moved_on = why->cause == CAUSE_QP_STATE && why->actual != suspicion->why.actual;
-    if (suspicion->why.cause != why->cause || moved_on || suspicion->progress != progress_of(vqp))
-        *suspicion = (struct suspicion){*why, *path, *packet, now, now, progress_of(vqp)};
-    suspicion->last_at = now;
-    explain_review(vqp, now);
+    bool moved_on = why->cause == CAUSE_QP_STATE && why->actual != drop->why.actual;
+    if (drop->why.cause != why->cause || moved_on || drop->progress != progress_of(dqp))
+        *drop = (struct pending_drop){*why, *path, *packet, now, now, progress_of(dqp)};
+    drop->last_at = now;
+    review_drop(dqp, now);
 }
 
-void explain_link_format(const struct path *path)
+void explain_link_format(struct worker *worker, const struct path *path)
 {
     struct text text = {0};
 
     reason_add_link_format(&text, path->format, settings()->link);
-    known_cause_report(&adapter_worker()->links, &path->source, "cannot take packets from %s: %s",
-                       gid_text(&path->source).text, text.bytes);
+    known_cause_report(&worker->links, &path->source, "cannot take packets from %s: %s", gid_text(&path->source).text,
+                       text.bytes);
 }
 
-void explain_drop(struct verbs_qp *vqp, const struct diagnosis *why, const struct path *path,
-                  const struct packet *packet)
+static void explain_drop(struct worker *worker, struct diag_qp *dqp, const struct diagnosis *why,
+                         const struct path *path, const struct packet *packet)
 {
     enum cause cause = why->cause;
     char description[DESCRIPTION_SIZE];
@@ -342,12 +422,12 @@ void explain_drop(struct verbs_qp *vqp, const struct diagnosis *why, const struc
     if (!log_enabled(LOG_WARN))
         return;
     if (log_enabled(LOG_DEBUG))
-        log_print(LOG_DEBUG, "%s: %s", vqp || cause ? "not accepted" : "no such QP",
+        log_print(LOG_DEBUG, "%s: %s", dqp || cause ? "not accepted" : "no such QP",
                   describe_bth(description, sizeof description, packet));
     if (cause == CAUSE_LINK_FORMAT)
-        explain_link_format(path);
+        explain_link_format(worker, path);
     /* A packet for no QP may be meant for whoever had our slot before. A broken UC message follows any loss. */
-    if (!vqp || has_told(vqp, cause) || vqp->engine.qp.state == IBV_QPS_ERR ||
+    if (!dqp || is_explained(dqp, cause) || dqp->engine->qp.state == IBV_QPS_ERR ||
         opcode_has(packet->opcode, IS_RESPONSE) || cause == CAUSE_OPCODE_ORDER)
         return;
 
@@ -356,62 +436,81 @@ void explain_drop(struct verbs_qp *vqp, const struct diagnosis *why, const struc
         return;
     if (cause == CAUSE_NO_RECEIVE || cause == CAUSE_QP_STATE || cause == CAUSE_PSN_MISMATCH || cause == CAUSE_ADDRESS ||
         cause == CAUSE_SERVICE)
-        suspect(vqp, why, path, packet);
+        defer_drop(dqp, why, path, packet);
     else
-        report_drop(vqp, why, path, packet);
+        report_drop(dqp, why, path, packet);
 }
 
-void explain_reset(struct verbs_qp *vqp)
+static void explain_reset(struct diag_qp *dqp)
 {
-    struct trouble *trouble = &vqp->trouble;
-    struct suspicion *suspicion = trouble->suspicion;
+    struct explain_state *state = &dqp->explain;
+    struct pending_drop *drop = state->pending_drop;
 
     /* Nothing can come of waiting now. */
-    if (suspicion && suspicion->why.cause == CAUSE_NO_RECEIVE && never_had_receives(vqp))
-        suspicion->first_at = 0;
-    explain_review(vqp, clock_now());
-    free(suspicion);
-    free(trouble->failure);
-    free(trouble->silence_cause);
-    first_message_note_reset(vqp);
-    *trouble = (struct trouble){.disconnected = trouble->disconnected || vqp->engine.qp.state >= IBV_QPS_RTR};
+    if (drop && drop->why.cause == CAUSE_NO_RECEIVE && never_had_receives(dqp))
+        drop->first_at = 0;
+    first_message_review(dqp);
+    first_message_note_reset(dqp);
+    review_drop(dqp, clock_now());
+    peer_query_free(dqp);
+    free(drop);
+    free(state->failure);
+    free(state->silence_cause);
+    *state = (struct explain_state){.disconnected = state->disconnected || dqp->engine->qp.state >= IBV_QPS_RTR};
 }
 
-void explain_disconnected(uint32_t qp_number)
+void explain_transition(struct diag_qp *dqp, enum ibv_qp_state to)
 {
-    struct verbs_qp *vqp = verbs_qp_find(qp_number);
-    if (!vqp)
-        return;
-    lock_take(&vqp->engine.lock);
-    vqp->trouble.disconnected = true;
-    lock_give(&vqp->engine.lock);
+    assert(lock_is_held(&dqp->engine->lock));
+    if (to == IBV_QPS_RTR)
+        dqp->explain.disconnected = false;
+    if (to == IBV_QPS_RESET)
+        explain_reset(dqp);
 }
 
-void explain_event(struct worker *worker, const struct engine_event *event)
+void explain_disconnected(struct diag_qp *dqp)
 {
-    struct verbs_qp *vqp = event->eqp ? verbs_qp_around(&event->eqp->qp) : NULL;
+    lock_take(&dqp->engine->lock);
+    dqp->explain.disconnected = true;
+    lock_give(&dqp->engine->lock);
+}
 
+void explain_event(struct worker *worker, struct diag_qp *dqp, const struct engine_event *event)
+{
+    int saved_errno = errno;
+
+    assert(dqp ? lock_is_held(&dqp->engine->lock) : event->type == ENGINE_PACKET_DROPPED);
     switch (event->type) {
     case ENGINE_QP_FAILED:
-        explain_failure(vqp, event->request, event->packet);
+        explain_failure(dqp, event->request, event->packet);
         break;
     case ENGINE_PACKET_DROPPED:
-        explain_drop(vqp, event->why, event->path, event->packet);
+        explain_drop(worker, dqp, event->why, event->path, event->packet);
         break;
     case ENGINE_RNR_NAK:
-        explain_rnr(vqp);
+        explain_rnr(dqp);
         break;
     case ENGINE_PROBE:
-        explain_silence(vqp);
+        explain_probe(dqp);
         break;
     case ENGINE_FIRST_DATAGRAM:
-        first_message_check(vqp, event->path, event->packet->dest_qp);
+        first_message_check(dqp, event->path, event->packet->dest_qp);
         break;
     case ENGINE_TIMER:
-        explain_review(vqp, clock_now());
+        first_message_review(dqp);
+        review_drop(dqp, clock_now());
+        peer_query_poll(dqp);
         break;
     case ENGINE_QP_REMOVED:
-        explain_reset(vqp);
+        explain_reset(dqp);
         break;
     }
+    errno = saved_errno;
+}
+
+void explain_start(struct diag_qp *(*find)(uint32_t number))
+{
+    messages_start();
+    nak_reasons_start();
+    peer_queries_start(find);
 }

@@ -1,31 +1,22 @@
-/* Says in plain words why a QP failed or is getting nowhere, and keeps quiet about races and teardown. */
+/*
+ * Explains in plain words why a QP failed or is getting nowhere, and keeps quiet about races and teardown. Nothing
+ * here waits for another process, and what is slow is left to diag/message.h.
+ */
 #pragma once
 
-#include "verbs/qp.h"
+#include "diag/qp.h"
 
-/* These run under the QP's lock. */
+/* `find` gives the QP with a number, or NULL. Both need the control lock. A forked child calls it again. */
+void explain_start(struct diag_qp *(*find)(uint32_t number));
 
-void explain_failure(struct verbs_qp *vqp, const struct send_wqe *request, const struct packet *packet);
+/* `dqp` belongs to the event's QP, and is NULL if that is. */
+void explain_event(struct worker *worker, struct diag_qp *dqp, const struct engine_event *event);
 
-/* `vqp` is NULL if the packet is for no QP of ours. */
-void explain_drop(struct verbs_qp *vqp, const struct diagnosis *why, const struct path *path,
-                  const struct packet *packet);
+/* The QP is about to change state. Needs the worker's lock and the QP's. */
+void explain_transition(struct diag_qp *dqp, enum ibv_qp_state to);
 
-/* The oldest request has met an RNR NAK, or is being sent again for want of an answer. */
-void explain_rnr(struct verbs_qp *vqp);
-void explain_silence(struct verbs_qp *vqp);
-
-/* The QP's timer has run. */
-void explain_review(struct verbs_qp *vqp, uint64_t now);
-
-/* The QP is about to be reset or destroyed. */
-void explain_reset(struct verbs_qp *vqp);
-
-/* The connection manager has ended this QP's connection. Needs the control lock. */
-void explain_disconnected(uint32_t qp_number);
+/* The connection manager has ended this QP's connection. Takes the QP's lock. */
+void explain_disconnected(struct diag_qp *dqp);
 
 /* A packet or a connection message came in another format than --link says. */
-void explain_link_format(const struct path *path);
-
-/* As worker_ops.report. */
-void explain_event(struct worker *worker, const struct engine_event *event);
+void explain_link_format(struct worker *worker, const struct path *path);

@@ -4,11 +4,11 @@
  */
 #pragma once
 
-#include "verbs/qp.h"
+#include "diag/qp.h"
 
 /* Comes before the message is sent, since its receiver may leave as soon as it has it. */
-void first_message_check(struct verbs_qp *vqp, const struct path *path, uint32_t dest_qp);
+void first_message_check(struct diag_qp *dqp, const struct path *path, uint32_t dest_qp);
 
 /* These two also need the worker's lock. The second is for a QP that is about to be reset or destroyed. */
-void first_message_review(struct verbs_qp *vqp);
-void first_message_note_reset(const struct verbs_qp *vqp);
+void first_message_review(struct diag_qp *dqp);
+void first_message_note_reset(const struct diag_qp *dqp);

@@ -1,21 +1,21 @@
 #include "diag/inspect.h"
 
+#include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "diag/inspection.h"
-#include "diag/resources.h"
+#include "fabric/control_socket.h"
 #include "fabric/local.h"
-#include "fabric/reception.h"
 #include "link/fault/stage.h"
+#include "os/control.h"
+#include "os/descriptor.h"
 #include "os/log.h"
-#include "os/sys.h"
-#include "verbs/adapter.h"
-#include "verbs/qp.h"
 
 enum { MAX_CLIENTS = 32 };
 
-static struct reception reception;
+static struct worker *worker;
+static const struct inspect_ops *owner;
+
 /* A newcomer takes the place of the oldest, so clients that stall cannot keep others out. */
 static struct client {
     struct watch watch;
@@ -27,66 +27,56 @@ static uint64_t serial;
 #define REFUSE(reply, ...) ((void)snprintf((reply)->refusal, sizeof(reply)->refusal, __VA_ARGS__))
 
 /* The next QP from `*index` on, or NULL. QPs may come and go between calls, so their numbers keep the place. */
-static struct verbs_qp *next_qp(uint32_t *index)
+static struct engine_qp *next_qp(uint32_t *index)
 {
-    for (uint32_t first = (uint32_t)fabric_slot() << 16; first && *index < QP_NUMBERS;) {
-        struct verbs_qp *vqp = verbs_qp_find(first | (*index)++);
-        if (vqp)
-            return vqp;
+    for (uint32_t first = (uint32_t)worker->config.slot << 16; first && *index < QP_NUMBERS;) {
+        struct engine_qp *eqp = worker_find_qp(worker, first | (*index)++);
+        if (eqp)
+            return eqp;
     }
     *index = QP_NUMBERS;
     return NULL;
 }
 
-static void report_qp(struct qp_report *report, struct verbs_qp *vqp)
+static void report_qp(struct qp_report *report, struct engine_qp *eqp)
 {
-    const struct qp *qp = &vqp->engine.qp;
+    const struct qp *qp = &eqp->qp;
 
-    lock_take(&vqp->engine.lock);
+    lock_take(&eqp->lock);
     report->number = qp->number;
-    report->ordinal = vqp->engine.route.qp_ordinal;
-    report->device = (uint8_t)vqp->device->port.index;
+    report->ordinal = eqp->route.qp_ordinal;
+    report->device = (uint8_t)eqp->port->index;
     report->type = (uint8_t)qp->type;
     report->state = (uint8_t)qp->state;
     report->mtu = qp->mtu;
-    report->connected = vqp->engine.peer;
+    report->connected = eqp->peer;
     report->peer_number = qp->attr.dest_qp_num;
     report->address = qp->path.source;
     report->peer_address = qp->path.destination;
-    report->shared_memory = link_is_shared(&vqp->engine.route);
-    report->peer_is_local = link_is_local(&vqp->engine.route) || device_with_gid(&qp->path.destination, NULL);
+    report->shared_memory = link_is_shared(&eqp->route);
+    report->peer_is_local = link_is_local(&eqp->route) || owner->has_address(&qp->path.destination);
     report->sends = qp->sq.posted - qp->sq.released;
     report->max_sends = qp->sq.ring.max_wr;
     report->has_receive_queue = !qp->shares_receives && qp->service != SERVICE_XRC;
     report->receives = receive_queue_count(&qp->rq);
     report->max_receives = qp->rq.ring.max_wr;
-    memcpy(report->counters, vqp->engine.counters, sizeof report->counters);
-    lock_give(&vqp->engine.lock);
+    memcpy(report->counters, eqp->counters, sizeof report->counters);
+    lock_give(&eqp->lock);
 }
 
 static void report_process(struct process_report *report)
 {
-    report->slot = fabric_slot();
+    report->slot = worker->config.slot;
     report->format = (uint8_t)settings()->link;
-    report->device_count = device_count();
-    snprintf(report->faults, sizeof report->faults, "%s", stage_faults(&adapter_worker()->links));
-    for (unsigned i = 0; i < device_count(); i++) {
-        const struct device *device = device_at(i);
-        struct device_report *entry = &report->devices[i];
-        snprintf(entry->name, sizeof entry->name, "%.15s", device->ibv.name);
-        memcpy(entry->netdev, device->netdev.name, sizeof entry->netdev);
-        entry->down = device->port.down;
-        entry->forced_down = device->forced_down;
-        for (enum counter counter = 0; counter < COUNTER_COUNT; counter++)
-            entry->counters[counter] = port_counter(&device->port, counter);
-    }
-    /* device_counter would go through the QPs once for each counter. */
+    snprintf(report->faults, sizeof report->faults, "%s", stage_faults(&worker->links));
+    owner->report_devices(report);
+
     uint32_t index = 0;
-    for (struct verbs_qp *vqp; (vqp = next_qp(&index));) {
-        lock_take(&vqp->engine.lock);
+    for (struct engine_qp *eqp; (eqp = next_qp(&index));) {
+        lock_take(&eqp->lock);
         for (enum counter counter = 0; counter < COUNTER_COUNT; counter++)
-            report->devices[vqp->device->port.index].counters[counter] += vqp->engine.counters[counter];
-        lock_give(&vqp->engine.lock);
+            report->devices[eqp->port->index].counters[counter] += eqp->counters[counter];
+        lock_give(&eqp->lock);
     }
 }
 
@@ -94,50 +84,49 @@ static void set_faults(const char *text, struct inspection_reply *reply)
 {
     struct fault_error error;
 
-    if (!stage_set_faults(&adapter_worker()->links, text, &error))
+    if (!stage_set_faults(&worker->links, text, &error))
         REFUSE(reply, "%s", error.text);
-    else if (stage_faults(&adapter_worker()->links)[0])
-        log_print(LOG_INFO, "injecting faults: %s", stage_faults(&adapter_worker()->links));
+    else if (stage_faults(&worker->links)[0])
+        log_print(LOG_INFO, "injecting faults: %s", stage_faults(&worker->links));
 }
 
 static void set_port(const char *name, bool down, struct inspection_reply *reply)
 {
-    for (unsigned i = 0; i < device_count(); i++) {
-        struct device *device = device_at(i);
-        if (*name && strcmp(name, device->ibv.name) != 0 && strcmp(name, device->netdev.name) != 0)
-            continue;
-        device->forced_down = down;
-        device_refresh(device);
-        reply->count++;
-    }
+    reply->count = owner->force_ports(name, down);
     if (!reply->count)
         REFUSE(reply, "it has no device of that name; 'uroce stat' lists its devices");
 }
 
-static bool fail_qp(struct verbs_qp *vqp)
+static bool fail_qp(struct engine_qp *eqp)
 {
-    worker_lock(adapter_worker());
-    lock_take(&vqp->engine.lock);
-    bool alive = vqp->engine.qp.state != IBV_QPS_RESET && vqp->engine.qp.state != IBV_QPS_ERR;
-    qp_fail(&vqp->engine.qp, CAUSE_FORCED);
-    lock_give(&vqp->engine.lock);
-    worker_unlock(adapter_worker());
+    worker_lock(worker);
+    lock_take(&eqp->lock);
+    bool alive = eqp->qp.state != IBV_QPS_RESET && eqp->qp.state != IBV_QPS_ERR;
+    qp_fail(&eqp->qp, CAUSE_FORCED);
+    lock_give(&eqp->lock);
+    worker_unlock(worker);
     return alive;
 }
 
-static void fail_qps(uint32_t number, struct inspection_reply *reply)
+static void fail_all_qps(struct inspection_reply *reply)
 {
     uint32_t index = 0;
-    struct verbs_qp *vqp;
 
-    if (!number) {
-        while ((vqp = next_qp(&index)))
-            reply->count += fail_qp(vqp);
-    } else if (!(vqp = verbs_qp_find(number))) {
+    for (struct engine_qp *eqp; (eqp = next_qp(&index));)
+        if (fail_qp(eqp))
+            reply->count++;
+}
+
+static void fail_one_qp(uint32_t number, struct inspection_reply *reply)
+{
+    struct engine_qp *eqp = worker_find_qp(worker, number);
+
+    if (!eqp)
         REFUSE(reply, "it has no QP %#x; 'uroce stat' lists its QPs", number);
-    } else if (!(reply->count = fail_qp(vqp))) {
+    else if (fail_qp(eqp))
+        reply->count = 1;
+    else
         REFUSE(reply, "QP %#x is in RESET or ERR already", number);
-    }
 }
 
 static void drop_snapshot(struct client *client)
@@ -149,10 +138,7 @@ static void drop_snapshot(struct client *client)
 static bool take_snapshot(struct client *client, const char *interface)
 {
     drop_snapshot(client);
-    for (unsigned i = 0; i < device_count(); i++)
-        if (strcmp(interface, settings()->netdevs[i]) == 0)
-            return resources_of_process(device_at(i), &client->snapshot);
-    return true;
+    return owner->list_resources(interface, &client->snapshot);
 }
 
 static void report_resources(struct client *client, const struct inspection_request *request,
@@ -173,8 +159,8 @@ static size_t answer(struct client *client, const struct inspection_request *req
     switch (request->question) {
     case INSPECT_QPS:
         reply->next = request->number;
-        for (struct verbs_qp *vqp; reply->count < QPS_PER_REPLY && (vqp = next_qp(&reply->next));)
-            report_qp(&reply->qps[reply->count++], vqp);
+        for (struct engine_qp *eqp; reply->count < QPS_PER_REPLY && (eqp = next_qp(&reply->next));)
+            report_qp(&reply->qps[reply->count++], eqp);
         return offsetof(struct inspection_reply, qps) + reply->count * sizeof *reply->qps;
     case INSPECT_RESOURCES:
         report_resources(client, request, reply);
@@ -187,7 +173,10 @@ static size_t answer(struct client *client, const struct inspection_request *req
         set_port(request->text, request->question == INSPECT_PORT_DOWN, reply);
         break;
     case INSPECT_FAIL_QP:
-        fail_qps(request->number, reply);
+        if (request->number)
+            fail_one_qp(request->number, reply);
+        else
+            fail_all_qps(reply);
         break;
     default:
         break;
@@ -196,7 +185,7 @@ static size_t answer(struct client *client, const struct inspection_request *req
     return offsetof(struct inspection_reply, process) + sizeof reply->process;
 }
 
-static void dismiss(struct client *client)
+static void close_client(struct client *client)
 {
     watch_close(&client->watch);
     drop_snapshot(client);
@@ -221,28 +210,30 @@ static void serve(struct watch *watch)
         free(reply);
     }
     if (!sent)
-        dismiss(client);
+        close_client(client);
 }
 
-static void admit(int fd)
+static void add_client(int fd, const void *body, size_t size, int passed)
 {
     struct client *client = clients;
+
+    descriptor_close(passed);
     for (struct client *other = clients; other < clients + MAX_CLIENTS; other++)
-        client = other->serial < client->serial ? other : client;
+        if (other->serial < client->serial)
+            client = other;
     if (client->serial)
-        dismiss(client);
+        close_client(client);
     *client = (struct client){.watch = {fd, serve}, .serial = ++serial};
     if (watch_add(&client->watch))
-        dismiss(client);
+        close_client(client);
 }
 
-void inspect_listen(void)
+void inspect_start(struct worker *inspected, const struct inspect_ops *ops)
 {
-    char name[48];
-
+    worker = inspected;
+    owner = ops;
     for (struct client *client = clients; client < clients + MAX_CLIENTS; client++)
         drop_snapshot(client);
     memset(clients, 0, sizeof clients);
-    snprintf(name, sizeof name, INSPECTION_NAME "%d.%x", getpid(), (uint32_t)sys_random());
-    reception_open(&reception, name, admit);
+    control_socket_handle(CONTROL_INSPECT, add_client);
 }

@@ -1,5 +1,19 @@
 /* Serves diag/inspection.h from the background thread. */
 #pragma once
 
-/* Needs the control lock; a forked child calls it afresh. If it fails, the process is only not listed. */
-void inspect_listen(void);
+#include "diag/resources.h"
+#include "engine/worker.h"
+
+/* What only the devices' owner knows. These run with the control lock held. */
+struct inspect_ops {
+    /* The counters leave out those of the QPs that still exist. */
+    void (*report_devices)(struct process_report *report);
+    /* For the device or interface of that name, or for all if it is empty. Returns how many there were. */
+    unsigned (*force_ports)(const char *name, bool down);
+    /* Adds those of the device on that interface, if there is one. False if there is no memory. */
+    bool (*list_resources)(const char *interface, struct resources *list);
+    bool (*has_address)(const struct gid *address);
+};
+
+/* Needs the control lock. A forked child calls it again. */
+void inspect_start(struct worker *worker, const struct inspect_ops *ops);

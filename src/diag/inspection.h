@@ -1,21 +1,19 @@
 /*
- * What `uroce stat`, `top`, `fault` and `rdma resource` say to a process that has opened a device. Each request gets
- * one reply, which is sent only as far as it is used.
+ * What `uroce stat`, `top`, `fault` and `rdma resource` ask of a process that has opened a device, over its control
+ * socket. Each request gets one reply, which is sent only as far as it is used.
  */
 #pragma once
 
 #include <net/if.h>
 #include <netinet/in.h>
 
+#include "fabric/listeners.h"
 #include "link/fault/spec.h"
 #include "os/settings.h"
 #include "transport/counters.h"
 
 /* Raise the first number with any change here. */
 enum { INSPECTION_VERSION = 2 << 16 | COUNTER_COUNT };
-
-/* The socket's name: the process's ID as it sees it, and a random number for those that see the same. */
-#define INSPECTION_NAME "inspect."
 
 enum inspection_question {
     INSPECT_PROCESS,
@@ -117,3 +115,9 @@ struct inspection_reply {
         struct resource resources[RESOURCES_PER_REPLY];
     };
 };
+
+/* As listeners_find, for the sockets that answer these requests. */
+int inspection_find(struct listeners *found);
+
+/* As local_connect. The connection is ready for requests. */
+int inspection_connect(const struct listener *listener, struct ucred *owner);

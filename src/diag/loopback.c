@@ -7,7 +7,6 @@
 #include "link/known_cause.h"
 #include "os/log.h"
 #include "os/netdev.h"
-#include "verbs/adapter.h"
 
 /* That of 127.0.0.1. */
 enum { LOOPBACK_LID = 1 };
@@ -23,7 +22,7 @@ static void read_interfaces(void)
 {
     int saved_errno = errno, cancel_state;
 
-    /* if_nameindex may be a cancellation point, and a QP is locked. */
+    /* if_nameindex may be a cancellation point, which ibv_poll_cq is not. */
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
     struct if_nameindex *all = if_nameindex();
 
@@ -60,12 +59,12 @@ bool loopback_add_remote_destination(struct text *text, const struct path *path)
     return true;
 }
 
-void loopback_check_path(const struct path *path)
+void loopback_check_path(struct links *links, const struct path *path)
 {
     struct text text = {0};
 
     if (log_enabled(LOG_WARN) && loopback_add_remote_destination(&text, path))
-        known_cause_report(&adapter_worker()->links, &path->destination, "%s", text.bytes);
+        known_cause_report(links, &path->destination, "%s", text.bytes);
 }
 
 /* On a device of the loopback interface every LID stands for a loopback address, and its own LID is always 1. */

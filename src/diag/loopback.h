@@ -6,8 +6,12 @@
 
 #include "diag/text.h"
 
+struct links;
+
+/* The first three ask the kernel, so they are not for the data path. */
+
 /* Warns of a path that is being set up from a loopback address to another host. */
-void loopback_check_path(const struct path *path);
+void loopback_check_path(struct links *links, const struct path *path);
 
 /* Adds the cause and the cure, if the path is such a one. */
 bool loopback_add_remote_destination(struct text *text, const struct path *path);

@@ -16,30 +16,30 @@ static void add_no_receive(struct text *text, const struct qp *qp)
         text_add(text, "no receive is posted on QP 0x%x. Each message uses one up: post another", qp->number);
 }
 
-static void add_small_receive(struct text *text, const struct incident *incident)
+static void add_small_receive(struct text *text, const struct error_context *error)
 {
-    const struct diagnosis *why = incident->why;
-    bool whole = incident->packet && opcode_has(incident->packet->opcode, ENDS_MESSAGE);
+    const struct diagnosis *why = error->why;
+    bool whole = error->packet && opcode_has(error->packet->opcode, ENDS_MESSAGE);
 
     text_add(text, "the receive (");
-    text_add_id(text, incident->qp->responder.receive.wr_id);
+    text_add_id(text, error->qp->responder.receive.wr_id);
     text_add(text, ") holds %" PRIu64 " bytes, but the message needs %s%" PRIu64, why->expected,
              whole ? "" : "at least ", why->actual);
-    text_add(text, incident->qp->service == SERVICE_UD
+    text_add(text, error->qp->service == SERVICE_UD
                        ? ". A UD receive starts with 40 bytes for the GRH: make it that much larger than the message"
                        : ". Post receives as large as the largest message");
 }
 
-static void add_message_length(struct text *text, const struct incident *incident)
+static void add_message_length(struct text *text, const struct error_context *error)
 {
-    uint64_t length = incident->why->actual, limit = incident->why->expected;
+    uint64_t length = error->why->actual, limit = error->why->expected;
 
-    if (!incident->request)
+    if (!error->request)
         text_add(text,
                  "it has %" PRIu64 " bytes where %" PRIu64 " were announced or are allowed. The sender's device "
                  "is at fault",
                  length, limit);
-    else if (incident->qp->service == SERVICE_UD)
+    else if (error->qp->service == SERVICE_UD)
         text_add(text, "a UD message must fit in one packet, and the port's MTU is %" PRIu64 ". Split it, or use RC",
                  limit);
     else if (limit == sizeof(uint64_t))
@@ -48,17 +48,17 @@ static void add_message_length(struct text *text, const struct incident *inciden
         text_add(text, "a message may have at most %" PRIu64 " bytes. Split it", limit);
 }
 
-static void add_nak(struct text *text, const struct incident *incident)
+static void add_nak(struct text *text, const struct error_context *error)
 {
-    const struct send_wqe *request = incident->request;
+    const struct send_wqe *request = error->request;
     unsigned traits = wr_table[request->opcode].traits;
     bool is_send = wr_table[request->opcode].completion == IBV_WC_SEND;
 
-    if (incident->why->actual == NAK_REMOTE_OPERATION) {
+    if (error->why->actual == NAK_REMOTE_OPERATION) {
         text_add(text, "the peer could not carry it out. Check the lkey, address and rights of the peer's receive");
-    } else if (incident->why->actual == NAK_REMOTE_ACCESS && is_send) {
+    } else if (error->why->actual == NAK_REMOTE_ACCESS && is_send) {
         text_add(text, "the peer refused access. Check the key that the SEND invalidates, and the peer's receive");
-    } else if (incident->why->actual == NAK_REMOTE_ACCESS) {
+    } else if (error->why->actual == NAK_REMOTE_ACCESS) {
         text_add(text,
                  "the peer refused access to 0x%" PRIx64 " with rkey 0x%x. Check that its region is still "
                  "registered, covers the range and has the remote right",
@@ -82,12 +82,12 @@ static void add_rnr_retries(struct text *text, const struct diagnosis *why)
     text_add(text, ". Post its receives before sending, or set rnr_retry to 7 to wait for ever");
 }
 
-static void add_refusal(struct text *text, const struct incident *incident)
+static void add_refusal(struct text *text, const struct error_context *error)
 {
-    uint64_t actual = incident->why->actual, expected = incident->why->expected;
-    uint32_t number = incident->qp->number;
+    uint64_t actual = error->why->actual, expected = error->why->expected;
+    uint32_t number = error->qp->number;
 
-    switch (incident->why->cause) {
+    switch (error->why->cause) {
     case CAUSE_OPCODE_UNKNOWN:
         text_add(text, "opcode 0x%" PRIx64 " is not supported. Turn off the sender's vendor extensions", actual);
         break;
@@ -119,13 +119,13 @@ static void add_refusal(struct text *text, const struct incident *incident)
                  number, actual);
         break;
     case CAUSE_NO_RECEIVE:
-        add_no_receive(text, incident->qp);
+        add_no_receive(text, error->qp);
         break;
     case CAUSE_MESSAGE_LENGTH:
-        add_message_length(text, incident);
+        add_message_length(text, error);
         break;
     default:
-        add_small_receive(text, incident);
+        add_small_receive(text, error);
     }
 }
 
@@ -135,12 +135,12 @@ void reason_add_link_format(struct text *text, uint8_t theirs, uint8_t ours)
              link_format_name(ours));
 }
 
-static void add_drop(struct text *text, const struct incident *incident)
+static void add_drop(struct text *text, const struct error_context *error)
 {
-    const struct qp *qp = incident->qp;
-    uint64_t actual = incident->why->actual, expected = incident->why->expected;
+    const struct qp *qp = error->qp;
+    uint64_t actual = error->why->actual, expected = error->why->expected;
 
-    switch (incident->why->cause) {
+    switch (error->why->cause) {
     case CAUSE_QP_STATE:
         text_add(text, "QP 0x%x is still in %s. Take it to RTR before the peer sends", qp->number,
                  state_name((enum ibv_qp_state)actual));
@@ -154,7 +154,7 @@ static void add_drop(struct text *text, const struct incident *incident)
         text_add(text,
                  "it was sent to %s, but QP 0x%x is at %s and connected to %s. Each side's dgid must be the GID "
                  "at the other's sgid_index",
-                 gid_text(&incident->path->destination).text, qp->number, gid_text(&qp->path.source).text,
+                 gid_text(&error->path->destination).text, qp->number, gid_text(&qp->path.source).text,
                  gid_text(&qp->path.destination).text);
         break;
     case CAUSE_LINK_FORMAT:
@@ -183,13 +183,13 @@ void reason_add_psn(struct text *text, uint32_t theirs, uint32_t ours)
              theirs, ours);
 }
 
-static void add_finding(struct text *text, const struct incident *incident)
+static void add_finding(struct text *text, const struct error_context *error)
 {
-    uint64_t actual = incident->why->actual, expected = incident->why->expected;
+    uint64_t actual = error->why->actual, expected = error->why->expected;
 
-    switch (incident->why->cause) {
+    switch (error->why->cause) {
     case CAUSE_REMOTE_NAK:
-        add_nak(text, incident);
+        add_nak(text, error);
         break;
     case CAUSE_NO_ANSWER:
         text_add(text,
@@ -203,7 +203,7 @@ static void add_finding(struct text *text, const struct incident *incident)
         reason_add_psn(text, (uint32_t)actual, (uint32_t)expected);
         break;
     case CAUSE_RNR_RETRIES:
-        add_rnr_retries(text, incident->why);
+        add_rnr_retries(text, error->why);
         break;
     case CAUSE_RESPONSE_KIND:
         text_add(text,
@@ -232,16 +232,16 @@ static void add_finding(struct text *text, const struct incident *incident)
 }
 
 /* The causes come in groups, in the order of their declaration. */
-void reason_add(struct text *text, const struct incident *incident)
+void reason_add(struct text *text, const struct error_context *error)
 {
-    enum cause cause = incident->why->cause;
+    enum cause cause = error->why->cause;
 
     if (cause <= CAUSE_MEMORY_FAULT || cause == CAUSE_QP_RIGHTS)
-        reason_add_access(text, incident);
+        reason_add_access(text, error);
     else if (cause < CAUSE_QP_STATE)
-        add_refusal(text, incident);
+        add_refusal(text, error);
     else if (cause < CAUSE_REMOTE_NAK)
-        add_drop(text, incident);
+        add_drop(text, error);
     else
-        add_finding(text, incident);
+        add_finding(text, error);
 }

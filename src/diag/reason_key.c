@@ -3,9 +3,9 @@
 
 #include "diag/reason.h"
 #include "link/fault/fault.h"
-#include "os/log.h"
 
-enum { FEW_KEYS = 4096 };
+/* Looking at this many takes about as long as formatting a message. */
+enum { FEW_KEYS = 256 };
 
 static void add_rights(struct text *text, uint64_t rights)
 {
@@ -51,22 +51,55 @@ bool reason_rkey_is_local(const struct qp *qp, const struct send_wqe *request)
     return has_remote_key(request) && !same_process && key_exists(qp, request->remote.rkey);
 }
 
-/* The key of the region that the program probably meant, or 0. */
-static uint32_t intended_key(const struct incident *incident, uint64_t address)
+static bool starts_inside(const struct diagnosis *why)
 {
-    static struct log_limit limit;
-
-    /* A long search holds up all traffic, and thousands of QPs may fail together. */
-    if (incident->qp->keys->used > FEW_KEYS && !log_limit_allows(&limit))
-        return 0;
-    return key_covering(incident->qp->keys, incident->qp->pd, address, incident->why->access.length);
+    return why->access.address >= why->actual && why->access.address - why->actual <= why->expected;
 }
 
-static void add_unknown_key(struct text *text, const struct incident *incident)
+static bool ends_inside(const struct diagnosis *why)
 {
-    const struct diagnosis *why = incident->why;
-    const struct send_wqe *request = incident->request;
-    uint32_t key = why->access.key, intended = intended_key(incident, why->access.address);
+    return why->access.address < why->actual && why->actual - why->access.address < why->access.length;
+}
+
+void reason_add_advice(struct text *text, const struct key_search *search, bool searches)
+{
+    const struct diagnosis *why = &search->why;
+    uint64_t address = why->access.address, length = why->access.length;
+    uint32_t intended = searches ? key_covering(search->keys, search->pd, address, length) : 0;
+
+    if (why->cause == CAUSE_KEY_UNKNOWN) {
+        if (intended)
+            text_add(text, "; the region that holds 0x%" PRIx64 " has %s 0x%x", address, key_name(why), intended);
+    } else if (intended) {
+        text_add(text, "The region that holds it has %s 0x%x", key_name(why), intended);
+    } else if (starts_inside(why) || ends_inside(why)) {
+        text_add(text, "Check the offset and the length, or register more");
+    } else if (searches && key_covering(search->keys, search->pd, __builtin_bswap64(address), length)) {
+        text_add(text, "With its bytes swapped the address fits: convert it from network order");
+    } else if (address < why->expected) {
+        text_add(text, "It looks like an offset: add the region's address");
+    } else if (why->access.remote) {
+        text_add(text, "remote_addr must be an address in the target's process");
+    } else {
+        text_add(text, "Register this buffer, or use the one that was registered");
+    }
+}
+
+static void add_or_defer_advice(struct text *text, const struct error_context *error)
+{
+    struct key_search search = {error->qp->keys, error->qp->pd, *error->why};
+
+    if (search.keys->used <= FEW_KEYS)
+        reason_add_advice(text, &search, true);
+    else
+        *error->search = search;
+}
+
+static void add_unknown_key(struct text *text, const struct error_context *error)
+{
+    const struct diagnosis *why = error->why;
+    const struct send_wqe *request = error->request;
+    uint32_t key = why->access.key;
 
     if (key == SPOILT_KEY && why->access.remote) {
         text_add(text, "the rkey is 0x%x, as an access error injected by --fault makes it", key);
@@ -75,7 +108,7 @@ static void add_unknown_key(struct text *text, const struct incident *incident)
     text_add(text, "%s 0x%x is not the key of any region. ", key_name(why), key);
     if (key == 0)
         text_add(text, "It was probably never set");
-    else if (key_exists(incident->qp, __builtin_bswap32(key)))
+    else if (key_exists(error->qp, __builtin_bswap32(key)))
         text_add(text, "With its bytes swapped it is one: convert it from network order");
     else if (request && has_remote_key(request) && request->remote.rkey == key)
         text_add(text, "It is the request's rkey, but sg_list needs the lkey of the local buffer");
@@ -83,69 +116,61 @@ static void add_unknown_key(struct text *text, const struct incident *incident)
         text_add(text, "The requester must use the rkey that the target gave it, not a key of its own");
     else
         text_add(text, "Register the buffer and use its lkey, not a key from the peer");
-    if (intended)
-        text_add(text, "; the region that holds 0x%" PRIx64 " has %s 0x%x", why->access.address, key_name(why),
-                 intended);
+    add_or_defer_advice(text, error);
 }
 
 static const char *access_name(const struct packet *packet)
 {
     enum operation operation = packet ? opcode_table[packet->opcode].operation : OPERATION_READ;
-    return operation == OPERATION_WRITE ? "write" : operation == OPERATION_READ ? "read" : "access";
+
+    if (operation == OPERATION_WRITE)
+        return "write";
+    return operation == OPERATION_READ ? "read" : "access";
 }
 
-static void add_range(struct text *text, const struct incident *incident)
+static void add_range(struct text *text, const struct error_context *error)
 {
-    const struct diagnosis *why = incident->why;
+    const struct diagnosis *why = error->why;
     uint64_t start = why->actual, size = why->expected, address = why->access.address;
-    bool starts_inside = address >= start && address - start <= size;
-    bool ends_inside = address < start && start - address < why->access.length;
-    uint32_t intended = intended_key(incident, address);
 
-    text_add(text, "the %s at 0x%" PRIx64 " ", why->access.remote ? access_name(incident->packet) : "buffer", address);
-    if (starts_inside || ends_inside) {
-        text_add(text, starts_inside ? "ends " : "starts ");
-        text_add_count(text, starts_inside ? address - start + why->access.length - size : start - address, "byte");
-        text_add(text, starts_inside ? " past" : " before");
+    text_add(text, "the %s at 0x%" PRIx64 " ", why->access.remote ? access_name(error->packet) : "buffer", address);
+    if (starts_inside(why)) {
+        text_add(text, "ends ");
+        text_add_count(text, address - start + why->access.length - size, "byte");
+        text_add(text, " past");
+    } else if (ends_inside(why)) {
+        text_add(text, "starts ");
+        text_add_count(text, start - address, "byte");
+        text_add(text, " before");
     } else {
         text_add(text, "lies outside");
     }
     text_add(text, " its region (%s 0x%x: %" PRIu64 " bytes at 0x%" PRIx64 "). ", key_name(why), why->access.key, size,
              start);
-    if (intended)
-        text_add(text, "The region that holds it has %s 0x%x", key_name(why), intended);
-    else if (starts_inside || ends_inside)
-        text_add(text, "Check the offset and the length, or register more");
-    else if (intended_key(incident, __builtin_bswap64(address)))
-        text_add(text, "With its bytes swapped the address fits: convert it from network order");
-    else if (address < size)
-        text_add(text, "It looks like an offset: add the region's address");
-    else
-        text_add(text, why->access.remote ? "remote_addr must be an address in the target's process"
-                                          : "Register this buffer, or use the one that was registered");
+    add_or_defer_advice(text, error);
 }
 
-static void add_wrong_kind(struct text *text, const struct incident *incident)
+static void add_wrong_kind(struct text *text, const struct error_context *error)
 {
-    const struct send_wqe *request = incident->request;
-    uint32_t key = incident->why->access.key;
+    const struct send_wqe *request = error->request;
+    uint32_t key = error->why->access.key;
 
     if (request && request->opcode == IBV_WR_BIND_MW)
         text_add(text,
                  "key 0x%x cannot take this bind. A type 2 window must be invalidated first and needs a length; "
                  "neither a region nor a type 1 window may be zero-based",
                  key);
-    else if (incident->why->access.remote || (request && request->opcode == IBV_WR_LOCAL_INV))
+    else if (error->why->access.remote || (request && request->opcode == IBV_WR_LOCAL_INV))
         text_add(text, "key 0x%x cannot be invalidated. Only a type 2 memory window's can", key);
     else
         text_add(text, "lkey 0x%x is the rkey of a memory window. Use the lkey of its region", key);
 }
 
 /* Adds what became of a memory window, if the key that was refused is one of that window's. */
-static bool add_window_key(struct text *text, const struct incident *incident)
+static bool add_window_key(struct text *text, const struct error_context *error)
 {
-    uint32_t key = incident->why->access.key, latest = 0;
-    enum window_state state = key_find_window(incident->qp->keys, key, &latest);
+    uint32_t key = error->why->access.key, latest = 0;
+    enum window_state state = key_find_window(error->qp->keys, key, &latest);
 
     if (state == WINDOW_NONE)
         return false;
@@ -172,17 +197,17 @@ static bool add_window_key(struct text *text, const struct incident *incident)
     return true;
 }
 
-void reason_add_access(struct text *text, const struct incident *incident)
+void reason_add_access(struct text *text, const struct error_context *error)
 {
-    const struct diagnosis *why = incident->why;
+    const struct diagnosis *why = error->why;
     const char *name = key_name(why);
-    uint32_t key = why->access.key, number = incident->qp->number;
+    uint32_t key = why->access.key, number = error->qp->number;
 
-    if ((why->cause == CAUSE_KEY_UNKNOWN || why->cause == CAUSE_KEY_REVOKED) && add_window_key(text, incident))
+    if ((why->cause == CAUSE_KEY_UNKNOWN || why->cause == CAUSE_KEY_REVOKED) && add_window_key(text, error))
         return;
     switch (why->cause) {
     case CAUSE_KEY_UNKNOWN:
-        add_unknown_key(text, incident);
+        add_unknown_key(text, error);
         break;
     case CAUSE_KEY_REVOKED:
         text_add(text, "%s 0x%x was deregistered or invalidated. Keep a region until all work on it has completed",
@@ -204,13 +229,13 @@ void reason_add_access(struct text *text, const struct incident *incident)
         text_add(text, ". The QP needs it as well as the region: set it on the way to INIT");
         break;
     case CAUSE_KEY_RANGE:
-        add_range(text, incident);
+        add_range(text, error);
         break;
     case CAUSE_KEY_OTHER_QP:
         text_add(text, "rkey 0x%x is a type 2 window that another QP bound. Bind it through QP 0x%x", key, number);
         break;
     case CAUSE_KEY_KIND:
-        add_wrong_kind(text, incident);
+        add_wrong_kind(text, error);
         break;
     default:
         text_add(text,

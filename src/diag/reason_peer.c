@@ -1,5 +1,5 @@
 /* The words for a peer on this host that does not answer. */
-#include "diag/inquiry.h"
+#include "diag/peer_query.h"
 #include "diag/reason.h"
 #include "os/log.h"
 

@@ -3,8 +3,6 @@
 
 #include "diag/inspection.h"
 
-struct device;
-
 /* The caller starts it as zeros, and frees `items` even after a failure. */
 struct resources {
     struct resource *items;
@@ -14,11 +12,8 @@ struct resources {
 /* False if there is no memory. */
 bool resources_add(struct resources *list, const struct resource *resource);
 
-/* Adds this process's. False if there is no memory. Needs the control lock. */
-bool resources_of_process(struct device *device, struct resources *list);
-
 /*
- * Asks every process of the fabric, this one included, for those of its device on the same interface. It waits for
+ * Asks every process of the fabric, this one included, for those of its device on that interface. It waits for
  * their background threads, so the control lock must not be held. Returns 0 or an errno.
  */
-int resources_of_fabric(const struct device *device, struct resources *list);
+int resources_of_fabric(const char *interface, struct resources *list);

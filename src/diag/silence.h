@@ -1,16 +1,23 @@
-/* Chooses the best of what is known about why a QP gets no answer. These run under the QP's lock. */
+/* Chooses the best of what is known about why a QP gets no answer. */
 #pragma once
 
-#include "diag/inquiry.h"
+#include "diag/peer_query.h"
 #include "diag/text.h"
 
-/* Adds the cause, and returns whether it is more than the usual list of things to check. */
-bool silence_add_cause(struct text *text, const struct verbs_qp *vqp, const struct qp_facts *peer, uint64_t waited);
+struct silence {
+    struct text cause;
+    bool is_known; /* `cause` is more than the usual list of things to check */
+    /* What is left for silence_add_cause to find out, which takes the kernel's routes or interfaces. */
+    bool checks_route, checks_loopback;
+    struct path path;
+};
 
-/* Keeps a cause that has been printed, to repeat when the retries run out. */
-void silence_remember(struct verbs_qp *vqp, const struct text *cause);
+/* These two run under the QP's lock. */
 
-static inline uint64_t accepted_packets(const struct verbs_qp *vqp)
-{
-    return vqp->engine.counters[COUNTER_RECEIVED_PACKETS] - vqp->engine.counters[COUNTER_DROPPED_PACKETS];
-}
+void silence_describe(struct silence *silence, const struct diag_qp *dqp, const struct qp_facts *peer, uint64_t waited);
+
+/* Keeps a cause that has been explained, to repeat when the retries run out. */
+void silence_remember(struct diag_qp *dqp, const struct text *cause);
+
+/* For a thread that holds no lock of the data path. Adds the cause, and returns whether it is known. */
+bool silence_add_cause(struct text *text, const struct silence *silence);

@@ -59,7 +59,7 @@ static struct name process_name(void)
 {
     struct name name;
 
-    snprintf(name.text, sizeof name.text, CONTROL_SOCKET_PREFIX "pid.%d.%x", getpid(), (uint32_t)sys_random());
+    snprintf(name.text, sizeof name.text, CONTROL_SOCKET_BY_PID "%d.%x", getpid(), (uint32_t)sys_random());
     return name;
 }
 

@@ -16,6 +16,7 @@
 #include <stdint.h>
 
 #define CONTROL_SOCKET_PREFIX "control/"
+#define CONTROL_SOCKET_BY_PID CONTROL_SOCKET_PREFIX "pid."
 
 /* These pass between processes, so each keeps its number. */
 enum control_request {

@@ -20,7 +20,15 @@ static bool add_once(struct listeners *found, const struct listener *listener)
     return true;
 }
 
-int listeners_find(const char *prefix, struct listeners *found)
+static bool starts_with_any(const char *name, const char *const *prefixes)
+{
+    for (; *prefixes; prefixes++)
+        if (strncmp(name, *prefixes, strlen(*prefixes)) == 0)
+            return true;
+    return false;
+}
+
+int listeners_find(const char *const *prefixes, struct listeners *found)
 {
     FILE *table = fopen("/proc/net/unix", "re");
     int error = 0;
@@ -33,7 +41,7 @@ int listeners_find(const char *prefix, struct listeners *found)
         char port[8];
         /* Those flags mark a listener. */
         if (sscanf(line, "%*s %*s %*s 00010000 %*s %*s %*s @uroce/%5[0-9]/%47s", port, listener.name) != 2 ||
-            strncmp(listener.name, prefix, strlen(prefix)) != 0)
+            !starts_with_any(listener.name, prefixes))
             continue;
         listener.port = (uint16_t)strtoul(port, NULL, 10);
         if (!add_once(found, &listener))

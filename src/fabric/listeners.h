@@ -12,5 +12,8 @@ struct listeners {
     size_t count;
 };
 
-/* Those of any fabric and user whose name starts with `prefix`. Returns an errno, or 0 and `items` to be freed. */
-int listeners_find(const char *prefix, struct listeners *found);
+/*
+ * Those of any fabric and user whose name starts with one of `prefixes`, which end with NULL. Returns an errno, or 0
+ * and `items` to be freed.
+ */
+int listeners_find(const char *const *prefixes, struct listeners *found);

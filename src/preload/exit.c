@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "diag/message.h"
 #include "os/descriptor.h"
 #include "preload/device_name.h"
 #include "preload/hook.h"
@@ -15,6 +16,7 @@ __attribute__((destructor)) static void flush(void)
         return;
     device_flush();
     device_drain();
+    messages_flush_at_exit();
     device_summarize();
 }
 
@@ -56,6 +58,7 @@ EXPORT_ALIAS(_Exit, _exit);
 
 HOOK(void, abort, void)
 {
+    messages_flush_at_exit();
     device_name_explain_failure();
     NEXT(abort)();
 }
@@ -63,6 +66,7 @@ HOOK(void, abort, void)
 /* It calls libc's abort directly. */
 HOOK(void, __assert_fail, const char *condition, const char *file, unsigned line, const char *function)
 {
+    messages_flush_at_exit();
     device_name_explain_failure();
     NEXT(__assert_fail)(condition, file, line, function);
 }

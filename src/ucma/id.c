@@ -7,6 +7,7 @@
 #include "ucma/channel.h"
 #include "ucma/manager.h"
 #include "ucma/multicast.h"
+#include "ucma/resources.h"
 
 /* librdmacm keeps a page of pointers for each range of handles that it has seen, up to 65535. */
 enum { SMALL_HANDLES = 1024 };
@@ -38,6 +39,7 @@ struct cm_id *id_create(struct cm_channel *channel, uint16_t space, uint8_t qp_t
                          .starting_psn = sys_random() & PSN_MASK,
                          .channel = channel};
     table_insert(&ids, &id->by_handle, id->handle);
+    resources_set_id_lister(resources_of_ids);
     list_append(&channel->ids, &id->of_channel);
     return id;
 }

@@ -11,6 +11,7 @@
 #include "ucma/manager.h"
 #include "ucma/route.h"
 #include "ucma/unanswered.h"
+#include "verbs/qp.h"
 
 static uint8_t copy_private_data(uint8_t *out, const struct cm_message *message, size_t offset)
 {
@@ -183,6 +184,14 @@ static void report_refusal(struct cm_id *id, const struct cm_message *refusal)
             copy_private_data(event->response.param.conn.private_data, refusal, 0);
 }
 
+static void note_disconnection(uint32_t qp_number)
+{
+    struct verbs_qp *vqp = verbs_qp_find(qp_number);
+
+    if (vqp)
+        explain_disconnected(&vqp->diag);
+}
+
 void incoming_report(struct cm_connection *connection, enum cm_event event, const struct cm_message *message)
 {
     struct cm_id *id = connection->owner;
@@ -205,7 +214,7 @@ void incoming_report(struct cm_connection *connection, enum cm_event event, cons
         event_post(id, EVENT_ESTABLISHED, 0);
         break;
     case CM_EVENT_DISCONNECTED:
-        explain_disconnected(cm_local_qpn(connection));
+        note_disconnection(cm_local_qpn(connection));
         event_post(id, EVENT_DISCONNECTED, 0);
         break;
     case CM_EVENT_DISCONNECT_UNANSWERED:

@@ -128,7 +128,7 @@ static void receive(const struct datagram *datagram, uint32_t listener)
     unanswered_heard(&path.source);
     log_message("from", &path.source, &message);
     if (path.format != settings()->link)
-        explain_link_format(&path);
+        explain_link_format(adapter_worker(), &path);
     if (message.type == CM_DREQ)
         catch_up();
     liveness_receive(&liveness, &path, &message);

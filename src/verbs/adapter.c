@@ -2,10 +2,8 @@
 
 #include "diag/check/check.h"
 #include "diag/explain.h"
-#include "diag/inquiry.h"
-#include "diag/inspect.h"
-#include "diag/observe.h"
 #include "engine/thread.h"
+#include "fabric/control_socket.h"
 #include "link/fault/stage.h"
 #include "os/clock.h"
 #include "os/descriptor.h"
@@ -13,8 +11,10 @@
 #include "os/log.h"
 #include "os/retry.h"
 #include "os/sys.h"
+#include "verbs/inspect.h"
 #include "verbs/last_thread.h"
 #include "verbs/mr.h"
+#include "verbs/observe.h"
 #include "verbs/qp.h"
 
 #define FLUSH_TIMEOUT MILLISECONDS(200)
@@ -91,13 +91,19 @@ static int start_thread(void)
 static void make_worker(void)
 {
     static const struct worker_ops ops = {WORKER_THREAD_OPS, .receive_supply = verbs_qp_receive_supply,
-                                          .report = explain_event};
+                                          .report = verbs_qp_report};
     static struct fork_handler fork_handler = {
         .prepare = before_fork, .parent = after_fork_in_parent, .child = after_fork_in_child};
 
     worker_init(&thread.worker, &ops);
     thread.eventfd = -1;
     control_on_fork(&fork_handler);
+}
+
+static struct diag_qp *find_diag_qp(uint32_t number)
+{
+    struct verbs_qp *vqp = verbs_qp_find(number);
+    return vqp ? &vqp->diag : NULL;
 }
 
 int adapter_start(void)
@@ -112,7 +118,9 @@ int adapter_start(void)
     running = true;
     last_thread_watch();
     retry_prepare();
-    inspect_listen();
+    explain_start(find_diag_qp);
+    inspect_start(&thread.worker, &device_inspect_ops);
+    control_socket_open(0);
     /* Without this watch there are no port events, but everything else works. */
     interfaces = (struct watch){netdev_monitor(), interfaces_changed};
     if (interfaces.fd >= 0 && watch_add(&interfaces))
@@ -159,10 +167,11 @@ int adapter_join(void)
     error = links_open(&worker->links, config.slot);
     if (!error) {
         worker_configure(worker, &config);
-        inquiry_listen(config.slot);
         observe_worker(worker);
     }
     worker_unlock_and_wake(worker);
+    if (!error)
+        control_socket_open(config.slot);
     return error;
 }
 

@@ -93,7 +93,7 @@ int device_resolve_path(const struct device *device, const struct ibv_ah_attr *a
     if (error)
         return error;
     device_follow_route(device, path);
-    loopback_check_path(path);
+    loopback_check_path(&adapter_worker()->links, path);
     return 0;
 }
 

@@ -70,10 +70,10 @@ static struct send_wqe *current(struct ibv_qp_ex *qp)
 /* Only --check looks at a free slot, so only then does taking one need the QP's lock. */
 static int start_request(struct verbs_qp *vqp, unsigned opcode)
 {
-    if (vqp->checks)
+    if (vqp->diag.checks)
         lock_take(&vqp->engine.lock);
     int error = wqe_start(vqp, vqp->building.count++, opcode, &vqp->building.wqe);
-    if (vqp->checks)
+    if (vqp->diag.checks)
         lock_give(&vqp->engine.lock);
     return error;
 }

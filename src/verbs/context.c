@@ -2,15 +2,17 @@
 
 #include <stdlib.h>
 
-#include "diag/check/check.h"
-#include "diag/summary.h"
+#include "diag/check/report.h"
+#include "diag/message.h"
 #include "verbs/adapter.h"
 #include "verbs/cq.h"
+#include "verbs/leaks.h"
 #include "verbs/mr.h"
 #include "verbs/pd.h"
 #include "verbs/qp.h"
 #include "verbs/query.h"
 #include "verbs/srq.h"
+#include "verbs/summary.h"
 
 static int query_port(struct ibv_context *context, uint8_t port, struct _compat_ibv_port_attr *attr)
 {
@@ -84,7 +86,7 @@ int device_close(struct ibv_context *ibv)
     CONTROL_SCOPE();
     struct context *context = context_of(ibv);
 
-    check_objects_left(context, false);
+    leaks_report(context, false);
     context->closing = true;
     for (enum object_kind kind = 0; kind < OBJECT_KINDS; kind++)
         LIST_EACH (struct object, object, &context->objects, node)
@@ -112,8 +114,12 @@ bool context_is_open(const struct ibv_context *ibv)
 
 int device_at_exit(int status)
 {
+    messages_flush_at_exit();
     refusal_at_exit(status & 0xff);
-    return check_at_exit(status);
+    if (!settings()->check || status & 0xff)
+        return status;
+    leaks_report_at_exit();
+    return findings_exit_status() ?: status;
 }
 
 void contexts_after_fork(void)
@@ -145,6 +151,7 @@ int device_get_async_event(struct ibv_context *context, struct ibv_async_event *
     void *element = event_get(&context_of(context)->async, &type);
     if (!element)
         return -1;
+    messages_flush();
     *event = (struct ibv_async_event){.element.qp = is_port_event(type) ? NULL : element, .event_type = type};
     if (is_port_event(type))
         event->element.port_num = DEVICE_PORT;

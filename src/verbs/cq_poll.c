@@ -1,8 +1,10 @@
 /* A completion queue's data path. */
 #include "diag/check/check.h"
+#include "diag/message.h"
 #include "os/clock.h"
 #include "verbs/adapter.h"
 #include "verbs/cq.h"
+#include "verbs/qp.h"
 
 static bool take_notification(struct cq *cq, const struct completion *completion)
 {
@@ -35,6 +37,21 @@ bool cq_push(struct cq *cq, const struct completion *completion, struct send_que
     return fits || cq->ignores_overrun;
 }
 
+/* The control lock would also keep the QP from going, but its holder may be waiting for the broker. */
+static void check_send_completion(uint32_t qp_number)
+{
+    worker_lock(adapter_worker());
+    struct verbs_qp *vqp = verbs_qp_find(qp_number);
+    if (vqp)
+        lock_take(&vqp->engine.lock);
+    worker_release(adapter_worker());
+    if (!vqp)
+        return;
+    if (vqp->diag.checks)
+        check_polled(vqp->diag.checks);
+    lock_give(&vqp->engine.lock);
+}
+
 /* `time` gets the last entry's timestamp. */
 static int take(struct cq *cq, uint32_t wanted, struct ibv_wc *wc, uint64_t *time)
 {
@@ -54,8 +71,14 @@ static int take(struct cq *cq, uint32_t wanted, struct ibv_wc *wc, uint64_t *tim
     cq->first = taken == count ? 0 : cq->first + taken;
     atomic_store_explicit(&cq->count, count - taken, memory_order_relaxed);
     lock_give(&cq->lock);
-    if (cq->checked)
-        check_polled(wc, taken);
+
+    for (uint32_t i = 0; i < taken; i++) {
+        /* The program may die of this error in a way that runs no handler. */
+        if (wc[i].status != IBV_WC_SUCCESS)
+            messages_flush();
+        if (cq->checked && !(wc[i].opcode & IBV_WC_RECV))
+            check_send_completion(wc[i].qp_num);
+    }
     return (int)taken;
 }
 

@@ -1,8 +1,8 @@
 /* The bookkeeping that all of a context's objects share. */
 #include <stdlib.h>
 
-#include "diag/check/check.h"
 #include "verbs/context.h"
+#include "verbs/leaks.h"
 
 /* The structures that programs hold. Each begins with its `context`, so an offset of 0 means that it has no handle. */
 static const struct public_structure {
@@ -45,7 +45,7 @@ void *object_new(size_t size, size_t offset, const struct object_class *class, s
     list_append(&object->context->objects, &object->node);
     table_insert(&objects_by_address, &object->by_address, (uintptr_t)memory);
     object_counts[class->kind]++;
-    check_object_made(object);
+    leaks_note_creation(object);
     refusal_overcome();
     return memory;
 }

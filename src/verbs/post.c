@@ -1,9 +1,9 @@
 /* ibv_post_send and ibv_post_recv. */
 #include "diag/check/check.h"
-#include "diag/observe.h"
 #include "diag/text.h"
 #include "verbs/adapter.h"
 #include "verbs/ah.h"
+#include "verbs/observe.h"
 #include "verbs/qp.h"
 
 #define VERB "ibv_post_send"
@@ -45,8 +45,8 @@ int wqe_start(struct verbs_qp *vqp, uint32_t ahead, unsigned opcode, struct send
     *wqe = send_queue_vacancy(&qp->sq, ahead);
     if (!*wqe)
         return refuse_full(vqp);
-    if (vqp->checks)
-        check_slot_claimed(vqp->checks, qp->sq.posted + ahead);
+    if (vqp->diag.checks)
+        check_slot_claimed(vqp->diag.checks, qp->sq.posted + ahead);
     static const struct send_wqe blank; /* copying it is several times faster than the `rep stos` of a literal */
     **wqe = *(const volatile struct send_wqe *)&blank;
     (*wqe)->opcode = (uint8_t)opcode;
@@ -228,8 +228,8 @@ int post_receive(struct ibv_qp *qp, struct ibv_recv_wr *wr, struct ibv_recv_wr *
     lock_take(&vqp->engine.lock);
     while (wr && !error && !(error = qp_post_receive(&vqp->engine.qp, wr)))
         wr = wr->next;
-    if (vqp->checks)
-        check_receives(vqp->checks, first, wr);
+    if (vqp->diag.checks)
+        check_receives(vqp->diag.checks, first, wr);
     if (error)
         refuse_receive(&vqp->engine.qp, error, wr);
     lock_give(&vqp->engine.lock);

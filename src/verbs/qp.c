@@ -2,12 +2,13 @@
 #include "verbs/qp.h"
 
 #include "diag/check/check.h"
-#include "diag/observe.h"
 #include "engine/multicast.h"
 #include "os/clock.h"
 #include "os/guard.h"
 #include "verbs/adapter.h"
+#include "verbs/leaks.h"
 #include "verbs/mr.h"
+#include "verbs/observe.h"
 
 #define VERB "ibv_create_qp"
 
@@ -42,6 +43,8 @@ static void inherit(struct object *object)
     lock_reset(&vqp->engine.lock);
     pthread_mutex_init(&vqp->building.lock, NULL);
     vqp->inherited = true;
+    if (vqp->diag.checks)
+        checks_inherit(vqp->diag.checks);
     vqp->engine.groups = 0;
     vqp->engine.qp.state = IBV_QPS_ERR;
     vqp->async_events.acknowledged = vqp->async_events.delivered;
@@ -188,7 +191,9 @@ static int set_up(struct verbs_qp *vqp, const struct ibv_qp_init_attr_ex *init, 
     qp->mtu = device_mtu(vqp->device);
     qp_reset(qp);
     vqp->observed = observe_is_on();
-    vqp->checks = checks_new(vqp, NULL);
+    vqp->diag.engine = &vqp->engine;
+    if (settings()->check)
+        vqp->diag.checks = checks_for_qp(&vqp->diag);
 
     if (init->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) {
         if (!builders_supported(qp, init->send_ops_flags))
@@ -204,7 +209,9 @@ static int set_up(struct verbs_qp *vqp, const struct ibv_qp_init_attr_ex *init, 
 
 static void release(struct verbs_qp *vqp)
 {
-    checks_free(vqp->checks);
+    if (vqp->diag.checks)
+        leaks_excuse_spare_cq(vqp);
+    checks_free(vqp->diag.checks);
     queue_memory_free(&vqp->send_memory);
     queue_memory_free(&vqp->receive_memory);
     count_uses(vqp, -1);

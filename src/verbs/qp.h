@@ -1,11 +1,8 @@
 /* A QP as the program and the engine see it, around its transport. */
 #pragma once
 
-#include "diag/trouble.h"
-#include "engine/worker.h"
+#include "diag/qp.h"
 #include "verbs/srq.h"
-
-struct checks;
 
 /* ibv_qp_ex as newer headers have it. */
 struct qp_builders {
@@ -24,13 +21,12 @@ struct verbs_qp {
     struct srq *srq;
     struct xrcd *xrcd;
     bool observed; /* by --log trace or --check */
-    struct checks *checks;
     _Atomic bool told_full;
 
     bool inherited; /* from a parent process, whose QP it still is */
 
+    struct diag_qp diag;
     struct engine_qp engine;
-    struct trouble trouble; /* the QP's lock covers it */
 
     /* Held from ibv_wr_start to ibv_wr_complete. */
     struct {
@@ -73,6 +69,7 @@ uint64_t verbs_qp_counter(struct verbs_qp *vqp, enum counter counter);
 
 extern const struct transport_ops verbs_qp_ops;
 enum receive_supply verbs_qp_receive_supply(struct engine_qp *eqp);
+void verbs_qp_report(struct worker *worker, const struct engine_event *event);
 
 /* post.c */
 

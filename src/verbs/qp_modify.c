@@ -3,8 +3,8 @@
 
 #include "diag/check/check.h"
 #include "diag/explain.h"
-#include "diag/observe.h"
 #include "diag/text.h"
+#include "diag/trace.h"
 #include "os/clock.h"
 #include "os/guard.h"
 #include "os/log.h"
@@ -102,25 +102,41 @@ static int check(struct verbs_qp *vqp, const struct ibv_qp_attr *attr, int mask)
                   refusal.reason == REFUSED_VALUE ? allowed_values(refusal.attributes) : "");
 }
 
-static int prepare_path(struct path *path, struct verbs_qp *vqp, const struct ibv_ah_attr *attr)
+static int resolve_path(struct path *path, struct verbs_qp *vqp, const struct ibv_ah_attr *attr)
 {
     if (device_resolve_path(vqp->device, attr, path, VERB))
         return EINVAL;
     if (gid_is_multicast(&path->destination))
         return refuse(EINVAL, VERB, "a connected QP cannot have a multicast destination");
-    worker_prepare_path(vqp->engine.worker, path, vqp->device->netdev.index);
     return 0;
 }
 
-static int set_paths(struct verbs_qp *vqp, const struct ibv_qp_attr *attr, int mask, struct path *path,
-                     struct path *alternate)
+/* This asks the kernel for routes, so it holds no lock of the data path. A wrong transition is refused first. */
+static int resolve_paths(struct verbs_qp *vqp, const struct ibv_qp_attr *attr, int mask, struct path *path,
+                         struct path *alternate)
+{
+    if (!(mask & (IBV_QP_AV | IBV_QP_ALT_PATH)))
+        return 0;
+    lock_take(&vqp->engine.lock);
+    int error = check(vqp, attr, mask);
+    lock_give(&vqp->engine.lock);
+    if (!error && mask & IBV_QP_AV)
+        error = resolve_path(path, vqp, &attr->ah_attr);
+    if (!error && mask & IBV_QP_ALT_PATH)
+        error = resolve_path(alternate, vqp, &attr->alt_ah_attr);
+    return error;
+}
+
+static int set_paths(struct verbs_qp *vqp, const struct ibv_qp_attr *attr, int mask, const struct path *path,
+                     const struct path *alternate)
 {
     uint32_t dest_qp = mask & IBV_QP_DEST_QPN ? attr->dest_qp_num : vqp->engine.qp.attr.dest_qp_num;
     bool sets_path = mask & IBV_QP_AV, sets_alternate = mask & IBV_QP_ALT_PATH;
 
-    if ((sets_path && prepare_path(path, vqp, &attr->ah_attr)) ||
-        (sets_alternate && prepare_path(alternate, vqp, &attr->alt_ah_attr)))
-        return EINVAL;
+    if (sets_path)
+        worker_prepare_path(vqp->engine.worker, path, vqp->device->netdev.index);
+    if (sets_alternate)
+        worker_prepare_path(vqp->engine.worker, alternate, vqp->device->netdev.index);
     int error = engine_qp_set_peers(&vqp->engine, sets_path ? path : NULL, sets_alternate ? alternate : NULL, dest_qp);
     if (error == EADDRNOTAVAIL)
         return refuse(error, VERB, "the device could not bind %s",
@@ -133,22 +149,20 @@ static int set_paths(struct verbs_qp *vqp, const struct ibv_qp_attr *attr, int m
 static void note_transition(struct verbs_qp *vqp, enum ibv_qp_state to)
 {
     trace_state(&vqp->engine.qp, to);
-    if (to == IBV_QPS_RTR)
-        vqp->trouble.disconnected = false;
-    if (to != IBV_QPS_RESET)
-        return;
-    explain_reset(vqp);
-    if (vqp->checks)
-        checks_reset(vqp->checks);
+    explain_transition(&vqp->diag, to);
+    if (to == IBV_QPS_RESET && vqp->diag.checks)
+        checks_reset(vqp->diag.checks);
 }
 
-static int modify(struct verbs_qp *vqp, const struct ibv_qp_attr *attr, int mask)
+static int modify(struct verbs_qp *vqp, const struct ibv_qp_attr *attr, int mask, const struct path *path,
+                  const struct path *alternate)
 {
     struct qp *qp = &vqp->engine.qp;
-    struct path path = {0}, alternate = {0};
 
     int error = check(vqp, attr, mask);
-    if (error || (error = set_paths(vqp, attr, mask, &path, &alternate)))
+    if (!error)
+        error = set_paths(vqp, attr, mask, path, alternate);
+    if (error)
         return error;
     if (qp->service == SERVICE_UD && qp->state <= IBV_QPS_INIT)
         qp->mtu = device_mtu(vqp->device);
@@ -158,7 +172,7 @@ static int modify(struct verbs_qp *vqp, const struct ibv_qp_attr *attr, int mask
         cq_purge(vqp->send_cq, qp->number);
         cq_purge(vqp->receive_cq, qp->number);
     }
-    engine_qp_modify(&vqp->engine, attr, mask, &path, &alternate);
+    engine_qp_modify(&vqp->engine, attr, mask, path, alternate);
     return 0;
 }
 
@@ -177,10 +191,15 @@ int device_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask)
     if (object_check(qp, OBJECT_QP, VERB))
         return errno;
     struct verbs_qp *vqp = verbs_qp_resolve(qp);
+    struct path path = {0}, alternate = {0};
 
+    mask &= ~ignored_attributes(qp->qp_type);
+    int error = resolve_paths(vqp, attr, mask, &path, &alternate);
+    if (error)
+        return error;
     worker_lock(adapter_worker());
     lock_take(&vqp->engine.lock);
-    int error = modify(vqp, attr, mask & ~ignored_attributes(qp->qp_type));
+    error = modify(vqp, attr, mask, &path, &alternate);
     if (!error && mask & IBV_QP_STATE)
         qp->state = attr->qp_state;
     lock_give(&vqp->engine.lock);

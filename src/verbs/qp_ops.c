@@ -1,4 +1,5 @@
 /* What the transport and the engine ask of a QP's owner. Each of these runs under the QP's lock. */
+#include "diag/explain.h"
 #include "verbs/mr.h"
 #include "verbs/qp.h"
 
@@ -51,4 +52,9 @@ enum receive_supply verbs_qp_receive_supply(struct engine_qp *eqp)
     if (vqp->srq ? !srq_is_empty(vqp->srq) : receive_queue_count(&eqp->qp.rq))
         return RECEIVE_POSTED;
     return vqp->receive_cq->count ? RECEIVE_EXPECTED : RECEIVE_MISSING;
+}
+
+void verbs_qp_report(struct worker *worker, const struct engine_event *event)
+{
+    explain_event(worker, event->eqp ? &verbs_qp_around(&event->eqp->qp)->diag : NULL, event);
 }

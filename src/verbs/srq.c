@@ -3,6 +3,7 @@
 #include "diag/check/check.h"
 #include "os/sys.h"
 #include "verbs/adapter.h"
+#include "verbs/mr.h"
 
 /* Changed only with both the control lock and the engine's. */
 static struct table xrc_queues;
@@ -107,7 +108,8 @@ struct ibv_srq *srq_create_ex(struct ibv_context *context, struct ibv_srq_init_a
     }
     srq->pd = pd_of(init->pd)->id;
     srq->async_events.element = &srq->ibv;
-    srq->checks = checks_new(NULL, srq);
+    if (settings()->check && mr_keys())
+        srq->checks = checks_for_srq(mr_keys(), srq->pd, &srq->object.users);
     pd_of(init->pd)->object.users++;
     if (is_xrc)
         join_xrc_domain(srq, init);

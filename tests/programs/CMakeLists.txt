@@ -20,6 +20,7 @@ set_target_properties(program_robustness PROPERTIES OUTPUT_NAME robustness RUNTI
 target_link_libraries(program_robustness program_support seccomp m)
 target_link_libraries(program_refuse seccomp)
 target_link_libraries(program_sandboxed seccomp)
+target_link_libraries(program_stopped_peer seccomp)
 
 # Built against newer headers than Debian's; see scripts/fetch-newer-rdma-core.
 file(GLOB newer_headers CONFIGURE_DEPENDS LIST_DIRECTORIES true ${PROJECT_BINARY_DIR}/newer-rdma-core/include)

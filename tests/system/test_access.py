@@ -1,4 +1,4 @@
-"""What strangers can do to a process: packets on its port, and connections to its rings."""
+"""What others can do to a process: packets on its port, and connections to its rings."""
 import array
 import contextlib
 import fcntl
@@ -22,6 +22,7 @@ from synthetic import icrc, ip_udp
 
 PORT = 4791
 WRITE_ONLY, UD_SEND_ONLY = 0x0a, 0x64
+CONTROL_INSPECT = struct.pack("Q", 1)
 RING_FILE_SIZE = (512 << 10) + 4096
 needs_two_users = pytest.mark.skipif(not has_other_users(), reason="this user namespace has one user")
 
@@ -104,16 +105,16 @@ def test_writes_are_served_while_a_call_waits_for_the_broker(host):
 
 def test_flood_of_junk_takes_bounded_memory_and_few_words(host):
     target = Target(host)
-    stranger = socket_at(host, "127.0.0.3", 49152)
+    outsider = socket_at(host, "127.0.0.3", 49152)
     generator = random.Random(1)
     before = resident_kib(target.process)
     for count in range(30000):
         number = target.qp ^ generator.getrandbits(16) * (count % 2)
         junk = struct.pack(">BBHI", count % 251, 0, 0xffff, number) + generator.randbytes(count % 300 * 4)
         if count % 3:
-            target.send(junk, stranger)
+            target.send(junk, outsider)
         else:
-            stranger.sendto(junk[:count % 1000], ("127.0.0.1", PORT))
+            outsider.sendto(junk[:count % 1000], ("127.0.0.1", PORT))
 
     # The socket may still be full, so the peer repeats its request as a real one would.
     target.answers.setblocking(False)
@@ -184,28 +185,29 @@ def test_every_local_socket_hangs_up_on_another_user(host):
     """`uroce stat` refuses by itself to ask another user's process, so this asks without it."""
     Target(host)
     sockets = Path(f"/proc/{host.pid}/net/unix").read_text()
-    names = set(re.findall(rf"@(uroce/{PORT}/(?:broker|ring|door|inspect|slot\S+why)\S*)$", sockets, re.MULTILINE))
-    assert len(names) == 5
+    names = set(re.findall(rf"@(uroce/{PORT}/(?:broker|ring|door|control)\S*)$", sockets, re.MULTILINE))
+    assert len(names) == 4
     for name in names:
         with local_socket(host) as intruder:
             intruder.connect(f"\0{name}")
             with contextlib.suppress(BrokenPipeError, ConnectionResetError):
-                intruder.send(bytes(12))
+                intruder.send(CONTROL_INSPECT)
             assert is_hung_up(intruder), name
 
 
 def test_statistics_across_versions_are_refused_both_ways(host):
     target = host.start("target", stdin=subprocess.PIPE, user=0)
     target.wait_for("^qp")
-    name = re.search(rf"@(uroce/{PORT}/inspect\S+)", Path(f"/proc/{host.pid}/net/unix").read_text())[1]
+    name = re.search(rf"@(uroce/{PORT}/control\S+)", Path(f"/proc/{host.pid}/net/unix").read_text())[1]
     other_version = struct.pack("I", 0xffffffff)
     with local_socket(host) as newer_command:
         newer_command.connect(f"\0{name}")
+        newer_command.send(CONTROL_INSPECT)
         newer_command.send(other_version + bytes(8))
         reply = newer_command.recv(1000)
         assert len(reply) == len(other_version) and reply != other_version
     with local_socket(host) as newer_process:
-        newer_process.bind(f"\0uroce/{PORT}/inspect.{os.getpid()}.0")
+        newer_process.bind(f"\0uroce/{PORT}/control/pid.{os.getpid()}.0")
         newer_process.listen()
         newer_process.setblocking(False)
         command = host.start("uroce stat", device=False, user=0)

@@ -1,4 +1,5 @@
 """`uroce stat`, and `uroce top` in tmux."""
+import contextlib
 import json
 import re
 import shutil
@@ -11,6 +12,7 @@ import pytest
 from harness import wait_until
 from harness.host import has_other_users
 from harness.patient import Patient
+from test_access import CONTROL_INSPECT
 
 HOSTILE_NAME = 'é\x1b[2J") T \n%s'
 ESCAPED_NAME = r'é\x1b[2J") T \x0a%s'
@@ -85,13 +87,16 @@ def test_other_users_can_neither_see_nor_change(host):
 
 def test_clients_that_stall_hold_nothing_up(host):
     patient = Patient(host, user=0)
-    name = re.search(r"@(uroce/4791/inspect\.\S+)", Path(f"/proc/{patient.pid}/net/unix").read_text())[1]
+    name = re.search(r"@(uroce/4791/control/\S+)", Path(f"/proc/{patient.pid}/net/unix").read_text())[1]
     with host.entered():
-        clients = [socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) for _ in range(50)]
+        clients = [socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) for _ in range(200)]
     for number, client in enumerate(clients):
         client.connect(f"\0{name}")
+        if number % 4 >= 2:
+            client.send(CONTROL_INSPECT)
         if number % 2:
-            client.send(b"\xff" * number * 200)
+            with contextlib.suppress(BrokenPipeError, ConnectionResetError):
+                client.send(b"\xff" * number * 50)
     assert stat(host, user=0)[patient.pid]["status"] == "running"
     assert patient.ask("write") == "success"
     for client in clients:

@@ -1,5 +1,6 @@
 """Explanations, --log trace and --check: each mistake gets the right words, and correct programs get none."""
 import re
+import signal
 import subprocess
 
 import pytest
@@ -133,6 +134,25 @@ def test_a_peer_that_does_not_answer_is_asked_why(linked_host):
     for name, process in running.items():
         process.finish()
         assert_says(process, TIMEOUTS[name])
+
+
+@pytest.mark.parametrize("ending, status", [("exit", 3), ("exit-at-once", 3), ("abort", -signal.SIGABRT),
+                                            ("kill", -signal.SIGKILL)])
+def test_a_failure_is_explained_before_the_program_has_gone(host, ending, status):
+    process = host.run(f"mistakes error-then-{ending}", status=status)
+    assert_says(process, [sent("SEND", 64, "LOC_PROT") + "lkey 0x0 is not the key of any region"])
+
+
+def test_no_verb_waits_for_a_peer_that_stopped_after_its_nak(linked_host):
+    process = linked_host.run("stopped_peer nak")
+    assert_says(process, ["refused an RDMA WRITE", "REM_ACCESS_ERR: at the peer, the write .* past its region"])
+    assert process.stderr.endswith("polled the error\n")
+
+
+def test_no_verb_waits_for_a_stopped_peer_when_retries_run_out(host):
+    process = host.run("stopped_peer silence", options="--fault drop=100%")
+    assert_says(process, ["injecting faults", "RETRY_EXC_ERR: the peer's process does not respond"])
+    assert process.stderr.endswith("polled the error\n")
 
 
 def test_a_hang_is_explained(linked_host):

@@ -90,8 +90,8 @@ struct row row_of_process(const struct surveyed_process *process)
     char text[200];
 
     add(&row, "%d %s", process->pid, process->name);
-    if (process->port != ROCE_PORT)
-        add(&row, "  --port %u", process->port);
+    if (process->socket.port != ROCE_PORT)
+        add(&row, "  --port %u", process->socket.port);
     if (process->standing != STANDING_ANSWERED) {
         add(&row, "  (%s)", standing_name(process->standing));
         return row;

@@ -10,7 +10,6 @@
 
 #include "cli/command.h"
 #include "cli/trace/text.h"
-#include "fabric/listeners.h"
 #include "fabric/local.h"
 #include "os/clock.h"
 #include "os/descriptor.h"
@@ -82,28 +81,29 @@ static void read_name_and_state(struct surveyed_process *process)
         process->standing = STANDING_STOPPED;
 }
 
-static void add_process(struct survey *survey, struct survey_scope scope, uint16_t port, const char *socket_name)
+/* False if nobody listens there any more. */
+static bool add_process(struct survey *survey, struct survey_scope scope, const struct listener *socket)
 {
-    struct surveyed_process process = {.port = port, .name = "?"};
-    struct ucred owner = {.pid = (pid_t)strtol(socket_name + strlen(INSPECTION_NAME), NULL, 10)};
+    struct surveyed_process process = {.socket = *socket, .name = "?"};
+    struct ucred owner;
 
-    snprintf(process.socket_name, sizeof process.socket_name, "%s", socket_name);
-    process.fd = local_connect(port, socket_name, &owner);
+    process.fd = inspection_connect(socket, &owner);
     int error = process.fd < 0 ? errno : 0;
     if (error == ECONNREFUSED || (scope.pid && owner.pid != scope.pid)) {
         descriptor_close(process.fd);
-        return;
+        return error != ECONNREFUSED;
     }
     if (error == EACCES) {
         survey->strangers++;
         survey->stranger = owner.pid;
-        return;
+        return true;
     }
     process.pid = owner.pid;
     process.standing = error ? STANDING_SILENT : STANDING_ASKED;
     read_name_and_state(&process);
     survey->processes = resize(survey->processes, round_up_power_of_two(survey->count + 1), sizeof process);
     survey->processes[survey->count++] = process;
+    return true;
 }
 
 static int compare_processes(const void *a, const void *b)
@@ -111,22 +111,39 @@ static int compare_processes(const void *a, const void *b)
     return ((const struct surveyed_process *)a)->pid - ((const struct surveyed_process *)b)->pid;
 }
 
+/* Returns 0, an errno, or ESTALE if a socket had gone before it could be reached. */
+static int add_processes(struct survey *survey, struct survey_scope scope)
+{
+    struct listeners listeners;
+
+    int error = inspection_find(&listeners);
+    if (error)
+        return error;
+    for (size_t i = 0; i < listeners.count; i++) {
+        bool is_wanted = !scope.port || listeners.items[i].port == scope.port;
+        if (is_wanted && !add_process(survey, scope, &listeners.items[i]))
+            error = ESTALE;
+    }
+    free(listeners.items);
+    return error;
+}
+
 bool survey_find(struct survey *survey, struct survey_scope scope)
 {
     struct rlimit limit;
-    struct listeners listeners;
 
-    *survey = (struct survey){0};
-    int error = listeners_find(INSPECTION_NAME, &listeners);
-    if (error)
-        return complain("cannot read /proc/net/unix: %s; mount /proc", strerror(error));
     /* Each process takes a descriptor. */
     if (getrlimit(RLIMIT_NOFILE, &limit) == 0)
         setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max});
-    for (size_t i = 0; i < listeners.count; i++)
-        if (!scope.port || listeners.items[i].port == scope.port)
-            add_process(survey, scope, listeners.items[i].port, listeners.items[i].name);
-    free(listeners.items);
+    *survey = (struct survey){0};
+    int error = add_processes(survey, scope);
+    /* The process may only have changed its socket's name. */
+    if (error == ESTALE) {
+        survey_free(survey);
+        error = add_processes(survey, scope);
+    }
+    if (error && error != ESTALE)
+        return complain("cannot read /proc/net/unix: %s; mount /proc", strerror(error));
     if (survey->count)
         qsort(survey->processes, survey->count, sizeof *survey->processes, compare_processes);
     return true;
@@ -255,7 +272,7 @@ static void find_peers(struct surveyed_process *process, const struct survey *su
     const struct surveyed_process *by_slot[UINT8_MAX + 1] = {0};
 
     for (size_t i = 0; i < survey->count; i++)
-        if (survey->processes[i].port == process->port)
+        if (survey->processes[i].socket.port == process->socket.port)
             by_slot[survey->processes[i].report.slot] = &survey->processes[i];
     for (struct surveyed_qp *qp = process->qps; qp < process->qps + process->qp_count; qp++) {
         const struct surveyed_process *peer = by_slot[qpn_slot(qp->report.peer_number)];
@@ -274,7 +291,7 @@ static void finish(struct survey *survey)
         descriptor_close(process->fd);
         process->fd = -1;
         /* One that is short of descriptors hangs up too, but still listens. */
-        int again = process->standing == STANDING_GONE ? local_connect(process->port, process->socket_name, NULL) : -1;
+        int again = process->standing == STANDING_GONE ? inspection_connect(&process->socket, NULL) : -1;
         descriptor_close(again);
         if (process->standing == STANDING_ASKED || again >= 0)
             process->standing = STANDING_SILENT;
@@ -286,6 +303,14 @@ static void finish(struct survey *survey)
             survey->processes[kept++] = *process;
     }
     survey->count = kept;
+}
+
+/* A socket's name may change, or pass to another process, so it counts only where there is no ID. */
+static bool is_same_process(const struct surveyed_process *a, const struct surveyed_process *b)
+{
+    if (a->pid || b->pid)
+        return a->pid == b->pid;
+    return a->socket.port == b->socket.port && strcmp(a->socket.name, b->socket.name) == 0;
 }
 
 bool survey_take(struct survey *survey, struct survey_scope scope, const struct survey *earlier)
@@ -303,8 +328,7 @@ bool survey_take(struct survey *survey, struct survey_scope scope, const struct 
             continue;
         find_peers(process, survey);
         for (size_t j = 0; j < earlier->count; j++)
-            if (earlier->processes[j].standing == STANDING_ANSWERED &&
-                strcmp(earlier->processes[j].socket_name, process->socket_name) == 0)
+            if (earlier->processes[j].standing == STANDING_ANSWERED && is_same_process(&earlier->processes[j], process))
                 work_out_rates(process, &earlier->processes[j]);
     }
     return true;

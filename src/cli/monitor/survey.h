@@ -28,8 +28,7 @@ struct surveyed_qp {
 
 struct surveyed_process {
     pid_t pid; /* 0 if it is in another PID namespace */
-    uint16_t port;
-    char socket_name[48];
+    struct listener socket;
     char name[64]; /* with anything unprintable escaped, under the locale */
     int fd;
     enum standing standing;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "diag/check/check.h"
-#include "diag/check/site.h"
+#include "diag/check/report.h"
 
 /* What was known of a send when it was posted. */
 struct send_record {
@@ -12,9 +12,11 @@ struct send_record {
 };
 
 struct checks {
-    struct verbs_qp *vqp;
-    struct srq *srq;
+    struct diag_qp *dqp; /* NULL for an SRQ */
+    const uint32_t *srq_users;
     struct key_table *keys;
+    uint32_t pd;
+    bool inherited;
 
     /* The QP's lock covers these. */
     struct send_record *sends; /* one for each slot */
@@ -29,30 +31,16 @@ struct checks {
     /* The lock in queues.c covers the rest. */
     uint64_t receives_posted, receives_taken;
     struct list buffers; /* of posted receives, in the order in which they will be free */
-    struct list uses;    /* of regions */
+    struct list uses;    /* of MRs */
 };
 
 static inline struct send_record *send_record_at(const struct checks *checks, uint32_t index)
 {
-    return &checks->sends[index & checks->vqp->engine.qp.sq.ring.mask];
+    return &checks->sends[index & checks->dqp->engine->qp.sq.ring.mask];
 }
 
-/* Notes that the send with this index is the queue's latest to use a region. */
+/* Notes that the send with this index is the queue's latest to use an MR. */
 void note_send_use(struct checks *checks, uint32_t lkey, uint32_t index);
 
 /* Whether the locked QP's send may still need its buffers, for all that the program can know. */
 bool send_is_in_use(const struct checks *checks, uint32_t index);
-
-/*
- * Counts a finding, and returns whether to print it: one of each kind from each place is enough. `kind` tells kinds
- * apart by its address.
- */
-bool finding_is_new(const void *kind, const struct site *site);
-
-/* Prints the text, then each site after its label. `second` may be NULL. */
-void finding_print(const struct text *text, const char *label, const struct site *site, const char *second_label,
-                   const struct site *second);
-
-/* The QP is being destroyed. */
-void objects_excuse_spare_cq(const struct verbs_qp *vqp);
-void objects_check_at_exit(void);

@@ -1,11 +1,11 @@
 /* Which memory and which regions posted work uses: overlapping receives, and regions deregistered too early. */
 #include <inttypes.h>
+#include <pthread.h>
 #include <search.h>
 #include <stdlib.h>
 
 #include "diag/check/internal.h"
 #include "os/settings.h"
-#include "verbs/mr.h"
 
 /* Memory that a posted receive may fill. No two in the tree overlap. */
 struct buffer {
@@ -19,7 +19,7 @@ struct buffer {
 /* A queue's latest uses of one region. Queues are served in order, so the earlier ones end no later. */
 struct use {
     struct checks *owner;
-    struct table_node by_region, by_owner;
+    struct table_node by_mr, by_owner;
     struct list_node node;
     bool sent;
     uint32_t send;
@@ -30,7 +30,7 @@ struct use {
 /* A leaf. It is taken only under a QP's or SRQ's lock, or the control lock. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static void *buffers;
-static struct table uses_by_region, uses_by_owner;
+static struct table uses_by_mr, uses_by_owner;
 
 static void take_lock(void)
 {
@@ -45,7 +45,10 @@ static void release_lock(void)
 static int compare_buffers(const void *left, const void *right)
 {
     const struct buffer *a = left, *b = right;
-    return a->end <= b->start ? -1 : a->start >= b->end;
+
+    if (a->end <= b->start)
+        return -1;
+    return a->start >= b->end ? 1 : 0;
 }
 
 static void buffer_free(struct buffer *buffer)
@@ -57,7 +60,7 @@ static void buffer_free(struct buffer *buffer)
 
 static void use_free(struct use *use)
 {
-    table_remove(&uses_by_region, &use->by_region);
+    table_remove(&uses_by_mr, &use->by_mr);
     table_remove(&uses_by_owner, &use->by_owner);
     list_remove(&use->owner->uses, &use->node);
     free(use);
@@ -74,31 +77,43 @@ static void forget_work(struct checks *checks)
     release_lock();
 }
 
-struct checks *checks_new(struct verbs_qp *vqp, struct srq *srq)
+struct checks *checks_for_srq(struct key_table *keys, uint32_t pd, const uint32_t *users)
 {
-    struct checks *checks = settings()->check && mr_keys() ? calloc(1, sizeof *checks) : NULL;
-    if (!checks)
-        return NULL;
-    *checks = (struct checks){.vqp = vqp, .srq = srq, .keys = mr_keys()};
-    if (vqp && !(checks->sends = calloc(vqp->engine.qp.sq.ring.mask + 1UL, sizeof *checks->sends))) {
-        free(checks);
-        return NULL;
-    }
+    struct checks *checks = malloc(sizeof *checks);
+
+    if (checks)
+        *checks = (struct checks){.srq_users = users, .keys = keys, .pd = pd};
     return checks;
+}
+
+struct checks *checks_for_qp(struct diag_qp *dqp)
+{
+    const struct qp *qp = &dqp->engine->qp;
+    struct send_record *sends = calloc(qp->sq.ring.mask + 1UL, sizeof *sends);
+    struct checks *checks = sends ? malloc(sizeof *checks) : NULL;
+
+    if (checks)
+        *checks = (struct checks){.dqp = dqp, .keys = qp->keys, .pd = qp->pd, .sends = sends};
+    else
+        free(sends);
+    return checks;
+}
+
+void checks_inherit(struct checks *checks)
+{
+    checks->inherited = true;
 }
 
 void checks_reset(struct checks *checks)
 {
     forget_work(checks);
-    checks->settled = checks->signalled_end = checks->vqp->engine.qp.sq.posted;
+    checks->settled = checks->signalled_end = checks->dqp->engine->qp.sq.posted;
 }
 
 void checks_free(struct checks *checks)
 {
     if (!checks)
         return;
-    if (checks->vqp)
-        objects_excuse_spare_cq(checks->vqp);
     forget_work(checks);
     free(checks->sends);
     free(checks);
@@ -127,7 +142,7 @@ static struct use *find_use(struct checks *checks, uint32_t lkey)
         return NULL;
     use->owner = checks;
     table_insert(&uses_by_owner, &use->by_owner, key);
-    table_insert(&uses_by_region, &use->by_region, lkey);
+    table_insert(&uses_by_mr, &use->by_mr, lkey);
     list_append(&checks->uses, &use->node);
     return use;
 }
@@ -168,8 +183,7 @@ static bool claim(const struct buffer *fresh, struct buffer *old)
 
     /* Posting one buffer again under the same wr_id, as benchmarks do, shows that its contents do not matter. */
     while ((found = tfind(fresh, &buffers, compare_buffers))) {
-        bool inherited = (*found)->owner->vqp && (*found)->owner->vqp->inherited;
-        if (!inherited && ((*found)->start != fresh->start || (*found)->wr_id != fresh->wr_id)) {
+        if (!(*found)->owner->inherited && ((*found)->start != fresh->start || (*found)->wr_id != fresh->wr_id)) {
             *old = **found;
             return true;
         }
@@ -189,10 +203,7 @@ static bool claim(const struct buffer *fresh, struct buffer *old)
 /* Where an element lies in the process, which its address does not say in a region with an IOVA; or 0. */
 static uintptr_t locate(const struct checks *checks, const struct ibv_sge *sge)
 {
-    struct key_request request = {.key = sge->lkey,
-                                  .pd = checks->vqp ? checks->vqp->engine.qp.pd : checks->srq->pd,
-                                  .address = sge->addr,
-                                  .length = sge->length};
+    struct key_request request = {.key = sge->lkey, .pd = checks->pd, .address = sge->addr, .length = sge->length};
     struct key *key = key_pin(checks->keys, &request, &(struct diagnosis){0});
     if (!key)
         return 0;
@@ -205,7 +216,7 @@ static void check_receive(struct checks *checks, const struct ibv_recv_wr *wr, c
 {
     struct buffer fresh = {.wr_id = wr->wr_id, .owner = checks, .site = *site}, old;
     /* UD receives often share the room for the GRH. An SRQ's may be UD's if they start with exactly that. */
-    bool is_datagram = checks->vqp ? checks->vqp->engine.qp.service == SERVICE_UD
+    bool is_datagram = checks->dqp ? checks->dqp->engine->qp.service == SERVICE_UD
                                    : wr->num_sge > 1 && wr->sg_list[0].length == GRH_SIZE;
     uint32_t to_skip = is_datagram ? GRH_SIZE : 0;
     bool overlaps = false;
@@ -269,20 +280,20 @@ static void report_deregistration(uint32_t lkey, const struct text *work, const 
 /* Work on a queue that nothing can reach any more is only waiting to be thrown away. */
 static void check_use(const struct use *use, uint32_t lkey, bool receive_waits)
 {
-    struct verbs_qp *vqp = use->owner->vqp;
+    struct diag_qp *dqp = use->owner->dqp;
     struct text work = {0};
     struct site posted = use->receive_site;
-    bool live = !vqp && use->owner->srq->object.users, send_waits = false;
+    bool live = !dqp && *use->owner->srq_users, send_waits = false;
 
-    if (vqp) {
-        lock_take(&vqp->engine.lock);
-        live = vqp->engine.qp.state != IBV_QPS_ERR && !vqp->trouble.disconnected;
+    if (dqp) {
+        lock_take(&dqp->engine->lock);
+        live = dqp->engine->qp.state != IBV_QPS_ERR && !dqp->explain.disconnected;
         send_waits = use->sent && send_is_in_use(use->owner, use->send);
         if (send_waits) {
-            text_add_request(&work, send_queue_at(&vqp->engine.qp.sq, use->send));
+            text_add_request(&work, send_queue_at(&dqp->engine->qp.sq, use->send));
             posted = send_record_at(use->owner, use->send)->site;
         }
-        lock_give(&vqp->engine.lock);
+        lock_give(&dqp->engine->lock);
     }
     if (!live || !(send_waits || receive_waits))
         return;
@@ -291,7 +302,10 @@ static void check_use(const struct use *use, uint32_t lkey, bool receive_waits)
         text_add_id(&work, use->wr_id);
         text_add(&work, ")");
     }
-    text_add(&work, vqp ? " on QP 0x%x" : " on an SRQ", vqp ? vqp->engine.qp.number : 0);
+    if (dqp)
+        text_add(&work, " on QP 0x%x", dqp->engine->qp.number);
+    else
+        text_add(&work, " on an SRQ");
     report_deregistration(lkey, &work, &posted);
 }
 
@@ -299,7 +313,7 @@ void check_deregistration(uint32_t lkey)
 {
     while (settings()->check) {
         take_lock();
-        struct use *found = TABLE_FIND(&uses_by_region, lkey, struct use, by_region);
+        struct use *found = TABLE_FIND(&uses_by_mr, lkey, struct use, by_mr);
         if (!found) {
             release_lock();
             return;

@@ -1,21 +1,24 @@
-/* Printing findings, and the exit status. */
+#include "diag/check/report.h"
+
+#include <errno.h>
+#include <stdatomic.h>
 #include <sysexits.h>
 #include <unistd.h>
 
-#include "diag/check/internal.h"
+#include "base/table.h"
 #include "os/log.h"
 
 enum { MAX_PRINTED = 100 };
 
 static _Atomic uint64_t printed[MAX_PRINTED];
 /* A forked child does not answer for its parent's findings. */
-static _Atomic pid_t guilty;
+static _Atomic pid_t process_with_findings;
 
 bool finding_is_new(const void *kind, const struct site *site)
 {
     uint64_t key = (uintptr_t)kind;
 
-    guilty = getpid();
+    process_with_findings = getpid();
     for (unsigned i = 0; i < SITE_FRAMES; i++)
         key = table_key_add(key, (uintptr_t)site->frames[i]);
     for (unsigned i = 0; i < MAX_PRINTED; i++) {
@@ -44,13 +47,10 @@ void finding_print(const struct text *text, const char *label, const struct site
     errno = saved_errno;
 }
 
-int check_at_exit(int status)
+int findings_exit_status(void)
 {
-    if (!settings()->check || status & 0xff)
-        return status;
-    objects_check_at_exit();
-    if (settings()->check != CHECK_STRICT || guilty != getpid())
-        return status;
+    if (settings()->check != CHECK_STRICT || process_with_findings != getpid())
+        return 0;
     log_print(LOG_ERROR, "check: exiting with status %d, because of --check=strict", EX_SOFTWARE);
     return EX_SOFTWARE;
 }

@@ -4,8 +4,6 @@
  */
 #include "diag/check/internal.h"
 #include "os/guard.h"
-#include "verbs/adapter.h"
-#include "verbs/qp.h"
 
 static bool is_signalled(const struct qp *qp, const struct send_wqe *request)
 {
@@ -54,7 +52,7 @@ static void verify(const struct qp *qp, const struct send_wqe *request, const st
 
 static void settle(struct checks *checks, uint32_t end)
 {
-    const struct qp *qp = &checks->vqp->engine.qp;
+    const struct qp *qp = &checks->dqp->engine->qp;
 
     for (; is_before(checks->settled, end); checks->settled++)
         if (qp->state != IBV_QPS_ERR)
@@ -63,7 +61,7 @@ static void settle(struct checks *checks, uint32_t end)
 
 bool send_is_in_use(const struct checks *checks, uint32_t index)
 {
-    const struct qp *qp = &checks->vqp->engine.qp;
+    const struct qp *qp = &checks->dqp->engine->qp;
     if (index - qp->sq.released >= qp->sq.posted - qp->sq.released)
         return false;
 
@@ -115,16 +113,15 @@ static void excuse_repeated_write(struct checks *checks, const struct send_wqe *
 /* Another thread may have polled the slot free, and not yet have come to look at it. */
 void check_slot_claimed(struct checks *checks, uint32_t index)
 {
-    uint32_t max_wr = checks->vqp->engine.qp.sq.ring.max_wr;
+    uint32_t max_wr = checks->dqp->engine->qp.sq.ring.max_wr;
 
     if (is_before(checks->settled + max_wr, index + 1))
         checks->settled = index + 1 - max_wr;
 }
 
-void check_sends(struct verbs_qp *vqp, uint32_t count)
+void check_sends(struct checks *checks, uint32_t count)
 {
-    struct checks *checks = vqp->checks;
-    const struct qp *qp = &vqp->engine.qp;
+    const struct qp *qp = &checks->dqp->engine->qp;
     uint32_t end = qp->sq.posted + count;
     struct site site = site_here();
 
@@ -144,24 +141,16 @@ void check_sends(struct verbs_qp *vqp, uint32_t count)
         report_unsignalled(qp, &site);
 }
 
-void check_polled(const struct ibv_wc *wc, uint32_t count)
+void check_polled(struct checks *checks)
 {
-    for (uint32_t i = 0; i < count; i++) {
-        if (wc[i].opcode & IBV_WC_RECV)
-            continue;
-        CONTROL_SCOPE();
-        struct verbs_qp *vqp = verbs_qp_find(wc[i].qp_num);
-        if (!vqp || !vqp->checks)
-            continue;
-        lock_take(&vqp->engine.lock);
-        settle(vqp->checks, vqp->engine.qp.sq.released);
-        lock_give(&vqp->engine.lock);
-    }
+    settle(checks, checks->dqp->engine->qp.sq.released);
 }
 
-void check_peer_spoke(struct verbs_qp *vqp)
+void check_peer_request(struct checks *checks)
 {
-    lock_take(&vqp->engine.lock);
-    settle(vqp->checks, vqp->engine.qp.sq.posted);
-    lock_give(&vqp->engine.lock);
+    struct engine_qp *eqp = checks->dqp->engine;
+
+    lock_take(&eqp->lock);
+    settle(checks, eqp->qp.sq.posted);
+    lock_give(&eqp->lock);
 }

@@ -1,6 +1,8 @@
 /* Mistakes within one process: verbs that are refused, and what only --check finds. */
+#include <signal.h>
 #include <stdio.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <unistd.h>
 
 #include "mistakes.h"
@@ -199,6 +201,41 @@ static void unset_keys_among_many(struct end *end)
     exit(0);
 }
 
+/* The request fails within the call, and the program may leave without polling. */
+static void post_unset_key(struct end *end)
+{
+    struct ibv_sge sge = {(uintptr_t)end->mr->addr, 64, 0};
+
+    CHECK_OK(post_request(end->qp, make_request(IBV_WR_SEND, WR_ID, &sge, 0, 0)));
+    CHECK_EQUAL(qp_state(end->qp), IBV_QPS_ERR);
+}
+
+static void error_then_exit(struct end *end)
+{
+    post_unset_key(end);
+    exit(3);
+}
+
+static void error_then_exit_at_once(struct end *end)
+{
+    post_unset_key(end);
+    _exit(3);
+}
+
+static void error_then_abort(struct end *end)
+{
+    CHECK_OK(prctl(PR_SET_DUMPABLE, 0L));
+    post_unset_key(end);
+    abort();
+}
+
+static void error_then_kill(struct end *end)
+{
+    post_unset_key(end);
+    EXPECT_COMPLETION(end->cq, WR_ID, IBV_WC_LOC_PROT_ERR);
+    raise(SIGKILL);
+}
+
 const struct mistake local_mistakes[] = {
     {"oversized-qp", oversized_qp, IBV_QPT_RC, true},
     {"oversized-inline", oversized_inline, IBV_QPT_RC, true},
@@ -222,5 +259,9 @@ const struct mistake local_mistakes[] = {
     {"fail-after-finding", fail_after_finding, IBV_QPT_RC, true},
     {"forked-child", forked_child, IBV_QPT_RC, true},
     {"unset-keys-among-many", unset_keys_among_many, IBV_QPT_RC, true},
+    {"error-then-exit", error_then_exit, IBV_QPT_RC, true},
+    {"error-then-exit-at-once", error_then_exit_at_once, IBV_QPT_RC, true},
+    {"error-then-abort", error_then_abort, IBV_QPT_RC, true},
+    {"error-then-kill", error_then_kill, IBV_QPT_RC, true},
     {0},
 };

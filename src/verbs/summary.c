@@ -1,4 +1,4 @@
-#include "diag/summary.h"
+#include "verbs/summary.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -8,7 +8,7 @@
 #include "os/log.h"
 #include "verbs/context.h"
 
-#define EXIT_PATIENCE MILLISECONDS(500)
+#define EXIT_TIMEOUT MILLISECONDS(500)
 
 void summary_print(const struct device *device)
 {
@@ -32,7 +32,7 @@ void summary_print(const struct device *device)
 
 void device_summarize(void)
 {
-    if (!log_enabled(LOG_INFO) || !control_lock_within(EXIT_PATIENCE))
+    if (!log_enabled(LOG_INFO) || !control_lock_within(EXIT_TIMEOUT))
         return;
     for (unsigned i = 0; i < device_count(); i++)
         summary_print(device_at(i));

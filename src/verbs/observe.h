@@ -6,7 +6,7 @@
 
 #include "verbs/qp.h"
 
-/* verbs_qp_ops and engine_receive, or versions of them that look on. These need the control lock. */
+/* verbs_qp_ops and worker_receive, or wrappers that trace and check. These need the control lock. */
 const struct transport_ops *observe_operations(void);
 void observe_worker(struct worker *worker);
 
@@ -14,6 +14,3 @@ bool observe_is_on(void);
 
 /* For a QP that is `observed`: these requests have been filled in, and are about to be posted. The QP is locked. */
 void observe_posts(struct verbs_qp *vqp, uint32_t count);
-
-/* The locked QP is about to change state. */
-void trace_state(const struct qp *qp, enum ibv_qp_state to);

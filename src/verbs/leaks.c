@@ -1,8 +1,9 @@
-/* Objects that the program never destroys. */
+#include "verbs/leaks.h"
+
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "diag/check/internal.h"
+#include "diag/check/report.h"
 #include "os/settings.h"
 
 enum { MAX_GROUPS = 20 };
@@ -21,16 +22,17 @@ struct group {
 
 static _Atomic bool any_made;
 
-void check_object_made(struct object *object)
+void leaks_note_creation(struct object *object)
 {
-    if (!settings()->check || !(object->origin = malloc(sizeof *object->origin)))
+    object->origin = settings()->check ? malloc(sizeof *object->origin) : NULL;
+    if (!object->origin)
         return;
     *object->origin = (struct origin){site_here(), getpid(), false};
     any_made = true;
 }
 
 /* A QP that only sends must still name a receive CQ. Forgetting that one loses nothing. */
-void objects_excuse_spare_cq(const struct verbs_qp *vqp)
+void leaks_excuse_spare_cq(const struct verbs_qp *vqp)
 {
     if (vqp->receive_cq && vqp->receive_cq != vqp->send_cq && vqp->receive_cq->object.origin)
         vqp->receive_cq->object.origin->excused = vqp->engine.qp.sq.posted && !vqp->engine.qp.rq.posted;
@@ -74,7 +76,7 @@ static bool belongs(const struct object *object, const struct group *group)
            memcmp(&object->origin->site, &group->first->origin->site, sizeof(struct site)) == 0;
 }
 
-void check_objects_left(struct context *context, bool at_exit)
+void leaks_report(struct context *context, bool at_exit)
 {
     struct group groups[MAX_GROUPS];
     unsigned count = 0;
@@ -97,12 +99,12 @@ void check_objects_left(struct context *context, bool at_exit)
         report(&groups[i], at_exit);
 }
 
-void objects_check_at_exit(void)
+void leaks_report_at_exit(void)
 {
     if (!any_made || !control_lock_within(MILLISECONDS(200)))
         return;
     for (unsigned i = 0; i < device_count(); i++)
         LIST_EACH (struct context, context, &device_at(i)->contexts, node)
-            check_objects_left(context, true);
+            leaks_report(context, true);
     control_unlock();
 }
