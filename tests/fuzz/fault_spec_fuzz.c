@@ -12,15 +12,15 @@ static void require(bool condition)
         abort();
 }
 
-static void judge_every_opcode(const struct fault_spec *spec)
+static void match_every_opcode(const struct fault_spec *spec)
 {
-    struct fault_tally tally = {0};
+    struct fault_counts counts = {0};
     char text[MATCH_TEXT_SIZE];
 
     for (unsigned opcode = 0; opcode < ARRAY_SIZE(opcode_table); opcode++) {
         struct packet packet = {.opcode = (uint8_t)opcode, .dest_qp = 2, .dma_length = 1};
         struct fault_match match =
-            fault_match_packet(spec, &tally, FAULT_BIT(FAULT_ACTIONS) - 1, &(struct fault_subject){3, 2, 1}, &packet);
+            fault_match_packet(spec, &counts, FAULT_BIT(FAULT_ACTIONS) - 1, &(struct fault_subject){3, 2, 1}, &packet);
         require(match.delay <= MILLISECONDS(120000) && match.delay_rule < MAX_FAULT_RULES);
         require(!match_describe(text, &match) == !match.actions);
     }
@@ -36,7 +36,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         require(spec.rule_count <= MAX_FAULT_RULES);
         for (unsigned i = 0; i < spec.rule_count; i++)
             require(spec.rules[i].chance <= FAULT_ALWAYS && spec.rules[i].first <= spec.rules[i].last);
-        judge_every_opcode(&spec);
+        match_every_opcode(&spec);
     } else {
         require(error.offset <= strlen(text) && strstr(error.text, "at position "));
     }

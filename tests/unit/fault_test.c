@@ -83,12 +83,12 @@ static void refuses_mistakes_at_their_position(void **state)
 static unsigned strikes(const char *text)
 {
     struct fault_spec spec = parse("%s", text);
-    struct fault_tally tally = {0};
+    struct fault_counts counts = {0};
     unsigned struck = 0;
 
     for (unsigned i = 0; i < 16; i++) {
         struct packet packet = {.opcode = i % 2 ? OPCODE_ACKNOWLEDGE : OPCODE_SEND_ONLY, .dest_qp = 0x22};
-        if (fault_match_packet(&spec, &tally, ~0U, &(struct fault_subject){0x11, 0x22, 2}, &packet).actions)
+        if (fault_match_packet(&spec, &counts, ~0U, &(struct fault_subject){0x11, 0x22, 2}, &packet).actions)
             struck |= 1U << i;
     }
     return struck;
@@ -115,11 +115,11 @@ static void access_error_counts_requests_and_survives_resends(void **state)
 {
     static const uint32_t psns[] = {0xffffff, 0xffffff, 0, 1, 0, 1, 2};
     struct fault_spec spec = parse("%s", "access:nth=3");
-    struct fault_tally tally = {0};
+    struct fault_counts counts = {0};
 
     for (size_t i = 0; i < ARRAY_SIZE(psns); i++) {
         struct packet packet = {.opcode = OPCODE_WRITE_ONLY, .psn = psns[i], .dma_length = 1};
-        struct fault_match match = fault_match_packet(&spec, &tally, ~0U, &(struct fault_subject){0}, &packet);
+        struct fault_match match = fault_match_packet(&spec, &counts, ~0U, &(struct fault_subject){0}, &packet);
         assert_int_equal(match_has(&match, FAULT_ACCESS), psns[i] == 1);
     }
 }
@@ -127,12 +127,12 @@ static void access_error_counts_requests_and_survives_resends(void **state)
 static void faults_strike_their_share_independently(void **state)
 {
     struct fault_spec spec = parse("%s", "dup=10%,corrupt=1%,delay=2ms,jitter=1ms,seed=1");
-    struct fault_tally tally = {0};
+    struct fault_counts counts = {0};
     unsigned dups = 0, damaged = 0, both = 0, early = 0;
 
     for (unsigned i = 0; i < 100000; i++) {
         struct fault_match match =
-            fault_match_packet(&spec, &tally, ~0U, &(struct fault_subject){0}, &(struct packet){0});
+            fault_match_packet(&spec, &counts, ~0U, &(struct fault_subject){0}, &(struct packet){0});
         dups += match_has(&match, FAULT_DUP);
         damaged += match_has(&match, FAULT_CORRUPT);
         both += match_has(&match, FAULT_DUP) && match_has(&match, FAULT_CORRUPT);

@@ -64,7 +64,7 @@ static bool take_as_new(struct fault_history *stream, const struct packet *reque
     return true;
 }
 
-struct fault_match fault_match_packet(const struct fault_spec *spec, struct fault_tally *tally, unsigned actions,
+struct fault_match fault_match_packet(const struct fault_spec *spec, struct fault_counts *counts, unsigned actions,
                                       const struct fault_subject *subject, const struct packet *packet)
 {
     struct fault_match match = {0};
@@ -72,16 +72,16 @@ struct fault_match fault_match_packet(const struct fault_spec *spec, struct faul
 
     state = random_next(&state) ^
             ((uint64_t)subject->qp_ordinal << 32 | actions << 1 | opcode_has(packet->opcode, IS_RESPONSE));
-    state = random_next(&state) ^ tally->stream.draws++;
+    state = random_next(&state) ^ counts->stream.draws++;
     state = match.noise = random_next(&state);
     /* A responder ignores the key of a request that it has seen, so only new ones count. */
-    if (action_applies(FAULT_ACCESS, packet) && !take_as_new(&tally->stream, packet))
+    if (action_applies(FAULT_ACCESS, packet) && !take_as_new(&counts->stream, packet))
         actions &= ~FAULT_BIT(FAULT_ACCESS);
     for (unsigned i = 0; i < spec->rule_count; i++) {
         const struct fault_rule *rule = &spec->rules[i];
         uint64_t draw = random_next(&state);
         if (!(actions & FAULT_BIT(rule->action)) || !action_applies(rule->action, packet) ||
-            !opcode_fits(rule, packet) || !qp_fits(rule, subject) || !count_fits(rule, ++tally->fits[i]) ||
+            !opcode_fits(rule, packet) || !qp_fits(rule, subject) || !count_fits(rule, ++counts->fits[i]) ||
             draw % FAULT_ALWAYS >= rule->chance)
             continue;
         if (rule->action == FAULT_DELAY) {
@@ -96,8 +96,8 @@ struct fault_match fault_match_packet(const struct fault_spec *spec, struct faul
     }
     /* A bad key stays bad when the request is sent again, so that a loss cannot undo the fault. */
     if (match_has(&match, FAULT_ACCESS))
-        tally->stream.bad_key_psn = packet->psn + 1;
-    else if (tally->stream.bad_key_psn == packet->psn + 1 && action_applies(FAULT_ACCESS, packet))
+        counts->stream.bad_key_psn = packet->psn + 1;
+    else if (counts->stream.bad_key_psn == packet->psn + 1 && action_applies(FAULT_ACCESS, packet))
         match.actions |= FAULT_BIT(FAULT_ACCESS);
     if (match_has(&match, FAULT_DROP))
         match.actions = FAULT_BIT(FAULT_DROP);

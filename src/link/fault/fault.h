@@ -21,7 +21,7 @@ struct fault_history {
 };
 
 /* What has been counted: for the process, and for the stream of packets in hand. */
-struct fault_tally {
+struct fault_counts {
     uint64_t fits[MAX_FAULT_RULES];
     struct fault_history stream;
 };
@@ -41,7 +41,7 @@ static inline bool match_has(const struct fault_match *match, enum fault_action 
 }
 
 /* Counts and judges a lone packet, by the rules whose actions are in the mask and can apply to it. */
-struct fault_match fault_match_packet(const struct fault_spec *spec, struct fault_tally *tally, unsigned actions,
+struct fault_match fault_match_packet(const struct fault_spec *spec, struct fault_counts *counts, unsigned actions,
                                       const struct fault_subject *subject, const struct packet *packet);
 
 enum { MATCH_TEXT_SIZE = 96 };

@@ -90,7 +90,7 @@ static bool set_faults(struct links *links, const char *text, uint64_t default_s
     }
     lock_take(&stage->lock);
     stage->spec = fresh;
-    stage->tally = (struct fault_tally){0};
+    stage->counts = (struct fault_counts){0};
     stage->has_request_faults = false;
     for (unsigned i = 0; i < stage->spec.rule_count; i++)
         if (FAULT_BIT(stage->spec.rules[i].action) & RESPONDER_ACTIONS)
@@ -170,7 +170,7 @@ static struct fault_match match_at(const struct staged_run *staged, uint32_t ind
 {
     struct stage *stage = staged->stage;
     struct packet packet = part_of(staged, index, 1);
-    return fault_match_packet(&stage->spec, &stage->tally, SENDER_ACTIONS, &staged->subject, &packet);
+    return fault_match_packet(&stage->spec, &stage->counts, SENDER_ACTIONS, &staged->subject, &packet);
 }
 
 /* Packets that no fault strikes go on as a run, with no copy. */
@@ -223,7 +223,7 @@ static int send_copy(const struct staged_run *staged, const struct fault_match *
 static int advance(const struct staged_run *staged)
 {
     struct stage *stage = staged->stage;
-    struct fault_tally before = stage->tally;
+    struct fault_counts before = stage->counts;
     struct fault_match match = match_at(staged, staged->done);
     uint32_t count = 1, matched = 1;
     int taken;
@@ -237,7 +237,7 @@ static int advance(const struct staged_run *staged)
         taken = send_intact(staged, count);
     }
     if (taken != (int)matched) {
-        stage->tally = before;
+        stage->counts = before;
         for (int i = 0; i < taken; i++)
             match_at(staged, staged->done + (uint32_t)i);
     }
@@ -283,10 +283,10 @@ int stage_send(struct link_route *route, const struct path *path, const struct p
         history_of(stage, route, opcode_has(run->opcode, IS_RESPONSE) ? STREAM_RESPONSES : STREAM_REQUESTS);
 
     staged.end = cost ? within_rate(stage, run, cost, staged.now) : packet_count(run);
-    stage->tally.stream = *history;
+    stage->counts.stream = *history;
     while (staged.done < staged.end && (taken = advance(&staged)) > 0)
         staged.done += (uint32_t)taken;
-    *history = stage->tally.stream;
+    *history = stage->counts.stream;
     stage->link_free_at += staged.done * cost;
     if (staged.now >= delay_earliest(&stage->delay))
         delay_release(&stage->delay, staged.now, staged.now);
@@ -309,9 +309,9 @@ unsigned stage_match_request(struct link_route *route, uint32_t peer_number, con
 
     lock_take(&stage->lock);
     struct fault_history *history = history_of(stage, route, STREAM_ARRIVALS);
-    stage->tally.stream = *history;
-    struct fault_match match = fault_match_packet(&stage->spec, &stage->tally, RESPONDER_ACTIONS, &subject, request);
-    *history = stage->tally.stream;
+    stage->counts.stream = *history;
+    struct fault_match match = fault_match_packet(&stage->spec, &stage->counts, RESPONDER_ACTIONS, &subject, request);
+    *history = stage->counts.stream;
     route->forced |= (uint8_t)match.actions;
     lock_give(&stage->lock);
     return match.actions;

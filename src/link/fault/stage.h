@@ -13,7 +13,7 @@ struct stage {
 
     struct lock lock;
     struct fault_spec spec;
-    struct fault_tally tally;
+    struct fault_counts counts;
     uint32_t generation; /* of the spec */
     struct fault_draws manager_draws;
     uint64_t link_free_at; /* under a rate cap */

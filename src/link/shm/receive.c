@@ -14,7 +14,7 @@
 enum { TURN_RECORDS = 64, TURN_SIZE = 128 << 10 };
 
 struct inbound {
-    struct ring_reader reader; /* its ring is NULL until the hello has come */
+    struct ring_reader reader; /* its ring is NULL until the offer has come */
     struct path path;
     struct shm_link *shm;
     struct port *port;  /* of the destination address */
@@ -42,32 +42,32 @@ static void stop_listening(struct shm_link *shm)
     event_loop_close_watch(shm_loop(shm), &shm->listener);
 }
 
-static void take_hello(struct inbound *inbound, const struct shm_hello *hello, int file)
+static void map_offer(struct inbound *inbound, const struct shm_offer *offer, int file)
 {
     long seals = syscall(SYS_fcntl, file, F_GET_SEALS);
     if (seals < 0 || !(seals & F_SEAL_SHRINK) || syscall(SYS_lseek, file, 0L, SEEK_END) != sizeof(struct ring))
         return;
-    inbound->reader = (struct ring_reader){.ring = shm_map(file), .salt = hello->salt};
-    inbound->path = (struct path){.source = hello->source,
-                                  .destination = hello->destination,
-                                  .source_lid = hello->source_lid,
-                                  .destination_lid = hello->destination_lid};
+    inbound->reader = (struct ring_reader){.ring = shm_map(file), .salt = offer->salt};
+    inbound->path = (struct path){.source = offer->source,
+                                  .destination = offer->destination,
+                                  .source_lid = offer->source_lid,
+                                  .destination_lid = offer->destination_lid};
 }
 
 static void read_socket(struct watch *watch)
 {
     struct inbound *inbound = CONTAINER_OF(watch, struct inbound, watch);
     struct shm_link *shm = inbound->shm;
-    struct shm_hello hello;
+    struct shm_offer offer;
     int file = -1;
 
-    ssize_t size = local_receive(watch->fd, &hello, sizeof hello, &file);
+    ssize_t size = local_receive(watch->fd, &offer, sizeof offer, &file);
     if (size < 0 && errno == EAGAIN)
         return;
-    if (size == sizeof hello && file >= 0 && !inbound->reader.ring)
-        take_hello(inbound, &hello, file);
+    if (size == sizeof offer && file >= 0 && !inbound->reader.ring)
+        map_offer(inbound, &offer, file);
     descriptor_close(file);
-    if (size == sizeof hello && !inbound->reader.ring)
+    if (size == sizeof offer && !inbound->reader.ring)
         stop_listening(shm);
     if (!inbound->reader.ring)
         discard(inbound);

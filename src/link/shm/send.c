@@ -103,20 +103,20 @@ static bool connect_ring(struct shm_link *shm, struct shm_sender *sender, const 
     if (sender->watch.fd < 0)
         return false;
 
-    struct shm_hello hello;
-    memset(&hello, 0, sizeof hello);
-    hello.salt = sys_random() | 1;
-    hello.source = path->source;
-    hello.destination = path->destination;
-    hello.source_lid = path->source_lid;
-    hello.destination_lid = path->destination_lid;
+    struct shm_offer offer;
+    memset(&offer, 0, sizeof offer);
+    offer.salt = sys_random() | 1;
+    offer.source = path->source;
+    offer.destination = path->destination;
+    offer.source_lid = path->source_lid;
+    offer.destination_lid = path->destination_lid;
     int file = make_ring_file();
     struct ring *ring = file < 0 ? NULL : shm_map(file);
-    bool connected = ring && local_send(sender->watch.fd, &hello, sizeof hello, file) == 0 &&
+    bool connected = ring && local_send(sender->watch.fd, &offer, sizeof offer, file) == 0 &&
                      event_loop_add(shm_loop(shm), &sender->watch, EPOLLIN) == 0;
     descriptor_close(file);
     if (connected) {
-        ring_writer_open(&sender->writer, ring, hello.salt);
+        ring_writer_open(&sender->writer, ring, offer.salt);
     } else {
         shm_unmap(ring);
         event_loop_close_watch(shm_loop(shm), &sender->watch);

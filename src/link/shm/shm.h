@@ -21,7 +21,7 @@ enum { SHM_DAMAGED = 8, SHM_RECORDED = 0x40 };
 enum { SHM_MTU_MASK = 0xf, SHM_FORMAT_SHIFT = 4, SHM_WITH_ACK = 0x20, SHM_GLOBAL = 0x80 };
 
 /* The one message on a ring's socket, which carries the ring. */
-struct shm_hello {
+struct shm_offer {
     uint64_t salt;
     struct gid source, destination;
     uint16_t source_lid, destination_lid;
