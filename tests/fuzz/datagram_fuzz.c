@@ -151,7 +151,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
                                                   .polled_until = 1};
         sender = open_socket(SENDER_PORT, settings()->port);
     }
-    receiver.rx.count = receiver.rx.next = 0;
+    receiver.rx.count = receiver.rx.next = receiver.rx.offset = 0;
     input = (struct input){data, size};
     for (int rounds = 0; rounds < MAX_ROUNDS && input.left; rounds++)
         play_round();

@@ -1,4 +1,4 @@
-/* Any text is refused at a position inside it, or gives a spec that is within its limits and can judge packets. */
+/* Any text is refused at a position inside it, or gives a spec that is within its limits and can match packets. */
 #include <stdlib.h>
 #include <string.h>
 

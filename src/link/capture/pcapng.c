@@ -90,19 +90,26 @@ static bool is_block_end(int fd, off_t offset)
 {
     uint32_t length, head[2];
 
-    return offset % SMALLEST_PAGE || offset == 0 ||
-           (read_at(fd, &length, sizeof length, offset - 4) && length >= MIN_BLOCK && length <= offset &&
-            read_at(fd, head, sizeof head, offset - length) && head[1] == length &&
-            (head[0] == BLOCK_PACKET || head[0] == BLOCK_FILLER));
+    if (offset % SMALLEST_PAGE || offset == 0)
+        return true;
+    if (!read_at(fd, &length, sizeof length, offset - 4) || length < MIN_BLOCK || length > offset)
+        return false;
+    if (!read_at(fd, head, sizeof head, offset - length))
+        return false;
+    return head[1] == length && (head[0] == BLOCK_PACKET || head[0] == BLOCK_FILLER);
 }
 
 /* The start of the block that was cut short at `offset`. */
 static off_t find_torn_block(int fd, off_t offset)
 {
     off_t start = sizeof preamble;
-    for (uint32_t head[2]; start + MIN_BLOCK <= offset && read_at(fd, head, sizeof head, start) &&
-                           head[1] >= MIN_BLOCK && start + head[1] <= offset;)
+    uint32_t head[2];
+
+    while (start + MIN_BLOCK <= offset && read_at(fd, head, sizeof head, start)) {
+        if (head[1] < MIN_BLOCK || start + head[1] > offset)
+            break;
         start += head[1];
+    }
     return start;
 }
 

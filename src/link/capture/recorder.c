@@ -29,7 +29,8 @@ void recorder_start(struct links *links)
 void recorder_forget(struct links *links)
 {
     /* After a failure the parent has given the one warning. */
-    links->recorder.tried &= !links->recorder.recording;
+    if (links->recorder.recording)
+        links->recorder.tried = false;
     links->recorder.recording = false;
 }
 
@@ -166,7 +167,8 @@ void recorder_arrived(struct links *links, const struct arrival *arrival)
         if (packet.length)
             memcpy(frame + layout.payload, packet.payload, packet.length);
         icrc_seal(&datagram.path, &datagram.udp, frame, &layout);
-        frame[layout.icrc] ^= arrival->damaged;
+        if (arrival->damaged)
+            frame[layout.icrc] ^= 1;
         record(links, &datagram, 0, false, NULL);
     }
 }

@@ -1,5 +1,6 @@
 #include "link/fault/delay.h"
 
+#include <assert.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 
@@ -20,9 +21,14 @@ struct delayed_packet *delay_allocate(struct delay *delay)
 {
     struct delayed_packet *delayed = first_of(&delay->spares);
 
-    if (delayed)
+    if (delayed) {
         list_remove(&delay->spares, &delayed->node);
-    else if (delay->allocated < MAX_PACKETS && (delayed = malloc(sizeof *delayed)))
+        return delayed;
+    }
+    if (delay->allocated == MAX_PACKETS)
+        return NULL;
+    delayed = malloc(sizeof *delayed);
+    if (delayed)
         delay->allocated++;
     return delayed;
 }
@@ -143,6 +149,7 @@ static bool forward(struct delay *delay, struct delayed_packet *delayed, struct 
 
 static void end_reordering(struct delay *delay, struct delayed_packet *delayed, uint64_t now)
 {
+    assert(delay->reordered_count > 0);
     list_remove(&delay->reordered, &delayed->node);
     delay->reordered_count--;
     if (!forward(delay, delayed, &delayed->route, now))

@@ -15,10 +15,11 @@ static bool action_applies(enum fault_action action, const struct packet *packet
     case FAULT_ECN:
         return !opcode_is_unreliable(packet->opcode) && operation != OPERATION_CNP;
     case FAULT_RNR:
-        return !opcode_is_unreliable(packet->opcode) &&
-               (operation == OPERATION_SEND
-                    ? opcode_has(packet->opcode, STARTS_MESSAGE)
-                    : operation == OPERATION_WRITE && opcode_has(packet->opcode, HAS_IMMEDIATE));
+        if (opcode_is_unreliable(packet->opcode))
+            return false;
+        if (operation == OPERATION_SEND)
+            return opcode_has(packet->opcode, STARTS_MESSAGE);
+        return operation == OPERATION_WRITE && opcode_has(packet->opcode, HAS_IMMEDIATE);
     case FAULT_ACCESS:
         /* The keys of OPFN and of empty requests are ignored. */
         return (opcode_has(packet->opcode, HAS_ATOMIC_ETH) && packet->address != UINT64_MAX) ||
@@ -80,9 +81,12 @@ struct fault_match fault_match_packet(const struct fault_spec *spec, struct faul
     for (unsigned i = 0; i < spec->rule_count; i++) {
         const struct fault_rule *rule = &spec->rules[i];
         uint64_t draw = random_next(&state);
-        if (!(actions & FAULT_BIT(rule->action)) || !action_applies(rule->action, packet) ||
-            !opcode_fits(rule, packet) || !qp_fits(rule, subject) || !count_fits(rule, ++counts->fits[i]) ||
-            draw % FAULT_ALWAYS >= rule->chance)
+        if (!(actions & FAULT_BIT(rule->action)) || !action_applies(rule->action, packet))
+            continue;
+        if (!opcode_fits(rule, packet) || !qp_fits(rule, subject))
+            continue;
+        counts->fits[i]++;
+        if (!count_fits(rule, counts->fits[i]) || draw % FAULT_ALWAYS >= rule->chance)
             continue;
         if (rule->action == FAULT_DELAY) {
             /* Of several delays the longest counts. */

@@ -16,7 +16,7 @@ struct fault_subject {
  */
 struct fault_history {
     uint64_t draws;
-    /* The PSNs, plus 1, of the newest request with an R_Key and of the last whose key was spoilt. */
+    /* The PSNs, plus 1, of the newest request with an R_Key and of the last that was given a bad one. */
     uint32_t keyed_psn, bad_key_psn;
 };
 
@@ -40,7 +40,7 @@ static inline bool match_has(const struct fault_match *match, enum fault_action 
     return match->actions & FAULT_BIT(action);
 }
 
-/* Counts and judges a lone packet, by the rules whose actions are in the mask and can apply to it. */
+/* Counts a lone packet, and matches it against the rules whose actions are in the mask and can apply to it. */
 struct fault_match fault_match_packet(const struct fault_spec *spec, struct fault_counts *counts, unsigned actions,
                                       const struct fault_subject *subject, const struct packet *packet);
 

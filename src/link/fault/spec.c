@@ -218,7 +218,9 @@ static const char *families_of(uint8_t opcode)
                                          "tid read_response", "tid", "tid ack"};
     enum operation operation = opcode_table[opcode].operation;
 
-    return operation == OPERATION_TID ? of_tid[opcode - OPCODE_TID_WRITE_REQUEST] : of_operation[operation] ?: "";
+    if (operation == OPERATION_TID)
+        return of_tid[opcode - OPCODE_TID_WRITE_REQUEST];
+    return of_operation[operation] ?: "";
 }
 
 /* A whole name, or one without its service, or a family. */

@@ -38,9 +38,11 @@ static void unlock(struct links *links, uint64_t now)
     struct stage *stage = &links->stage;
     uint64_t due = delay_earliest(&stage->delay);
 
+    assert(lock_is_held(&stage->lock));
     if (due == NEVER && fault_spec_is_empty(&stage->spec) && !recorder_is_on(links))
         stage->in_use = false;
-    if (due < stage->armed_for && (due = MAX(due, now + TIMER_GAP)) < stage->armed_for) {
+    due = MAX(due, now + TIMER_GAP);
+    if (due < stage->armed_for) {
         stage->armed_for = due;
         timer_fd_set(&stage->timer, due);
     }
@@ -79,7 +81,8 @@ static bool set_faults(struct links *links, const char *text, uint64_t default_s
     if (!fault_spec_parse(&fresh, text, error))
         return false;
     bool empty = fault_spec_is_empty(&fresh);
-    if (!empty && (errno = start_timer(stage))) {
+    errno = empty ? 0 : start_timer(stage);
+    if (errno) {
         snprintf(error->text, sizeof error->text, "cannot make a timer: %m");
         return false;
     }
@@ -138,6 +141,7 @@ static struct fault_history *history_of(struct stage *stage, struct link_route *
 {
     struct fault_draws *draws = route->qp_ordinal ? &route->draws : &stage->manager_draws;
 
+    assert(lock_is_held(&stage->lock));
     if (draws->generation != stage->generation)
         *draws = (struct fault_draws){.generation = stage->generation};
     return &draws->streams[stream];
@@ -232,10 +236,14 @@ static int advance(const struct staged_run *staged)
         taken = send_copy(staged, &match);
     } else {
         uint32_t most = delay_is_reordering(&stage->delay, staged->route->qp_number) ? 1 : staged->end - staged->done;
-        while (count < most && (matched++, !match_at(staged, staged->done + count).actions))
-            count++;
+        for (; count < most; count++) {
+            matched++;
+            if (match_at(staged, staged->done + count).actions)
+                break;
+        }
         taken = send_intact(staged, count);
     }
+    /* Takes back the counts of packets that were matched but not sent. */
     if (taken != (int)matched) {
         stage->counts = before;
         for (int i = 0; i < taken; i++)
@@ -284,8 +292,12 @@ int stage_send(struct link_route *route, const struct path *path, const struct p
 
     staged.end = cost ? within_rate(stage, run, cost, staged.now) : packet_count(run);
     stage->counts.stream = *history;
-    while (staged.done < staged.end && (taken = advance(&staged)) > 0)
+    while (staged.done < staged.end) {
+        taken = advance(&staged);
+        if (taken <= 0)
+            break;
         staged.done += (uint32_t)taken;
+    }
     *history = stage->counts.stream;
     stage->link_free_at += staged.done * cost;
     if (staged.now >= delay_earliest(&stage->delay))

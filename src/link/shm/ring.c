@@ -1,5 +1,6 @@
 #include "link/shm/ring.h"
 
+#include <assert.h>
 #include <stddef.h>
 
 #define RING_SKIP 0x80000000U
@@ -31,6 +32,7 @@ static struct ring_record *record_at(struct ring *ring, uint64_t position)
 
 void ring_writer_open(struct ring_writer *writer, struct ring *ring, uint64_t salt)
 {
+    assert(!(writer->state & STATE_LOW_MASK)); /* closed, and with nobody inside */
     writer->ring = ring;
     writer->salt = salt;
     writer->limit = RING_SIZE;
@@ -59,6 +61,7 @@ static bool enter(struct ring_writer *writer)
 
 static void leave(struct ring_writer *writer)
 {
+    assert((atomic_load_explicit(&writer->state, memory_order_relaxed) & STATE_LOW_MASK) >= STATE_USER);
     atomic_fetch_sub(&writer->state, STATE_USER);
 }
 
@@ -84,12 +87,14 @@ enum ring_result ring_reserve(struct ring_writer *writer, uint32_t size, struct 
 {
     uint64_t state = atomic_load_explicit(&writer->state, memory_order_relaxed), start, gap, end;
 
+    assert(size <= RING_MAX_RECORD);
     do {
         if (!(state & STATE_OPEN))
             return RING_CLOSED;
         /* A record does not wrap: a gap fills the rest of the lap. */
         start = position_of(state);
-        gap = RING_SIZE - start % RING_SIZE < footprint(size) ? RING_SIZE - start % RING_SIZE : 0;
+        uint64_t left_in_lap = RING_SIZE - start % RING_SIZE;
+        gap = left_in_lap < footprint(size) ? left_in_lap : 0;
         end = start + gap + footprint(size);
         reservation->end = start;
         uint64_t needed = end + headroom(size);
@@ -117,6 +122,8 @@ void ring_commit(struct ring_writer *writer, const struct ring_reservation *rese
 {
     _Atomic uint32_t *asleep = &writer->ring->reader_asleep;
 
+    assert(reservation->position % RING_ALIGNMENT == 0);
+    assert(reservation->position % RING_SIZE + footprint(reservation->size) <= RING_SIZE);
     publish(writer, reservation->position, reservation->size | (valid ? 0 : RING_SKIP));
     /* Pairs with the fence in ring_set_asleep: either the reader sees the stamp or we see its flag. */
     atomic_thread_fence(memory_order_seq_cst);
@@ -133,7 +140,7 @@ bool ring_is_unread(struct ring_writer *writer, uint64_t position)
 
 const uint8_t *ring_peek(struct ring_reader *reader, uint32_t *size)
 {
-    /* An honest writer leaves few gaps in a row. Bounding them bounds the time that any writer can cost us. */
+    /* A correct writer leaves few gaps in a row. Bounding them bounds the time that any writer can cost us. */
     for (unsigned gaps = 0; gaps < RING_SIZE / RING_ALIGNMENT && !reader->broken; gaps++) {
         struct ring_record *record = record_at(reader->ring, reader->position);
         if (atomic_load_explicit(&record->stamp, memory_order_acquire) != reader->position + reader->salt)

@@ -57,7 +57,8 @@ enum ring_result ring_reserve(struct ring_writer *writer, uint32_t size, struct 
 /* Whether a reservation would succeed now, even if it had to skip the end of a lap. */
 bool ring_has_room(struct ring_writer *writer, uint32_t size);
 
-/* Publishes the record, or a gap if it is not `valid`. Calls `wake` if the reader sleeps, while the ring is held. */
+/* Publishes the record, or a gap if it is not `valid`. Calls `wake` if the reader sleeps, while the ring is still
+ * mapped. */
 void ring_commit(struct ring_writer *writer, const struct ring_reservation *reservation, bool valid,
                  void (*wake)(struct ring_writer *writer));
 
@@ -67,7 +68,7 @@ bool ring_is_unread(struct ring_writer *writer, uint64_t position);
 struct ring_reader {
     struct ring *ring;
     uint64_t salt, position, next_position;
-    bool broken; /* the writer has stored nonsense; nothing more is read */
+    bool broken; /* the writer has stored an impossible size; nothing more is read */
 };
 
 /* The next record's bytes, or NULL. The writer could still change them. */

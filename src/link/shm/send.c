@@ -47,22 +47,29 @@ static bool is_local(struct shm_link *shm, const struct gid *address)
     return false;
 }
 
+static bool add_if_local(struct shm_link *shm, const struct gid *address, unsigned scope)
+{
+    unsigned count = shm->local_count;
+    struct route route;
+
+    if (count == SHM_MAX_LOCAL_ADDRESSES)
+        return false;
+    if (!link_find_port(shm->link.links, address) && (netdev_route(address, scope, &route) || !route.local))
+        return false;
+    shm->local_addresses[count] = *address;
+    atomic_store_explicit(&shm->local_count, count + 1, memory_order_release);
+    return true;
+}
+
 bool shm_prepare(struct link *link, const struct path *path, unsigned scope)
 {
     struct shm_link *shm = shm_of(link);
     const struct gid *destination = &path->destination;
-    struct route route;
 
     if (shm_loop(shm)->fd < 0 || settings()->wire || gid_is_multicast(destination))
         return false;
-    if (!is_local(shm, destination)) {
-        if (shm->local_count == SHM_MAX_LOCAL_ADDRESSES ||
-            !(link_find_port(link->links, destination) ||
-              (netdev_route(destination, scope, &route) == 0 && route.local)))
-            return false;
-        shm->local_addresses[shm->local_count] = *destination;
-        atomic_store_explicit(&shm->local_count, shm->local_count + 1, memory_order_release);
-    }
+    if (!is_local(shm, destination) && !add_if_local(shm, destination, scope))
+        return false;
     shm_listen(shm);
     /* The slot may have a new owner, whose predecessor's hang-up is still unread. */
     bool took_events = event_loop_dispatch(shm_loop(shm), EVENT_LOOP_MAX_BATCH);
@@ -136,12 +143,23 @@ static struct shm_sender *look_up(struct shm_link *shm, const struct path *path,
 static struct shm_sender *find_or_add(struct shm_link *shm, const struct path *path, uint8_t slot)
 {
     struct shm_sender *sender = look_up(shm, path, slot);
-    if (sender || !(sender = aligned_alloc(_Alignof(struct shm_sender), sizeof *sender)))
+    if (sender)
         return sender;
+    assert(lock_is_held(&shm->lock));
+    sender = aligned_alloc(_Alignof(struct shm_sender), sizeof *sender);
+    if (!sender)
+        return NULL;
     *sender = (struct shm_sender){
         .channel = {&shm->link}, .source = path->source, .destination = path->destination, .next = shm->senders[slot]};
     atomic_store_explicit(&shm->senders[slot], sender, memory_order_release);
     return sender;
+}
+
+static bool should_connect(const struct shm_link *shm, const struct shm_sender *sender, uint64_t now)
+{
+    if (ring_writer_is_open(&sender->writer))
+        return false;
+    return sender->failed_epoch != shm->epoch || now >= sender->failed_at + RECONNECT_INTERVAL;
 }
 
 struct link_channel *shm_find_channel(struct link *link, const struct path *path, uint8_t slot)
@@ -157,9 +175,7 @@ struct link_channel *shm_find_channel(struct link *link, const struct path *path
     uint64_t now = clock_now();
     lock_take(&shm->lock);
     sender = find_or_add(shm, path, slot);
-    if (sender && !ring_writer_is_open(&sender->writer) &&
-        (sender->failed_epoch != shm->epoch || now >= sender->failed_at + RECONNECT_INTERVAL) &&
-        !connect_ring(shm, sender, path, slot)) {
+    if (sender && should_connect(shm, sender, now) && !connect_ring(shm, sender, path, slot)) {
         sender->failed_at = now;
         sender->failed_epoch = shm->epoch;
     }
@@ -190,6 +206,22 @@ static void wake_reader(struct ring_writer *writer)
     errno = saved_errno;
 }
 
+static struct shm_prefix prefix_of(const struct path *path, const struct packet *run, bool carries_ack)
+{
+    struct shm_prefix prefix = {.mtu_and_format = (uint8_t)(path->format << SHM_FORMAT_SHIFT),
+                                .traffic_class = path->traffic_class,
+                                .hop_limit = path->hop_limit,
+                                .service_level = path->service_level};
+
+    if (run->mtu)
+        prefix.mtu_and_format |= (uint8_t)__builtin_ctz(run->mtu);
+    if (path->global)
+        prefix.service_level |= SHM_GLOBAL;
+    if (carries_ack)
+        prefix.service_level |= SHM_WITH_ACK;
+    return prefix;
+}
+
 /* Returns 1, 0 if the ring is full, EMIT_FAULT or LINK_NOT_CONNECTED. */
 static int write_record(struct shm_sender *sender, struct link_route *route, const struct path *path,
                         const struct packet *run, const struct span *payload, uint32_t offset)
@@ -206,12 +238,12 @@ static int write_record(struct shm_sender *sender, struct link_route *route, con
     if (result == RING_FULL)
         return 0;
     uint8_t *record = reservation.record->bytes;
-    bool readable = run->length >= STREAMING_MIN_LENGTH
-                        ? streaming_read(&sender->streaming, payload, offset, record + head_size, run->length)
-                        : run->length == 0 || span_read(payload, offset, record + head_size, run->length, NULL);
-    struct shm_prefix prefix = {
-        (uint8_t)((run->mtu ? __builtin_ctz(run->mtu) : 0) | path->format << SHM_FORMAT_SHIFT), path->traffic_class,
-        path->hop_limit, path->service_level | (path->global ? SHM_GLOBAL : 0) | (carries_ack ? SHM_WITH_ACK : 0)};
+    bool readable = true;
+    if (run->length >= STREAMING_MIN_LENGTH)
+        readable = streaming_read(&sender->streaming, payload, offset, record + head_size, run->length);
+    else if (run->length)
+        readable = span_read(payload, offset, record + head_size, run->length, NULL);
+    struct shm_prefix prefix = prefix_of(path, run, carries_ack);
     memcpy(record, &prefix, sizeof prefix);
     packet_build(record + sizeof prefix, run);
     if (carries_ack && readable) {

@@ -1,4 +1,5 @@
 /* Reads datagrams, splits those that the kernel has merged, and checks each frame once. */
+#include <assert.h>
 #include <errno.h>
 #include <netinet/in.h>
 #include <netinet/udp.h>
@@ -63,8 +64,9 @@ static void take_trailing_ack(struct udp_link *udp, struct datagram ack, struct 
     ack.size = message->msg_len - frame_size;
     ack.udp.ip_id++;
     if (frame_parse(&last, &layout, &path, ack.frame, ack.size) != PARSE_OK ||
-        opcode_table[last.opcode].operation != OPERATION_ACKNOWLEDGE || qpn_slot(last.dest_qp) != udp->slot ||
-        frame_parse(&reply, &layout, &path, first, frame_size) != PARSE_OK || opcode_has(reply.opcode, IS_RESPONSE))
+        opcode_table[last.opcode].operation != OPERATION_ACKNOWLEDGE || qpn_slot(last.dest_qp) != udp->slot)
+        return;
+    if (frame_parse(&reply, &layout, &path, first, frame_size) != PARSE_OK || opcode_has(reply.opcode, IS_RESPONSE))
         return;
     link_receive_frame(udp->link.links, rx->socket->port, &ack, now);
     message->msg_len = frame_size;
@@ -82,13 +84,15 @@ static bool deliver_batch(struct udp_link *udp, unsigned *taken, uint64_t now)
         bool for_group = gid_is_multicast(&datagram.path.destination);
 
         take_trailing_ack(udp, datagram, message, frame_size, now);
-        for (; rx->offset < message->msg_len; rx->offset += frame_size, datagram.udp.ip_id++, ++*taken) {
+        for (; rx->offset < message->msg_len; rx->offset += frame_size) {
             datagram.frame = rx->bytes[rx->next] + rx->offset;
             datagram.size = MIN(frame_size, message->msg_len - rx->offset);
             if (datagram.size > BTH_SIZE && datagram.frame[FRAME_SLOT_OFFSET] != udp->slot && !for_group)
                 pass_on(rx->socket->port, &datagram);
             else if (!link_receive_frame(udp->link.links, rx->socket->port, &datagram, now))
                 return false;
+            datagram.udp.ip_id++;
+            ++*taken;
         }
     }
     return true;
@@ -114,6 +118,7 @@ static bool read_batch(struct rx_batch *rx, const struct udp_socket *socket)
     /* After a silence one datagram is likely, and looking for a second would only delay it. */
     unsigned wanted = rx->count ? RX_DATAGRAMS : 1;
 
+    assert(rx->next == rx->count && rx->offset == 0);
     for (unsigned i = 0; i < wanted; i++) {
         rx->storage[i].bytes = (struct iovec){rx->bytes[i], RX_DATAGRAM_SIZE};
         rx->messages[i].msg_hdr = (struct msghdr){.msg_name = &rx->storage[i].source,
@@ -140,7 +145,8 @@ unsigned udp_receive(struct link *link, uint64_t now)
     unsigned count = udp_socket_count(udp), taken = 0;
     bool more = false;
 
-    for (struct udp_socket *socket = sockets; deliver_batch(udp, &taken, now) && socket < sockets + count; socket++) {
+    bool delivered = deliver_batch(udp, &taken, now);
+    for (struct udp_socket *socket = sockets; delivered && socket < sockets + count; socket++) {
         bool has_sent = atomic_load_explicit(&socket->has_sent, memory_order_relaxed);
         if (has_sent)
             atomic_store_explicit(&socket->has_sent, false, memory_order_relaxed);
@@ -149,6 +155,7 @@ unsigned udp_receive(struct link *link, uint64_t now)
         if (read_batch(rx, socket) || has_sent)
             socket->polled_until = now + POLLED_TIME;
         more |= rx->count == RX_DATAGRAMS;
+        delivered = deliver_batch(udp, &taken, now);
     }
     if (!more)
         udp->unread_since = 0;

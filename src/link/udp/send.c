@@ -33,6 +33,7 @@ static struct msghdr build_message(struct message_storage *storage, struct tx_qu
                                    const struct gso_batch *batch)
 {
     bool ipv4 = gid_is_ipv4(&batch->path.destination);
+    int level = ipv4 ? IPPROTO_IP : IPPROTO_IPV6;
     struct msghdr message = {.msg_name = &storage->address,
                              .msg_namelen = gid_to_sockaddr(&storage->address, &batch->path.destination,
                                                             settings()->port, queue->socket->scope),
@@ -41,12 +42,11 @@ static struct msghdr build_message(struct message_storage *storage, struct tx_qu
                              .msg_control = storage->control};
 
     storage->bytes = (struct iovec){queue->bytes + batch->start, batch->size};
-    datagram_add_control(&message, ipv4 ? IPPROTO_IP : IPPROTO_IPV6, ipv4 ? IP_TOS : IPV6_TCLASS,
-                         &(int){batch->path.traffic_class}, sizeof(int));
+    datagram_add_control(&message, level, ipv4 ? IP_TOS : IPV6_TCLASS, &(int){batch->path.traffic_class}, sizeof(int));
     /* A 9B or 16B frame's hop limit is its GRH's. The IP header around it has the route's. */
     if (batch->path.format == LINK_ROCE || gid_is_multicast(&batch->path.destination))
-        datagram_add_control(&message, ipv4 ? IPPROTO_IP : IPPROTO_IPV6, ipv4 ? IP_TTL : IPV6_HOPLIMIT,
-                             &(int){MAX(batch->path.hop_limit, 1)}, sizeof(int));
+        datagram_add_control(&message, level, ipv4 ? IP_TTL : IPV6_HOPLIMIT, &(int){MAX(batch->path.hop_limit, 1)},
+                             sizeof(int));
     if (batch->path.own_interface)
         datagram_choose_interface(&message, &queue->socket->address, queue->socket->scope);
     if (batch->frames > 1)
@@ -55,7 +55,7 @@ static struct msghdr build_message(struct message_storage *storage, struct tx_qu
     return message;
 }
 
-/* A failed send is a lost packet. Only what will fail again is worth a word. */
+/* A failed send is a lost packet. Only what will fail again is reported. */
 static void note_failure(const struct tx_queue *queue, const struct gso_batch *batch, int error)
 {
     struct links *links = queue->socket->channel.link->links;
@@ -115,16 +115,20 @@ static void flush(struct tx_queue *queue)
     unsigned count = queue->batch_count;
     int saved_errno = errno;
 
-    assert(lock_is_held(&queue->lock));
+    assert(lock_is_held(&queue->lock) && queue->spent <= queue->reserved);
     for (unsigned i = 0; i < count; i++)
         messages[i] = (struct mmsghdr){.msg_hdr = build_message(&storage[i], queue, &queue->batches[i])};
     for (unsigned done = 0; done < count;) {
         long sent = send_some(queue->fd, messages + done, count - done);
-        if (sent <= 0 && queue->batches[done].frames > 1 && (errno == EIO || errno == EINVAL || errno == EOPNOTSUPP))
-            send_unsegmented(queue, &queue->batches[done]);
-        else if (sent <= 0)
-            note_failure(queue, &queue->batches[done], errno);
-        done += sent > 0 ? (unsigned)sent : 1;
+        if (sent > 0) {
+            done += (unsigned)sent;
+            continue;
+        }
+        const struct gso_batch *failed = &queue->batches[done++];
+        if (failed->frames > 1 && (errno == EIO || errno == EINVAL || errno == EOPNOTSUPP))
+            send_unsegmented(queue, failed);
+        else
+            note_failure(queue, failed, errno);
     }
     atomic_store_explicit(&queue->batch_count, 0, memory_order_relaxed);
     send_buffer_release(&queue->socket->send_buffer, queue->reserved);
@@ -132,14 +136,22 @@ static void flush(struct tx_queue *queue)
     errno = saved_errno;
 }
 
+static bool has_same_headers(const struct path *a, const struct path *b)
+{
+    return gid_equal(&a->destination, &b->destination) && a->traffic_class == b->traffic_class &&
+           a->hop_limit == b->hop_limit && a->own_interface == b->own_interface;
+}
+
 /* Only a batch's last frame may be shorter, and the whole batch goes to its first frame's process. */
 static bool batch_takes(const struct gso_batch *batch, const struct path *path, uint8_t slot, uint32_t size)
 {
-    return !batch->closed && size <= batch->frame_size && batch->size == batch->frames * batch->frame_size &&
-           batch->frames < MAX_SEGMENTS && batch->size + size <= MAX_DATAGRAM && batch->slot == slot &&
-           slot != qpn_slot(QPN_MULTICAST) && gid_equal(&batch->path.destination, &path->destination) &&
-           batch->path.traffic_class == path->traffic_class && batch->path.hop_limit == path->hop_limit &&
-           batch->path.own_interface == path->own_interface;
+    bool ends_short = batch->size != batch->frames * batch->frame_size;
+
+    if (batch->closed || ends_short || size > batch->frame_size)
+        return false;
+    if (batch->frames == MAX_SEGMENTS || batch->size + size > MAX_DATAGRAM)
+        return false;
+    return batch->slot == slot && slot != qpn_slot(QPN_MULTICAST) && has_same_headers(&batch->path, path);
 }
 
 /* A batch counts as part of the queue only once it has a frame. */
@@ -242,7 +254,7 @@ static int append(struct tx_queue *queue, struct udp_socket *socket, const struc
     return 1;
 }
 
-/* How many of an unreliable run's packets may go now. Threads that race here only bend the rate a little. */
+/* How many of an unreliable run's packets may go now. Threads that race here only make the rate a little inexact. */
 static uint32_t pace(struct udp_socket *socket, const struct packet *run)
 {
     uint32_t count = packet_count(run);
@@ -295,8 +307,9 @@ bool udp_send_staged(struct link_channel *channel, struct link_route *route, con
 static bool may_trail(const struct udp_socket *socket, const struct path *path, const struct packet *reply,
                       const struct packet *ack)
 {
-    return packet_count(reply) == 1 && !opcode_has(reply->opcode, IS_RESPONSE) && socket->has_gso && socket->has_gro &&
-           frame_measure(path, reply).size >= frame_measure(path, ack).size &&
+    if (packet_count(reply) != 1 || opcode_has(reply->opcode, IS_RESPONSE) || !socket->has_gso || !socket->has_gro)
+        return false;
+    return frame_measure(path, reply).size >= frame_measure(path, ack).size &&
            link_find_port(socket->channel.link->links, &path->destination);
 }
 

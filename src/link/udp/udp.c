@@ -6,7 +6,7 @@
 
 enum { MAX_CAPACITY = 2 << 20 };
 
-/* Shorter silences are most likely loss, which a resend mends. */
+/* Shorter silences are most likely loss, which a resend repairs. */
 #define PROBE_AFTER MILLISECONDS(20)
 /* Other traffic may keep us behind for ever, and a dead peer must still be found out. */
 #define BACKLOG_TIMEOUT MILLISECONDS(10000)
