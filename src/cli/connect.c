@@ -16,9 +16,8 @@ static struct rdma_cm_id *await_event(struct rdma_event_channel *channel, enum r
     struct rdma_cm_event *event;
 
     errno = ETIMEDOUT;
-    require(poll(&(struct pollfd){.fd = channel->fd, .events = POLLIN}, 1, TIMEOUT_MS) == 1 &&
-                rdma_get_cm_event(channel, &event) == 0,
-            "get an rdma_cm event");
+    require(poll(&(struct pollfd){.fd = channel->fd, .events = POLLIN}, 1, TIMEOUT_MS) == 1, "get an rdma_cm event");
+    require(rdma_get_cm_event(channel, &event) == 0, "read an rdma_cm event");
     if (event->event != type) {
         complain("expected %s, but got %s with status %d", rdma_event_str(type), rdma_event_str(event->event),
                  event->status);
