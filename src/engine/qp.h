@@ -17,6 +17,7 @@ struct wait_queues {
     struct list_node node;
     struct list queues[WAIT_KINDS];
     _Atomic unsigned lengths[WAIT_KINDS]; /* also read without the scheduler's lock */
+    _Atomic unsigned cut_runs;            /* QPs that wait to send the rest of a run; likewise */
 };
 
 struct engine_qp {
@@ -29,6 +30,7 @@ struct engine_qp {
     struct peer *peer, *alternate_peer;
     uint64_t armed_for; /* the timers hold the QP for this time or earlier; NEVER if they do not */
     bool waiting[WAIT_KINDS];
+    bool has_cut_run; /* it counts in its queues' `cut_runs` */
     struct {
         bool posted; /* since the last ACK was deferred or sent */
         uint8_t skips, penalty;

@@ -1,5 +1,6 @@
 #include "engine/scheduler.h"
 
+#include "engine/peer.h"
 #include "engine/timers.h"
 
 /* Enough that short turns add up to a batch, and few enough that ACKs are read in between. */
@@ -15,6 +16,12 @@ static struct wait_queues *queues_of(const struct engine_qp *eqp, enum wait_kind
     return kind == WAIT_TO_GRANT ? &scheduler_of(eqp)->grants : eqp->queues;
 }
 
+/* A run's ACK request is on its last packet. Shared memory puts one on each part of a run. */
+static bool has_cut_run(const struct engine_qp *eqp)
+{
+    return eqp->peer && !eqp->peer->shared && eqp->qp.requester.next < eqp->qp.requester.run_end;
+}
+
 static void enqueue(struct engine_qp *eqp, enum wait_kind kind)
 {
     struct scheduler *scheduler = scheduler_of(eqp);
@@ -24,6 +31,10 @@ static void enqueue(struct engine_qp *eqp, enum wait_kind kind)
     eqp->waiting[kind] = true;
     list_append(&queues->queues[kind], &eqp->wait_nodes[kind]);
     queues->lengths[kind]++;
+    if (kind == WAIT_TO_REQUEST && has_cut_run(eqp)) {
+        eqp->has_cut_run = true;
+        queues->cut_runs++;
+    }
     if (!queues->node.linked) {
         list_append(&scheduler->busy, &queues->node);
         scheduler->busy_count++;
@@ -50,6 +61,10 @@ static void dequeue(struct engine_qp *eqp, enum wait_kind kind)
     eqp->waiting[kind] = false;
     list_remove(&queues->queues[kind], &eqp->wait_nodes[kind]);
     queues->lengths[kind]--;
+    if (kind == WAIT_TO_REQUEST && eqp->has_cut_run) {
+        eqp->has_cut_run = false;
+        queues->cut_runs--;
+    }
     if (are_empty(queues)) {
         list_remove(&scheduler->busy, &queues->node);
         scheduler->busy_count--;
@@ -138,6 +153,9 @@ static enum transmit_result give_turn(struct engine_qp *eqp, enum wait_kind kind
     bool has_sent = eqp->counters[COUNTER_SENT_PACKETS] != sent;
 
     eqp->worker->round.queues_moved |= has_sent;
+    /* The window may not open until a QP further back has finished its run, so this one gives up its place. */
+    if (result == TRANSMIT_WINDOW_FULL && kind == WAIT_TO_REQUEST && eqp->queues->cut_runs)
+        result = TRANSMIT_TURN_OVER;
     /* A QP that got nothing out keeps its place. */
     bool was_blocked = result == TRANSMIT_LINK_FULL || result == TRANSMIT_WINDOW_FULL;
     if (!was_blocked || has_sent) {
