@@ -79,7 +79,7 @@ static void take_rd_atomic_response(struct qp *qp, const struct packet *response
         return;
     }
     if (is_atomic && wqe == qp->sq.internal) {
-        opfn_negotiate(qp, response->original);
+        qp->extension.ops->take_result(qp, response->original);
         completer_advance(qp, wqe->end_psn);
         return;
     }
@@ -255,9 +255,8 @@ static void take_outstanding(struct qp *qp, const struct packet *response, uint6
     bool is_acknowledge = opcode_table[response->opcode].operation == OPERATION_ACKNOWLEDGE;
     bool positive = is_positive(syndrome);
 
-    /* A request is refused only after the TID WRITEs before it, whose TID ACK may have been lost. */
-    if (is_fatal(syndrome))
-        tid_note_progress(qp, IBV_WR_RDMA_WRITE, response->psn - 1, true, now);
+    if (is_fatal(syndrome) && qp->extension.ops)
+        qp->extension.ops->before_fatal_nak(qp, response->psn, now);
     if (qp->state == IBV_QPS_ERR)
         return;
     bool in_order = completer_acknowledge(qp, positive && is_acknowledge ? psn + 1 : psn);

@@ -177,6 +177,9 @@ bool message_complete(struct qp *qp, const struct packet *last);
 /* responder.c */
 
 void responder_receive(struct qp *qp, const struct path *path, struct packet *request);
+/* Accepts a READ, an atomic, an ATOMIC WRITE or a FLUSH at the expected PSN. A resource must be free. */
+void responder_queue_response(struct qp *qp, const struct packet *request, uint64_t result);
+void responder_owe_nak(struct responder *responder, uint8_t syndrome, uint32_t psn);
 /* Fails the QP for the reason in `qp->why`, and owes the peer the NAK that goes with it. */
 __attribute__((cold)) void responder_refuse(struct qp *qp, uint32_t psn, const struct packet *request);
 
@@ -196,42 +199,3 @@ void responder_fail_read(struct qp *qp, uint32_t psn, bool repeated);
 
 void uc_receive(struct qp *qp, const struct path *path, const struct packet *packet);
 void ud_receive(struct qp *qp, const struct path *path, const struct packet *packet);
-
-/* tid/opfn.c */
-
-/*
- * Begins the next step as an internal WQE: the OPFN request if the peer has shown the bit, or, if nothing has come from
- * it yet, an empty WRITE or READ whose response will show it.
- */
-void opfn_start(struct qp *qp, uint8_t wr_opcode);
-bool opfn_is_request(const struct qp *qp, const struct packet *request);
-/* Takes the peer's parameters, from its request or its reply, and returns ours, or a refusal. */
-uint64_t opfn_negotiate(struct qp *qp, uint64_t parameters);
-
-/* tid/: all that plain RC knows of it */
-
-enum { KDETH_VERSION = 1 };
-
-static inline uint8_t qp_job_key(const struct qp *qp)
-{
-    return qp->number & 0x3f;
-}
-
-/* Whether the next request may begin now. It may first be converted, or have the hidden request put before it. */
-bool tid_admit(struct qp *qp, struct send_wqe *wqe);
-/* The peer has named the TID request with this opcode and PSN; or has finished it, and those before it. */
-void tid_note_progress(struct qp *qp, unsigned wr_opcode, uint32_t psn, bool finished, uint64_t now);
-/* Sends or resends a converted request. False if the link is full. */
-bool tid_send_request(struct qp *qp, const struct send_wqe *wqe);
-/* A request at the expected PSN. CAUSE_NO_FLOW and CAUSE_NOT_YET hold it off without failing the QP. */
-enum cause tid_accept(struct qp *qp, const struct packet *request);
-/* A request behind the expected PSN. */
-void tid_repeat(struct qp *qp, const struct packet *request);
-/* Any other TID packet. */
-void tid_receive(struct qp *qp, const struct packet *packet, bool marked, uint64_t now);
-/* Whether a converted WRITE is still arriving, so that no other kind of request may be carried out. */
-bool tid_is_placing(const struct qp *qp);
-void tid_expire(struct qp *qp, uint64_t now);
-enum transmit_result tid_send_data(struct qp *qp);
-/* Gives back everything, for a QP that has failed or is being reset. */
-void tid_release(struct qp *qp);

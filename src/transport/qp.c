@@ -51,7 +51,7 @@ void qp_start_packet(const struct qp *qp, struct packet *packet, uint8_t opcode,
 {
     packet->opcode = opcode;
     packet->solicited = packet->ack_request = packet->fecn = packet->becn = false;
-    packet->opfn = qp->extensions.context;
+    packet->opfn = qp->extension.ops;
     packet->migrated = qp->attr.path_mig_state == IBV_MIG_MIGRATED;
     packet->pkey = DEFAULT_PKEY;
     packet->mtu = (uint16_t)qp->mtu;
@@ -91,16 +91,18 @@ static enum cause check_address(struct qp *qp, const struct path *path, const st
     return CAUSE_NONE;
 }
 
-static bool is_valid_tid_packet(const struct qp *qp, const struct packet *packet)
+static uint8_t service_of(const struct qp *qp, const struct packet *packet)
 {
-    return opcode_has(packet->opcode, HAS_KDETH) && qp->extensions.state == OPFN_AGREED &&
-           packet->kdeth.version == KDETH_VERSION && packet->kdeth.job_key == qp_job_key(qp);
+    if (opcode_is_manufacturer_specific(packet->opcode) && qp->extension.ops &&
+        qp->extension.ops->recognises(qp, packet))
+        return SERVICE_RC;
+    return packet->opcode & SERVICE_MASK;
 }
 
 /* A packet that fails these checks is dropped without a NAK. */
 static enum cause admit(struct qp *qp, const struct path *path, const struct packet *packet, struct diagnosis *why)
 {
-    uint8_t service = is_valid_tid_packet(qp, packet) ? SERVICE_RC : packet->opcode & SERVICE_MASK;
+    uint8_t service = service_of(qp, packet);
     bool is_response = opcode_has(packet->opcode, IS_RESPONSE);
     bool is_cnp = opcode_table[packet->opcode].operation == OPERATION_CNP;
     enum ibv_qp_state first_state = is_response ? IBV_QPS_RTS : IBV_QPS_RTR;
@@ -131,7 +133,8 @@ static void notice_mark(struct qp *qp, const struct path *path, const struct pac
     /* Our own requests set the pace of responses, so it is our window that must shrink. */
     if (is_response)
         congestion_marked(qp->congestion, now);
-    if (path->format != LINK_ROCE && qp_is_reliable(qp) && !is_response && operation != OPERATION_TID) {
+    if (path->format != LINK_ROCE && qp_is_reliable(qp) && !is_response &&
+        !opcode_is_manufacturer_specific(packet->opcode)) {
         responder->becn_owed = true;
     } else if (now >= responder->cnp_at) {
         responder->cnp_owed = true;
@@ -163,14 +166,8 @@ void qp_receive(struct qp *qp, const struct path *path, struct packet *packet, b
     }
     if (is_cnp)
         return;
-    /* The ICRC does not cover the bit, so only the newest packet's counts. */
-    if (qp->extensions.context && qp->extensions.state <= OPFN_OFFERED)
-        qp->extensions.state = packet->opfn ? OPFN_OFFERED : OPFN_NOT_OFFERED;
-    /* Of TID RDMA's packets, only the two requests are in the PSN sequence. */
-    if (opcode_has(packet->opcode, HAS_KDETH) && !opcode_has(packet->opcode, HAS_RETH)) {
-        tid_receive(qp, packet, marked, now);
+    if (qp->extension.ops && qp->extension.ops->receive(qp, packet, marked, now))
         return;
-    }
     if (opcode_has(packet->opcode, IS_RESPONSE)) {
         completer_receive(qp, packet, now);
         return;
@@ -188,4 +185,9 @@ void qp_receive(struct qp *qp, const struct path *path, struct packet *packet, b
         uc_receive(qp, path, packet);
     else
         responder_receive(qp, path, packet);
+}
+
+enum transmit_result qp_grant(struct qp *qp, bool may_spend, uint64_t now)
+{
+    return qp->extension.ops ? qp->extension.ops->send_grants(qp, may_spend, now) : TRANSMIT_IDLE;
 }

@@ -9,13 +9,11 @@
 
 #include "transport/congestion.h"
 #include "transport/counters.h"
+#include "transport/extension.h"
 #include "transport/queue.h"
-#include "transport/tid/tid.h"
 #include "wire/packet.h"
 
 enum { MAX_RD_ATOMIC = 16 };
-
-struct qp;
 
 struct completion {
     struct ibv_wc wc;
@@ -150,7 +148,7 @@ struct qp {
     struct ibv_qp_attr attr;
     struct requester requester;
     struct responder responder;
-    struct extensions extensions;
+    struct extension extension;
     struct diagnosis why;
 };
 
@@ -195,9 +193,6 @@ int qp_post_receive(struct qp *qp, const struct ibv_recv_wr *wr);
 /* Takes a packet or run that has passed its ICRC. With `known_opcode` false, only its BTH has been decoded. */
 void qp_receive(struct qp *qp, const struct path *path, struct packet *packet, bool known_opcode, uint64_t now);
 
-/* Why a QP stopped transmitting. Unless it is idle, the host must call again when the obstacle may have gone. */
-enum transmit_result { TRANSMIT_IDLE, TRANSMIT_TURN_OVER, TRANSMIT_LINK_FULL, TRANSMIT_WINDOW_FULL };
-
 /* Sends owed responses and NAKs, and an owed ACK if `acknowledge` is set. One call sends a bounded amount. */
 enum transmit_result qp_respond(struct qp *qp, bool acknowledge);
 
@@ -208,21 +203,21 @@ enum transmit_result qp_request(struct qp *qp, uint64_t now);
 void qp_probe(struct qp *qp, uint64_t now);
 
 /*
- * Asks the peer for TID data: always for what was lost, and with `may_spend` for one more segment out of the budget.
+ * Sends the extension's grants: always for data that was lost, and with `may_spend` one more out of its budget.
  * Call it after a batch of packets rather than after each, so that mild reordering is not taken for loss.
  */
 enum transmit_result qp_grant(struct qp *qp, bool may_spend, uint64_t now);
 
 static inline bool qp_has_grants(const struct qp *qp)
 {
-    return qp->extensions.owes_grants;
+    return qp->extension.owes_grants;
 }
 
 /* Whether qp_respond has more than a plain ACK to send. */
 static inline bool qp_owes_response(const struct qp *qp)
 {
     return qp->responder.resources_unsent || qp->responder.nak_owed || qp->responder.cnp_owed ||
-           qp->extensions.owes_data;
+           qp->extension.owes_data;
 }
 
 static inline bool qp_has_requests(const struct qp *qp)
@@ -233,7 +228,7 @@ static inline bool qp_has_requests(const struct qp *qp)
 /* When qp_expire must next be called, or NEVER. Calling early does no harm. */
 static inline uint64_t qp_deadline(const struct qp *qp)
 {
-    return MIN(MIN(qp->requester.rnr_at, qp->extensions.deadline), MIN(qp->requester.probe_at, qp->requester.retry_at));
+    return MIN(MIN(qp->requester.rnr_at, qp->extension.deadline), MIN(qp->requester.probe_at, qp->requester.retry_at));
 }
 
 void qp_expire(struct qp *qp, uint64_t now);

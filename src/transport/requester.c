@@ -151,7 +151,7 @@ static int emit(struct qp *qp, const struct send_wqe *wqe, uint64_t psn, uint64_
     struct packet run;
 
     if (wqe_is_extended(wqe))
-        return tid_send_request(qp, wqe);
+        return qp->extension.ops->send_request(qp, wqe);
     describe(qp, wqe, &run);
     if (wqe->opcode == IBV_WR_RDMA_READ) {
         run.psn = psn & PSN_MASK;
@@ -295,7 +295,7 @@ static enum step take_step(struct qp *qp, uint64_t now)
         return send_run(qp, wqe, now);
     if (!may_begin(qp, wqe))
         return STEP_WAIT;
-    if (qp->extensions.context && !tid_admit(qp, wqe))
+    if (qp->extension.ops && !qp->extension.ops->admit(qp, wqe))
         return internal_wqe_is_next(qp) ? STEP_SENT : STEP_WAIT;
     return begin(qp, wqe);
 }

@@ -2,10 +2,7 @@
 #include "transport/internal.h"
 #include "transport/rxe.h"
 
-/* 1.28 ms, about as long as a large transfer holds a flow. */
-enum { FLOW_WAIT_CODE = 14 };
-
-static void owe_nak(struct responder *responder, uint8_t syndrome, uint32_t psn)
+void responder_owe_nak(struct responder *responder, uint8_t syndrome, uint32_t psn)
 {
     responder->nak_owed = syndrome;
     responder->nak_psn = psn;
@@ -18,15 +15,15 @@ void responder_refuse(struct qp *qp, uint32_t psn, const struct packet *request)
     bool is_access = cause >= CAUSE_KEY_UNKNOWN && cause <= CAUSE_MEMORY_FAULT;
 
     if (is_access && qp->why.access.remote) {
-        owe_nak(&qp->responder, NAK_REMOTE_ACCESS, psn);
+        responder_owe_nak(&qp->responder, NAK_REMOTE_ACCESS, psn);
         bool invalidates = request && opcode_has(request->opcode, HAS_IETH);
         fail_receive(qp, invalidates ? IBV_WC_REM_INV_REQ_ERR : IBV_WC_LOC_ACCESS_ERR, IBV_EVENT_QP_ACCESS_ERR,
                      request);
     } else if (is_access) {
-        owe_nak(&qp->responder, NAK_REMOTE_OPERATION, psn);
+        responder_owe_nak(&qp->responder, NAK_REMOTE_OPERATION, psn);
         fail_receive(qp, IBV_WC_LOC_PROT_ERR, IBV_EVENT_QP_FATAL, request);
     } else {
-        owe_nak(&qp->responder, NAK_INVALID_REQUEST, psn);
+        responder_owe_nak(&qp->responder, NAK_INVALID_REQUEST, psn);
         fail_receive(qp, cause == CAUSE_RECEIVE_TOO_SMALL ? IBV_WC_LOC_LEN_ERR : IBV_WC_REM_INV_REQ_ERR,
                      cause == CAUSE_MISALIGNED ? IBV_EVENT_QP_ACCESS_ERR : IBV_EVENT_QP_REQ_ERR, request);
     }
@@ -133,19 +130,11 @@ static enum cause check_key_and_operate(struct qp *qp, const struct packet *requ
     return cause;
 }
 
-/* A READ, an atomic, an ATOMIC WRITE or a FLUSH: each takes a responder resource. */
-static enum cause accept_rd_atomic(struct qp *qp, const struct packet *request)
+void responder_queue_response(struct qp *qp, const struct packet *request, uint64_t result)
 {
     struct responder *responder = &qp->responder;
     enum operation operation = opcode_table[request->opcode].operation;
     bool is_read = operation == OPERATION_READ;
-    uint64_t result = 0;
-
-    if (opfn_is_request(qp, request) && !resources_are_full(qp))
-        result = opfn_negotiate(qp, request->compare);
-    else if (check_qp_rights(qp, rights_needed(request)) || check_resources(qp, operation) ||
-             check_request_length(qp, request) || check_key_and_operate(qp, request, &result))
-        return qp->why.cause;
 
     responder->msn++;
     struct responder_resource *resource =
@@ -156,6 +145,17 @@ static enum cause accept_rd_atomic(struct qp *qp, const struct packet *request)
     responder->expected_psn = (responder->expected_psn + resource->packets) & PSN_MASK;
     /* The response acknowledges everything before it. */
     responder->acks_owed = 0;
+}
+
+/* A READ, an atomic, an ATOMIC WRITE or a FLUSH. */
+static enum cause accept_rd_atomic(struct qp *qp, const struct packet *request)
+{
+    uint64_t result = 0;
+
+    if (check_qp_rights(qp, rights_needed(request)) || check_resources(qp, opcode_table[request->opcode].operation) ||
+        check_request_length(qp, request) || check_key_and_operate(qp, request, &result))
+        return qp->why.cause;
+    responder_queue_response(qp, request, result);
     return CAUSE_NONE;
 }
 
@@ -185,10 +185,6 @@ static bool is_message(const struct packet *request)
 
 static enum cause accept_in_sequence(struct qp *qp, const struct packet *request)
 {
-    if (opcode_has(request->opcode, HAS_KDETH))
-        return tid_accept(qp, request);
-    if (qp->extensions.tid && tid_is_placing(qp))
-        return diagnose(&qp->why, CAUSE_OPCODE_ORDER, request->opcode, OPERATION_TID);
     if (check_opcode_order(qp, request))
         return qp->why.cause;
     if (opcode_has(request->opcode, STARTS_MESSAGE) && message_find_pd(qp, request))
@@ -215,11 +211,6 @@ static void take_out_of_sequence(struct qp *qp, const struct path *path, const s
 {
     struct responder *responder = &qp->responder;
 
-    /* A converted READ's grants all carry its PSN. */
-    if (!ahead && opcode_has(request->opcode, HAS_KDETH)) {
-        tid_repeat(qp, request);
-        return;
-    }
     if (!responder->started) {
         struct diagnosis why;
         diagnose(&why, CAUSE_PSN_MISMATCH, request->psn, responder->expected_psn);
@@ -228,7 +219,7 @@ static void take_out_of_sequence(struct qp *qp, const struct path *path, const s
     qp->ops->count(qp, ahead ? COUNTER_OUT_OF_SEQUENCE : COUNTER_DUPLICATE_REQUESTS, 1);
     if (ahead) {
         if (!responder->awaiting_resend)
-            owe_nak(responder, NAK_PSN_SEQUENCE, responder->expected_psn);
+            responder_owe_nak(responder, NAK_PSN_SEQUENCE, responder->expected_psn);
     } else if (is_message(request)) {
         if (!rxe_could_stall_on_ack(request))
             responder->acks_owed++;
@@ -239,7 +230,7 @@ static void take_out_of_sequence(struct qp *qp, const struct path *path, const s
 
 void qp_hold_off(struct qp *qp)
 {
-    owe_nak(&qp->responder, SYNDROME_RNR | qp->attr.min_rnr_timer, qp->responder.expected_psn);
+    responder_owe_nak(&qp->responder, SYNDROME_RNR | qp->attr.min_rnr_timer, qp->responder.expected_psn);
     qp->ops->count(qp, COUNTER_RNR_NAKS_SENT, 1);
 }
 
@@ -258,16 +249,14 @@ void responder_receive(struct qp *qp, const struct path *path, struct packet *re
     responder->started = true;
     responder->awaiting_resend = false;
     responder->nak_owed = 0;
+    if (qp->extension.ops && qp->extension.ops->take_request(qp, request))
+        return;
     enum cause cause = accept_in_sequence(qp, request);
     if (cause == CAUSE_NO_RECEIVE)
         cause = accept_all_but_last(qp, request);
     if (cause == CAUSE_NO_RECEIVE) {
         qp_hold_off(qp);
         qp->ops->dropped(qp, &qp->why, path, request);
-    } else if (cause == CAUSE_NO_FLOW) {
-        owe_nak(responder, SYNDROME_RNR | FLOW_WAIT_CODE, request->psn);
-    } else if (cause == CAUSE_NOT_YET) {
-        responder->awaiting_resend = true;
     } else if (cause) {
         responder_refuse(qp, request->psn, request);
     }

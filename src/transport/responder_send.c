@@ -227,12 +227,12 @@ static enum transmit_result send_responses(struct qp *qp, bool acknowledge)
     return TRANSMIT_IDLE;
 }
 
-/* TID data is outside the PSN sequence, so it holds no ACK back. It may end in a NAK. */
+/* An extension's data is outside the PSN sequence, so it holds no ACK back. It may end in a NAK. */
 enum transmit_result qp_respond(struct qp *qp, bool acknowledge)
 {
     enum transmit_result result = send_responses(qp, acknowledge);
-    if (result != TRANSMIT_IDLE || !qp->extensions.owes_data)
+    if (result != TRANSMIT_IDLE || !qp->extension.owes_data)
         return result;
-    result = tid_send_data(qp);
+    result = qp->extension.ops->send_data(qp);
     return qp->responder.nak_owed ? send_responses(qp, acknowledge) : result;
 }

@@ -89,7 +89,10 @@ void retry_stop(struct qp *qp)
 {
     stop_timers(&qp->requester);
     set_charge(qp, 0);
-    tid_release(qp);
+    if (qp->extension.ops)
+        qp->extension.ops->reset(qp);
+    qp->extension.deadline = NEVER;
+    qp->extension.owes_data = qp->extension.owes_grants = false;
 }
 
 void retry_reset(struct qp *qp, uint32_t first_psn)
@@ -227,8 +230,8 @@ void qp_expire(struct qp *qp, uint64_t now)
 {
     struct requester *requester = &qp->requester;
 
-    if (now >= qp->extensions.deadline)
-        tid_expire(qp, now);
+    if (qp->extension.ops && now >= qp->extension.deadline)
+        qp->extension.ops->expire(qp, now);
     if (now < qp_deadline(qp))
         return;
     if (now >= requester->rnr_at) {

@@ -103,5 +103,11 @@ static inline bool opcode_is_unreliable(uint8_t opcode)
     return (opcode & SERVICE_MASK) == SERVICE_UC || (opcode & SERVICE_MASK) == SERVICE_UD;
 }
 
+/* The specification leaves the opcodes from 0xc0 up to manufacturers. */
+static inline bool opcode_is_manufacturer_specific(uint8_t opcode)
+{
+    return opcode >= 0xc0;
+}
+
 /* The opcode for a part of a SEND, WRITE or READ response. `whole` is that of any stretch that contains the part. */
 uint8_t opcode_of_part(uint8_t whole, bool keeps_start, bool keeps_end);

@@ -7,7 +7,7 @@
 
 #include "input.h"
 #include "link/shm/shm.h"
-#include "transport/internal.h"
+#include "transport/tid/internal.h"
 #include "unit/host.h"
 #include "wire/icrc.h"
 
@@ -314,19 +314,18 @@ static void forge(struct side *from)
     static struct flight flight;
     const struct qp *victim = &other(from)->endpoint.qp;
     struct ibv_sge range = take_range(other(from), ZONES);
-    struct packet packet = {.pkey = DEFAULT_PKEY,
-                            .dest_qp = victim->number,
-                            .address = range.addr,
-                            .rkey = range.lkey,
-                            .invalidate_rkey = range.lkey,
-                            .dma_length = range.length,
-                            .swap_add = 1,
-                            .srq_number = HOST_SRQ_NUMBER,
-                            .qkey = HOST_QKEY,
-                            .kdeth = {.version = KDETH_VERSION,
-                                      .job_key = from->endpoint.qp.extensions.peer_job_key,
-                                      .verbs_qp = victim->number},
-                            .mtu = in_runs ? (uint16_t)victim->mtu : 0};
+    struct packet packet = {
+        .pkey = DEFAULT_PKEY,
+        .dest_qp = victim->number,
+        .address = range.addr,
+        .rkey = range.lkey,
+        .invalidate_rkey = range.lkey,
+        .dma_length = range.length,
+        .swap_add = 1,
+        .srq_number = HOST_SRQ_NUMBER,
+        .qkey = HOST_QKEY,
+        .kdeth = {.version = KDETH_VERSION, .job_key = qp_job_key(victim), .verbs_qp = victim->number},
+        .mtu = in_runs ? (uint16_t)victim->mtu : 0};
 
     packet.opcode = (uint8_t)take(256) ^ victim->service;
     if (!opcode_table[packet.opcode].name)

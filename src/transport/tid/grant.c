@@ -11,7 +11,7 @@ enum { SEGMENTS_PER_BUDGET = 4, TIMEOUTS_BEFORE_FATAL = 56 };
 
 static uint32_t *generation_of(const struct qp *qp, const struct sink *sink)
 {
-    return &qp->extensions.context->generations[sink->flow - 1];
+    return &context_of(qp)->generations[sink->flow - 1];
 }
 
 void grant_step_generation(struct qp *qp, struct sink *sink)
@@ -45,14 +45,14 @@ static bool is_waiting_for_data(const struct sink *sink)
 
 void grant_time(struct qp *qp, struct sink *sink, uint64_t now)
 {
-    const struct sink *sinks = qp->extensions.tid->sinks;
-    uint64_t delay = congestion_probe_delay(&qp->extensions.context->budget);
+    const struct sink *sinks = tid_of(qp)->sinks;
+    uint64_t delay = congestion_probe_delay(&context_of(qp)->budget);
 
     if (sink->probe_at == NEVER)
         sink->heard_at = now;
     delay = MIN(delay << MIN(sink->probes, 16), MAX(delay, MAX_PROBE_INTERVAL));
     sink->probe_at = is_waiting_for_data(sink) ? now + delay : NEVER;
-    qp->extensions.deadline = MIN(sinks[TID_WRITE].probe_at, sinks[TID_READ].probe_at);
+    qp->extension.deadline = MIN(sinks[TID_WRITE].probe_at, sinks[TID_READ].probe_at);
 }
 
 static bool send_grant(struct qp *qp, struct sink *sink, struct tid_grant grant, uint32_t transfer)
@@ -141,7 +141,7 @@ static struct segment *free_segment(struct sink *sink)
 
 static enum transmit_result grant_segment(struct qp *qp, struct sink *sink, bool may_spend, uint64_t now)
 {
-    const struct congestion *budget = &qp->extensions.context->budget;
+    const struct congestion *budget = &context_of(qp)->budget;
     struct segment *segment = may_grant_more(qp, sink) ? free_segment(sink) : NULL;
     if (!segment)
         return TRANSMIT_IDLE;
@@ -152,7 +152,7 @@ static enum transmit_result grant_segment(struct qp *qp, struct sink *sink, bool
     if (!may_spend || congestion_room(budget) < qp_packets(qp, length) * qp_charge_unit(qp))
         return TRANSMIT_WINDOW_FULL;
 
-    uint16_t tag = (uint16_t)(random_next(&qp->extensions.tid->random) % 256 * MAX_SEGMENTS);
+    uint16_t tag = (uint16_t)(random_next(&tid_of(qp)->random) % 256 * MAX_SEGMENTS);
     *segment = (struct segment){.missing = all_packets(qp_packets(qp, length)),
                                 .granted_at = sink->served == sink->serial ? now : 0,
                                 .transfer = sink->granting,
@@ -174,9 +174,9 @@ static enum transmit_result grant_segment(struct qp *qp, struct sink *sink, bool
     return TRANSMIT_TURN_OVER;
 }
 
-enum transmit_result qp_grant(struct qp *qp, bool may_spend, uint64_t now)
+enum transmit_result tid_send_grants(struct qp *qp, bool may_spend, uint64_t now)
 {
-    struct tid *tid = qp->extensions.tid;
+    struct tid *tid = tid_of(qp);
     enum transmit_result result = TRANSMIT_IDLE;
 
     for (enum direction direction = 0; tid && direction < DIRECTIONS; direction++) {
@@ -187,7 +187,7 @@ enum transmit_result qp_grant(struct qp *qp, bool may_spend, uint64_t now)
         if (result == TRANSMIT_IDLE || (step != TRANSMIT_IDLE && step < result))
             result = step;
     }
-    qp->extensions.owes_grants = result != TRANSMIT_IDLE;
+    qp->extension.owes_grants = result != TRANSMIT_IDLE;
     return result;
 }
 
@@ -204,7 +204,7 @@ void grant_resync(struct qp *qp, struct sink *sink, uint32_t kdeth_psn)
             sink_charge(qp, segment, 0);
             segment->lost = true;
         }
-        qp->extensions.owes_grants = true;
+        qp->extension.owes_grants = true;
     }
     sink_acknowledge(qp, sink, kdeth_psn);
 }
@@ -212,7 +212,7 @@ void grant_resync(struct qp *qp, struct sink *sink, uint32_t kdeth_psn)
 /* A READ's sink is the requester, whose own timeout ends a wait that is too long. */
 static bool is_abandoned(struct qp *qp, struct sink *sink, uint64_t now)
 {
-    uint8_t code = qp->extensions.peer_timeout;
+    uint8_t code = opfn_of(qp)->peer_timeout;
     if (sink->direction != TID_WRITE || !code)
         return false;
     /* The wait starts again while either process is not running: a timer this late means ours. */
@@ -223,8 +223,8 @@ static bool is_abandoned(struct qp *qp, struct sink *sink, uint64_t now)
 
 void tid_expire(struct qp *qp, uint64_t now)
 {
-    for (enum direction direction = 0; qp->extensions.tid && direction < DIRECTIONS; direction++) {
-        struct sink *sink = &qp->extensions.tid->sinks[direction];
+    for (enum direction direction = 0; tid_of(qp) && direction < DIRECTIONS; direction++) {
+        struct sink *sink = &tid_of(qp)->sinks[direction];
         if (now < sink->probe_at)
             continue;
         if (is_abandoned(qp, sink, now)) {
@@ -236,7 +236,7 @@ void tid_expire(struct qp *qp, uint64_t now)
             sink_charge(qp, &sink->segments[i], 0);
         if (sink->probes < UINT8_MAX)
             sink->probes++;
-        sink->owes_probe = qp->extensions.owes_grants = true;
+        sink->owes_probe = qp->extension.owes_grants = true;
         qp->ops->count(qp, COUNTER_TID_PROBES, 1);
         grant_time(qp, sink, now);
     }

@@ -1,10 +1,12 @@
-/* What TID RDMA's own files share. */
+/* What TID RDMA's own files share. transport/extension.h describes the functions that tid.c installs as hooks. */
 #pragma once
 
 #include "transport/internal.h"
+#include "transport/tid/tid.h"
 #include "wire/tid_grant.h"
 
 enum {
+    KDETH_VERSION = 1,
     SEQUENCE_BITS = 11,
     SEQUENCE_RESYNC = 2047, /* no data has it */
     GENERATION_MASK = 0xfffff,
@@ -81,12 +83,53 @@ struct source {
     uint32_t oldest, next, serial, generation;
 };
 
+/* A QP's transfers. */
 struct tid {
     struct sink sinks[DIRECTIONS];
     struct source sources[DIRECTIONS];
     uint64_t random;
     bool is_writer;
 };
+
+enum opfn_state { OPFN_PEER_UNKNOWN, OPFN_NOT_OFFERED, OPFN_OFFERED, OPFN_REQUESTED, OPFN_AGREED, OPFN_DECLINED };
+
+struct opfn {
+    enum opfn_state state;
+    uint8_t peer_job_key, peer_timeout;
+};
+
+/* What `qp->extension.state` points to. */
+struct attachment {
+    struct tid_context *context;
+    struct tid *tid;
+    struct opfn opfn;
+};
+
+static inline struct attachment *attachment_of(const struct qp *qp)
+{
+    return qp->extension.state;
+}
+
+static inline struct tid_context *context_of(const struct qp *qp)
+{
+    return attachment_of(qp)->context;
+}
+
+static inline struct opfn *opfn_of(const struct qp *qp)
+{
+    return &attachment_of(qp)->opfn;
+}
+
+/* NULL before the first transfer. A failure of the QP frees it, so look again after any call that can fail the QP. */
+static inline struct tid *tid_of(const struct qp *qp)
+{
+    return attachment_of(qp)->tid;
+}
+
+static inline uint8_t qp_job_key(const struct qp *qp)
+{
+    return qp->number & 0x3f;
+}
 
 static inline bool wqe_is_tid(const struct send_wqe *wqe, unsigned wr_opcode)
 {
@@ -102,6 +145,41 @@ static inline uint32_t next_generation(uint32_t generation)
 {
     return generation + 1 >= GENERATION_MASK ? 0 : generation + 1;
 }
+
+/* tid.c */
+
+/* As tid_of, but makes it if need be. NULL without memory. */
+struct tid *tid_make(struct qp *qp);
+
+/* opfn.c */
+
+/*
+ * Begins the next step as an internal WQE: the OPFN request if the peer has shown the bit, or, if nothing has come from
+ * it yet, an empty WRITE or READ whose response will show it.
+ */
+void opfn_start(struct qp *qp, uint8_t wr_opcode);
+void opfn_note_packet(struct qp *qp, const struct packet *packet);
+/* False unless this was the peer's OPFN request, and its response has been queued. */
+bool opfn_take_request(struct qp *qp, const struct packet *request);
+void opfn_take_result(struct qp *qp, uint64_t parameters);
+
+/* request.c */
+
+bool tid_admit(struct qp *qp, struct send_wqe *wqe);
+bool tid_send_request(struct qp *qp, const struct send_wqe *wqe);
+void tid_before_fatal_nak(struct qp *qp, uint32_t psn, uint64_t now);
+/* The peer has named the TID request with this opcode and PSN; or has finished it, and those before it. */
+void tid_note_progress(struct qp *qp, unsigned wr_opcode, uint32_t psn, bool finished, uint64_t now);
+/* Takes a WRITE RESPONSE or a TID ACK. */
+void tid_take_write_response(struct qp *qp, const struct packet *packet, uint64_t now);
+/* Takes the QP out of the context's count of writers. */
+void tid_stop_writing(struct qp *qp);
+
+/* accept.c */
+
+bool tid_take_request(struct qp *qp, const struct packet *request);
+/* Takes a TID request behind the expected PSN: a duplicate WRITE, or one of a READ's later grants. */
+void tid_take_repeated_request(struct qp *qp, const struct packet *request);
 
 /* packet.c */
 
@@ -139,6 +217,8 @@ void sink_release(struct qp *qp, struct sink *sink);
 
 /* grant.c */
 
+enum transmit_result tid_send_grants(struct qp *qp, bool may_spend, uint64_t now);
+void tid_expire(struct qp *qp, uint64_t now);
 bool grant_probe(struct qp *qp, struct sink *sink, uint32_t transfer);
 void grant_resync(struct qp *qp, struct sink *sink, uint32_t kdeth_psn);
 void grant_step_generation(struct qp *qp, struct sink *sink);
@@ -147,5 +227,6 @@ void grant_time(struct qp *qp, struct sink *sink, uint64_t now);
 
 /* source.c */
 
+enum transmit_result tid_send_data(struct qp *qp);
 void source_add(struct qp *qp, enum direction direction, const struct job *job);
 void source_resync(struct qp *qp);

@@ -24,34 +24,58 @@ static uint64_t own_parameters(const struct qp *qp)
 
 void opfn_start(struct qp *qp, uint8_t wr_opcode)
 {
-    if (qp->extensions.state == OPFN_PEER_UNKNOWN) {
+    if (opfn_of(qp)->state == OPFN_PEER_UNKNOWN) {
         requester_begin_internal(qp, &(struct send_wqe){.opcode = wr_opcode});
-    } else if (qp->extensions.state == OPFN_OFFERED) {
+    } else if (opfn_of(qp)->state == OPFN_OFFERED) {
         struct send_wqe request = {.opcode = IBV_WR_ATOMIC_CMP_AND_SWP,
                                    .remote = {.address = OPFN_ADDRESS, .compare = own_parameters(qp)}};
         requester_begin_internal(qp, &request);
-        qp->extensions.state = OPFN_REQUESTED;
+        opfn_of(qp)->state = OPFN_REQUESTED;
     }
 }
 
-bool opfn_is_request(const struct qp *qp, const struct packet *request)
+/* The ICRC does not cover the bit, so only the newest packet's counts. */
+void opfn_note_packet(struct qp *qp, const struct packet *packet)
 {
-    return qp->extensions.context && request->opcode == OPCODE_COMPARE_SWAP && request->address == OPFN_ADDRESS &&
-           request->rkey == 0 && (request->opfn || (request->compare & DIFFERENCES) == DIFFERENCES);
+    if (opfn_of(qp)->state <= OPFN_OFFERED)
+        opfn_of(qp)->state = packet->opfn ? OPFN_OFFERED : OPFN_NOT_OFFERED;
 }
 
-uint64_t opfn_negotiate(struct qp *qp, uint64_t parameters)
+/* Takes the peer's parameters, from its request or its response. False if we cannot work with them. */
+static bool negotiate(struct qp *qp, uint64_t parameters)
 {
-    struct extensions *extensions = &qp->extensions;
+    struct opfn *opfn = opfn_of(qp);
 
     if ((parameters & FEATURE_MASK) != FEATURE_TID_RDMA || (parameters & DIFFERENCES) != DIFFERENCES) {
-        if (extensions->state != OPFN_AGREED)
-            extensions->state = OPFN_DECLINED;
-        return parameters & FEATURE_MASK;
+        if (opfn->state != OPFN_AGREED)
+            opfn->state = OPFN_DECLINED;
+        return false;
     }
-    qp->ops->count(qp, COUNTER_OPFN_AGREED, extensions->state != OPFN_AGREED);
-    extensions->state = OPFN_AGREED;
-    extensions->peer_job_key = parameters >> JOB_KEY_SHIFT & 0x3f;
-    extensions->peer_timeout = parameters >> TIMEOUT_SHIFT & 0x1f;
-    return own_parameters(qp);
+    if (opfn->state != OPFN_AGREED)
+        qp->ops->count(qp, COUNTER_OPFN_AGREED, 1);
+    opfn->state = OPFN_AGREED;
+    opfn->peer_job_key = parameters >> JOB_KEY_SHIFT & 0x3f;
+    opfn->peer_timeout = parameters >> TIMEOUT_SHIFT & 0x1f;
+    return true;
+}
+
+static bool is_opfn_request(const struct packet *request)
+{
+    return request->opcode == OPCODE_COMPARE_SWAP && request->address == OPFN_ADDRESS && request->rkey == 0 &&
+           (request->opfn || (request->compare & DIFFERENCES) == DIFFERENCES);
+}
+
+bool opfn_take_request(struct qp *qp, const struct packet *request)
+{
+    /* In the middle of a message, or without a free resource, plain RC refuses it like any other atomic. */
+    if (!is_opfn_request(request) || qp->responder.operation != OPERATION_UNKNOWN || resources_are_full(qp))
+        return false;
+    bool agreed = negotiate(qp, request->compare);
+    responder_queue_response(qp, request, agreed ? own_parameters(qp) : request->compare & FEATURE_MASK);
+    return true;
+}
+
+void opfn_take_result(struct qp *qp, uint64_t parameters)
+{
+    negotiate(qp, parameters);
 }

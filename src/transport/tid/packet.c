@@ -9,7 +9,7 @@ void tid_start_packet(const struct qp *qp, struct packet *packet, uint8_t opcode
     packet->syndrome = SYNDROME_ACK | CREDITS_NOT_COUNTED;
     packet->msn = qp->responder.msn;
     packet->kdeth = (struct kdeth){
-        .version = KDETH_VERSION, .job_key = qp->extensions.peer_job_key, .verbs_qp = qp->attr.dest_qp_num};
+        .version = KDETH_VERSION, .job_key = opfn_of(qp)->peer_job_key, .verbs_qp = qp->attr.dest_qp_num};
 }
 
 bool tid_send_grant(struct qp *qp, enum direction direction, const struct tid_grant *grant,

@@ -13,7 +13,7 @@ enum { BUDGET_AFTER_LOSS = 512 << 10 };
 
 bool sink_take_flow(struct qp *qp, struct sink *sink)
 {
-    struct tid_context *context = qp->extensions.context;
+    struct tid_context *context = context_of(qp);
     uint32_t free_flows = context->free_flows, allowed = sink->direction == TID_READ ? FLOWS_FOR_READS : UINT32_MAX;
 
     while (sink->flow == NO_FLOW && free_flows & allowed) {
@@ -32,7 +32,7 @@ bool sink_take_flow(struct qp *qp, struct sink *sink)
 static void give_flow_back(struct qp *qp, struct sink *sink)
 {
     if (sink->flow != NO_FLOW)
-        qp->extensions.context->free_flows |= 1U << (sink->flow - 1);
+        context_of(qp)->free_flows |= 1U << (sink->flow - 1);
     sink->flow = NO_FLOW;
     free(sink->early);
     sink->early = NULL;
@@ -48,13 +48,13 @@ void sink_add(struct qp *qp, struct sink *sink, const struct transfer *transfer)
     added->first_packet = sink->packets;
     sink->packets += added->missing;
     sink->run_length++;
-    qp->extensions.owes_grants = true;
+    qp->extension.owes_grants = true;
 }
 
 void sink_charge(struct qp *qp, struct segment *segment, uint64_t packets)
 {
     uint32_t charge = (uint32_t)__builtin_popcountll(packets) * qp_charge_unit(qp);
-    congestion_charge(&qp->extensions.context->budget, (int64_t)charge - segment->charge);
+    congestion_charge(&context_of(qp)->budget, (int64_t)charge - segment->charge);
     segment->charge = charge;
 }
 
@@ -173,7 +173,7 @@ static bool finish_transfer(struct qp *qp, struct sink *sink, uint32_t kdeth_psn
         sink_acknowledge(qp, sink, kdeth_psn);
     else
         tid_note_progress(qp, IBV_WR_RDMA_READ, sink->finished_psn, true, now);
-    return qp->extensions.tid;
+    return tid_of(qp);
 }
 
 /* False if the QP has failed. */
@@ -212,7 +212,7 @@ static void note_served(struct qp *qp, struct sink *sink, uint32_t serial, uint6
     }
     if (!sink_is_stuck(sink))
         note_activity(sink, now);
-    qp->extensions.owes_grants = true;
+    qp->extension.owes_grants = true;
     grant_time(qp, sink, now);
 }
 
@@ -251,7 +251,7 @@ static bool take_segment_data(struct qp *qp, struct sink *sink, struct segment *
                               uint64_t now)
 {
     struct transfer *transfer = sink_transfer(sink, segment->transfer);
-    struct congestion *budget = &qp->extensions.context->budget;
+    struct congestion *budget = &context_of(qp)->budget;
     uint32_t first = data->psn - segment->flow_psn;
 
     /* A later transfer's error is met again when its turn comes. */
@@ -282,7 +282,7 @@ static bool take_segment_data(struct qp *qp, struct sink *sink, struct segment *
         return true;
     sink_charge(qp, segment, 0);
     congestion_acknowledged(budget, segment->length, segment->length);
-    qp->extensions.owes_grants = true;
+    qp->extension.owes_grants = true;
     grant_time(qp, sink, now);
     return finish_whole_transfers(qp, sink, data->psn, now);
 }
@@ -298,7 +298,7 @@ static bool note_read_response(struct qp *qp, struct sink *sink, const struct pa
     if (!is_progress && wqe_is_extended(oldest_wqe(qp)))
         return true;
     tid_note_progress(qp, IBV_WR_RDMA_READ, data->kdeth.verbs_psn, false, now);
-    return qp->extensions.tid && oldest_wqe(qp) == sink_transfer(sink, sink->oldest)->wqe;
+    return tid_of(qp) && oldest_wqe(qp) == sink_transfer(sink, sink->oldest)->wqe;
 }
 
 void sink_take_data(struct qp *qp, struct sink *sink, const struct packet *data, uint64_t now)
@@ -307,7 +307,7 @@ void sink_take_data(struct qp *qp, struct sink *sink, const struct packet *data,
     bool ends_grant = !data->kdeth.suppress_header;
 
     if (sink->owes_reduction)
-        congestion_lost(&qp->extensions.context->budget, BUDGET_AFTER_LOSS, now);
+        congestion_lost(&context_of(qp)->budget, BUDGET_AFTER_LOSS, now);
     sink->owes_reduction = false;
     if (sink->direction == TID_READ && !sink_is_idle(sink) && !note_read_response(qp, sink, data, now))
         return;

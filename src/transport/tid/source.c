@@ -16,7 +16,7 @@ static const struct send_wqe *find_write(const struct qp *qp, const struct tid_g
 
 void source_add(struct qp *qp, enum direction direction, const struct job *job)
 {
-    struct source *source = &qp->extensions.tid->sources[direction];
+    struct source *source = &tid_of(qp)->sources[direction];
 
     /* The serial of a grant for an unknown WRITE must not make later, valid ones look old. */
     if (direction == TID_WRITE && !find_write(qp, &job->grant))
@@ -36,12 +36,12 @@ void source_add(struct qp *qp, enum direction direction, const struct job *job)
         added->resends = *seen == segment;
         *seen = segment;
     }
-    qp->extensions.owes_data = true;
+    qp->extension.owes_data = true;
 }
 
 void source_resync(struct qp *qp)
 {
-    struct source *source = &qp->extensions.tid->sources[TID_WRITE];
+    struct source *source = &tid_of(qp)->sources[TID_WRITE];
     struct packet resync;
 
     source->oldest = source->next;
@@ -116,13 +116,13 @@ static enum outcome send_run(struct qp *qp, enum direction direction, struct job
 
 static enum transmit_result serve(struct qp *qp, enum direction direction)
 {
-    struct source *source = &qp->extensions.tid->sources[direction];
+    struct source *source = &tid_of(qp)->sources[direction];
 
     for (uint32_t sent = 0; source->oldest != source->next;) {
         if (sent >= TURN_BYTES / 2)
             return TRANSMIT_TURN_OVER;
         enum outcome outcome = send_run(qp, direction, &source->jobs[source->oldest % MAX_JOBS], &sent);
-        if (!qp->extensions.tid)
+        if (!tid_of(qp))
             break;
         if (outcome == JOB_LINK_FULL)
             return TRANSMIT_LINK_FULL;
@@ -136,10 +136,10 @@ enum transmit_result tid_send_data(struct qp *qp)
 {
     enum transmit_result result = TRANSMIT_IDLE;
 
-    for (enum direction direction = 0; qp->extensions.tid && direction < DIRECTIONS; direction++) {
+    for (enum direction direction = 0; tid_of(qp) && direction < DIRECTIONS; direction++) {
         enum transmit_result step = serve(qp, direction);
         result = MAX(result, step);
     }
-    qp->extensions.owes_data = qp->extensions.tid && result != TRANSMIT_IDLE;
+    qp->extension.owes_data = tid_of(qp) && result != TRANSMIT_IDLE;
     return result;
 }

@@ -9,7 +9,6 @@
 #include "transport/congestion.h"
 
 struct qp;
-struct tid;
 
 enum { TID_FLOWS = 32, TID_MIN_LENGTH = 256 << 10, TID_MAX_WRITES = 8 };
 
@@ -27,19 +26,8 @@ struct tid_context {
 
 void tid_context_init(struct tid_context *context, uint32_t budget, uint64_t seed);
 
-/* Lets an RC QP that has no extension offer OPFN and TID RDMA. With a NULL context it stays plain. */
+/* Lets an RC QP that has no extension offer OPFN and TID RDMA. With a NULL context, or without memory, it stays plain.
+ */
 void tid_attach(struct qp *qp, struct tid_context *context);
 /* For a QP that has been reset or has failed, and before it is freed. It need not have been attached. */
 void tid_detach(struct qp *qp);
-
-enum opfn_state { OPFN_PEER_UNKNOWN, OPFN_NOT_OFFERED, OPFN_OFFERED, OPFN_REQUESTED, OPFN_AGREED, OPFN_DECLINED };
-
-/* A QP's part. */
-struct extensions {
-    struct tid_context *context; /* set by the host for an RC QP that may use extensions; NULL otherwise */
-    uint8_t state;               /* enum opfn_state */
-    uint8_t peer_job_key, peer_timeout;
-    bool owes_data, owes_grants;
-    uint64_t deadline;
-    struct tid *tid; /* made when the first transfer needs it */
-};

@@ -1,0 +1,184 @@
+/* The requester's side of TID RDMA: which WQEs it carries, their requests, and their completion. */
+#include "transport/tid/internal.h"
+
+void tid_stop_writing(struct qp *qp)
+{
+    if (tid_of(qp)->is_writer)
+        context_of(qp)->writers--;
+    tid_of(qp)->is_writer = false;
+}
+
+static bool start_writing(struct qp *qp, struct tid *tid)
+{
+    struct tid_context *context = context_of(qp);
+
+    if (!tid->is_writer && context->writers < TID_FLOWS) {
+        context->writers++;
+        tid->is_writer = true;
+    }
+    return tid->is_writer;
+}
+
+/* A plain WRITE with a bad L_Key fails unseen by the peer. A TID WRITE would leave it waiting for data. */
+static bool has_valid_source(struct qp *qp, const struct send_wqe *wqe)
+{
+    struct span span;
+
+    if (wqe_span(qp, wqe, 0, wqe->length, &span))
+        return false;
+    span_release(&span);
+    return true;
+}
+
+/* False if something is lacking. The request is then sent as a plain one. */
+static bool reserve(struct qp *qp, const struct send_wqe *wqe)
+{
+    struct tid *tid = wqe_inspect(qp, wqe) == IBV_WC_SUCCESS ? tid_make(qp) : NULL;
+
+    if (!tid)
+        return false;
+    if (wqe->opcode == IBV_WR_RDMA_READ)
+        return sink_take_flow(qp, &tid->sinks[TID_READ]);
+    return has_valid_source(qp, wqe) && start_writing(qp, tid);
+}
+
+static bool is_eligible(const struct qp *qp, const struct send_wqe *wqe)
+{
+    if (wqe->opcode != IBV_WR_RDMA_WRITE && wqe->opcode != IBV_WR_RDMA_READ)
+        return false;
+    if (wqe->length < context_of(qp)->min_length || wqe->length > MAX_MESSAGE_SIZE)
+        return false;
+    /* A peer whose QP number has no slot is another adapter, and is not worth an OPFN probe. */
+    if (opfn_of(qp)->state == OPFN_PEER_UNKNOWN)
+        return qpn_slot(qp->attr.dest_qp_num) != 0;
+    return opfn_of(qp)->state != OPFN_NOT_OFFERED && opfn_of(qp)->state != OPFN_DECLINED;
+}
+
+/*
+ * TID data travels outside the PSN sequence, so order needs waits. A TID request may follow plain SENDs and WRITEs, or
+ * TID requests of its own kind. Nothing else may follow it.
+ */
+bool tid_admit(struct qp *qp, struct send_wqe *wqe)
+{
+    const struct send_wqe *previous = send_queue_at(&qp->sq, qp->sq.fresh - 1);
+    bool follows_tid = qp->sq.oldest != qp->sq.fresh && wqe_is_extended(previous);
+    uint32_t outstanding = rd_atomics_outstanding(&qp->requester);
+
+    if (wqe_is_extended(wqe) || !is_eligible(qp, wqe))
+        return !follows_tid;
+    if (opfn_of(qp)->state != OPFN_AGREED) {
+        if (!has_outstanding_wqe(qp))
+            opfn_start(qp, wqe->opcode);
+        return false;
+    }
+    if (outstanding && !(follows_tid && previous->opcode == wqe->opcode))
+        return false;
+    if (outstanding >= (wqe->opcode == IBV_WR_RDMA_WRITE ? TID_MAX_WRITES : rd_atomic_limit(qp)))
+        return false;
+    if (!reserve(qp, wqe))
+        return !follows_tid;
+    wqe->flags |= WQE_EXTENDED;
+    return true;
+}
+
+void tid_note_progress(struct qp *qp, unsigned wr_opcode, uint32_t psn, bool finished, uint64_t now)
+{
+    struct requester *requester = &qp->requester;
+    uint64_t named = requester->unacknowledged + ((psn - requester->unacknowledged) & PSN_MASK);
+
+    if (named >= requester->highest)
+        return;
+    /* TID requests are the newest outstanding WQEs, with a PSN each. */
+    uint64_t age = requester->assigned - named;
+    if (age > qp->sq.fresh - qp->sq.oldest ||
+        !wqe_is_tid(send_queue_at(&qp->sq, qp->sq.fresh - (uint32_t)age), wr_opcode))
+        return;
+    completer_acknowledge(qp, named);
+    while (finished && qp->state != IBV_QPS_ERR && requester->unacknowledged <= named)
+        completer_advance(qp, requester->unacknowledged + 1);
+    if (qp->state == IBV_QPS_ERR)
+        return;
+    requester->probe_end = 0;
+    retry_progress(qp, now);
+    qp_check_drained(qp);
+}
+
+static bool send_read_request(struct qp *qp, const struct send_wqe *wqe)
+{
+    struct sink *sink = &tid_of(qp)->sinks[TID_READ];
+    uint32_t index = sink->oldest;
+
+    while (index != sink->next && sink_transfer(sink, index)->wqe != wqe)
+        index++;
+    bool is_new = index == sink->next;
+    if (is_new)
+        sink_add(qp, sink,
+                 &(struct transfer){.address = wqe->remote.address,
+                                    .rkey = wqe->remote.rkey,
+                                    .length = wqe->length,
+                                    .psn = wqe->first_psn & PSN_MASK,
+                                    .wqe = wqe});
+    if (grant_probe(qp, sink, index))
+        return true;
+    /* Nothing may be granted for a request that has not left. */
+    if (is_new)
+        sink->next--;
+    return false;
+}
+
+static bool send_write_request(struct qp *qp, const struct send_wqe *wqe)
+{
+    struct packet request;
+
+    if (wqe == oldest_wqe(qp) && qp->requester.retries)
+        source_resync(qp);
+    start_writing(qp, tid_of(qp));
+    tid_start_packet(qp, &request, OPCODE_TID_WRITE_REQUEST, wqe->first_psn & PSN_MASK);
+    request.ack_request = true;
+    request.address = wqe->remote.address;
+    request.rkey = wqe->remote.rkey;
+    request.dma_length = wqe->length;
+    return qp_emit_bare(qp, &request);
+}
+
+bool tid_send_request(struct qp *qp, const struct send_wqe *wqe)
+{
+    bool sent = wqe->opcode == IBV_WR_RDMA_READ ? send_read_request(qp, wqe) : send_write_request(qp, wqe);
+
+    if (sent && wqe->first_psn < qp->requester.highest)
+        qp->ops->count(qp, COUNTER_TID_PROBES, 1);
+    return sent;
+}
+
+/* A request is refused only after the TID WRITEs before it, whose TID ACK may have been lost. */
+void tid_before_fatal_nak(struct qp *qp, uint32_t psn, uint64_t now)
+{
+    tid_note_progress(qp, IBV_WR_RDMA_WRITE, psn - 1, true, now);
+}
+
+static void take_write_grant(struct qp *qp, const struct tid_grant *grant, uint64_t now)
+{
+    tid_note_progress(qp, IBV_WR_RDMA_WRITE, grant->finished_psn, true, now);
+    if (!grant->stuck)
+        tid_note_progress(qp, IBV_WR_RDMA_WRITE, grant->psn, false, now);
+    if (!tid_of(qp))
+        return;
+    if (grant->repeated)
+        congestion_lost(qp->congestion, PACKETS_AFTER_LOSS * qp_charge_unit(qp), now);
+    source_add(qp, TID_WRITE, &(struct job){.grant = *grant});
+}
+
+void tid_take_write_response(struct qp *qp, const struct packet *packet, uint64_t now)
+{
+    struct tid_grant grant;
+
+    if (tid_grant_parse(&grant, packet)) {
+        take_write_grant(qp, &grant, now);
+    } else {
+        /* A bare ACK names the newest request that is finished, and the newest that has been accepted. */
+        tid_note_progress(qp, IBV_WR_RDMA_WRITE, packet->kdeth.verbs_psn, true, now);
+        tid_note_progress(qp, IBV_WR_RDMA_WRITE, packet->kdeth.resync_psn, false, now);
+    }
+    if (tid_of(qp) && rd_atomics_outstanding(&qp->requester) == 0)
+        tid_stop_writing(qp);
+}
