@@ -16,6 +16,7 @@ bool completer_advance(struct qp *qp, uint64_t end)
     const struct send_wqe *wqe = oldest_wqe(qp);
     uint64_t packets = end - requester->unacknowledged;
 
+    assert(has_outstanding_wqe(qp) && requester->unacknowledged < end && end <= MIN(wqe->end_psn, requester->highest));
     requester->placed_ahead = packets < MAX_PLACED_AHEAD ? requester->placed_ahead >> packets : 0;
     requester->unacknowledged = end;
     requester->next = MAX(requester->next, end);

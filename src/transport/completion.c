@@ -14,6 +14,7 @@ bool complete_send(struct qp *qp, enum ibv_wc_status status)
     struct send_queue *sq = &qp->sq;
     const struct send_wqe *wqe = send_queue_at(sq, sq->oldest);
 
+    assert(sq->oldest != sq->posted);
     if (sq->internal) {
         sq->internal = NULL;
         return true;

@@ -1,6 +1,8 @@
 /* What the transport's own files share. */
 #pragma once
 
+#include <assert.h>
+
 #include "transport/qp.h"
 #include "wire/aeth.h"
 
@@ -87,6 +89,16 @@ static inline uint32_t rd_atomic_limit(const struct qp *qp)
 {
     return MAX(qp->attr.max_rd_atomic, 1U);
 }
+
+/* invariants.c */
+
+#ifdef NDEBUG
+static inline void qp_assert_invariants(const struct qp *qp)
+{
+}
+#else
+void qp_assert_invariants(const struct qp *qp);
+#endif
 
 /* qp.c */
 

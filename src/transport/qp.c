@@ -30,6 +30,7 @@ bool qp_supports(const struct qp *qp, unsigned wr_opcode)
 void qp_post_sends(struct qp *qp, uint32_t count)
 {
     qp->sq.posted += count;
+    assert(qp->sq.posted - qp->sq.oldest <= qp->sq.ring.max_wr);
     if (qp->state == IBV_QPS_ERR || qp->state == IBV_QPS_SQE)
         flush_sends(qp);
 }
@@ -142,7 +143,7 @@ static void notice_mark(struct qp *qp, const struct path *path, const struct pac
     }
 }
 
-void qp_receive(struct qp *qp, const struct path *path, struct packet *packet, bool known_opcode, uint64_t now)
+static void receive(struct qp *qp, const struct path *path, struct packet *packet, bool known_opcode, uint64_t now)
 {
     struct diagnosis why;
     enum cause cause = admit(qp, path, packet, &why);
@@ -185,6 +186,12 @@ void qp_receive(struct qp *qp, const struct path *path, struct packet *packet, b
         uc_receive(qp, path, packet);
     else
         responder_receive(qp, path, packet);
+}
+
+void qp_receive(struct qp *qp, const struct path *path, struct packet *packet, bool known_opcode, uint64_t now)
+{
+    receive(qp, path, packet, known_opcode, now);
+    qp_assert_invariants(qp);
 }
 
 enum transmit_result qp_grant(struct qp *qp, bool may_spend, uint64_t now)

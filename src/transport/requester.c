@@ -116,6 +116,7 @@ static enum step begin(struct qp *qp, struct send_wqe *wqe)
 
 void requester_begin_internal(struct qp *qp, const struct send_wqe *request)
 {
+    assert(!has_outstanding_wqe(qp) && request->length == 0);
     qp->sq.internal = send_queue_internal_slot(&qp->sq);
     *qp->sq.internal = *request;
     assign_psns(qp, qp->sq.internal);
@@ -173,8 +174,9 @@ static int emit(struct qp *qp, const struct send_wqe *wqe, uint64_t psn, uint64_
 static uint64_t rd_atomic_end_after(const struct requester *requester, uint64_t psn)
 {
     uint32_t index = requester->rd_atomic_oldest;
-    while (requester->rd_atomic_ends[index % MAX_RD_ATOMIC] <= psn)
+    while (index != requester->rd_atomic_next && requester->rd_atomic_ends[index % MAX_RD_ATOMIC] <= psn)
         index++;
+    assert(index != requester->rd_atomic_next);
     return requester->rd_atomic_ends[index % MAX_RD_ATOMIC];
 }
 
@@ -308,6 +310,7 @@ enum transmit_result qp_request(struct qp *qp, uint64_t now)
         if ((qp->requester.next - start) * qp_charge_unit(qp) >= TURN_BYTES)
             return TRANSMIT_TURN_OVER;
         enum step step = take_step(qp, now);
+        qp_assert_invariants(qp);
         if (step == STEP_WAIT)
             break;
         if (step != STEP_SENT)

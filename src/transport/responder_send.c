@@ -27,8 +27,9 @@ bool resources_are_full(const struct qp *qp)
 struct responder_resource *resource_add(struct qp *qp, enum operation operation, uint32_t packets)
 {
     struct responder *responder = &qp->responder;
-    struct responder_resource *resource = &responder->resources[responder->resources_next++ % MAX_RD_ATOMIC];
 
+    assert(!resources_are_full(qp));
+    struct responder_resource *resource = &responder->resources[responder->resources_next++ % MAX_RD_ATOMIC];
     finish(responder, resource);
     *resource = (struct responder_resource){.pd = responder->pd,
                                             .psn = responder->expected_psn,
@@ -231,6 +232,8 @@ static enum transmit_result send_responses(struct qp *qp, bool acknowledge)
 enum transmit_result qp_respond(struct qp *qp, bool acknowledge)
 {
     enum transmit_result result = send_responses(qp, acknowledge);
+
+    qp_assert_invariants(qp);
     if (result != TRANSMIT_IDLE || !qp->extension.owes_data)
         return result;
     result = qp->extension.ops->send_data(qp);

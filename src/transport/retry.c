@@ -254,4 +254,5 @@ void qp_expire(struct qp *qp, uint64_t now)
     }
     requester->probe_due = true;
     start_probe_timer(qp, now);
+    qp_assert_invariants(qp);
 }

@@ -219,6 +219,7 @@ void qp_modify(struct qp *qp, const struct ibv_qp_attr *attr, int mask, const st
     }
     if (mask & IBV_QP_STATE)
         change_state(qp, attr, mask);
+    qp_assert_invariants(qp);
 }
 
 void qp_query(const struct qp *qp, struct ibv_qp_attr *attr)

@@ -188,6 +188,7 @@ enum transmit_result tid_send_grants(struct qp *qp, bool may_spend, uint64_t now
             result = step;
     }
     qp->extension.owes_grants = result != TRANSMIT_IDLE;
+    tid_assert_invariants(qp);
     return result;
 }
 
@@ -240,4 +241,5 @@ void tid_expire(struct qp *qp, uint64_t now)
         qp->ops->count(qp, COUNTER_TID_PROBES, 1);
         grant_time(qp, sink, now);
     }
+    tid_assert_invariants(qp);
 }

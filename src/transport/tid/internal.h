@@ -151,6 +151,16 @@ static inline uint32_t next_generation(uint32_t generation)
 /* As tid_of, but makes it if need be. NULL without memory. */
 struct tid *tid_make(struct qp *qp);
 
+/* invariants.c */
+
+#ifdef NDEBUG
+static inline void tid_assert_invariants(const struct qp *qp)
+{
+}
+#else
+void tid_assert_invariants(const struct qp *qp);
+#endif
+
 /* opfn.c */
 
 /*

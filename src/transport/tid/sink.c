@@ -40,6 +40,7 @@ static void give_flow_back(struct qp *qp, struct sink *sink)
 
 void sink_add(struct qp *qp, struct sink *sink, const struct transfer *transfer)
 {
+    assert(sink->flow != NO_FLOW && sink->next - sink->oldest < MAX_TRANSFERS);
     if (sink_is_idle(sink))
         sink->finished_psn = (transfer->psn - 1) & PSN_MASK;
     struct transfer *added = sink_transfer(sink, sink->next++);
@@ -112,6 +113,7 @@ static bool place_packet(struct qp *qp, struct transfer *transfer, uint32_t offs
         length -= held_bytes(qp, transfer);
         memcpy(transfer->last_bytes, data + length, held_bytes(qp, transfer));
     }
+    assert(transfer->missing > 0);
     transfer->missing--;
     return place(qp, transfer, offset, data, length);
 }

@@ -1,5 +1,4 @@
 /* TID RDMA as an extension of RC: a QP's state, the dispatch of packets, and the table of hooks. */
-#include <assert.h>
 #include <stdlib.h>
 
 #include "transport/tid/internal.h"
@@ -79,6 +78,7 @@ static bool receive(struct qp *qp, const struct packet *packet, bool marked, uin
         return false;
     if (tid_of(qp))
         dispatch(qp, tid_of(qp), packet, marked, now);
+    tid_assert_invariants(qp);
     return true;
 }
 
