@@ -58,7 +58,7 @@ static inline bool wqe_is_plain_read(const struct send_wqe *wqe)
 /* Whether it takes an entry of `rd_atomic_ends`, and an ACK cannot complete it. */
 static inline bool wqe_needs_response(const struct send_wqe *wqe)
 {
-    return wqe_has(wqe, WR_ANSWERED) || wqe_is_extended(wqe);
+    return wqe_has(wqe, WR_RD_ATOMIC) || wqe_is_extended(wqe);
 }
 
 /* The WQE that completes next. */

@@ -5,7 +5,7 @@
 #include "base/util.h"
 #include "wire/packet.h"
 
-enum { CONNECTED = WR_ON_UC | WR_ON_XRC, FETCHES = WR_ANSWERED | WR_SCATTERS | WR_ON_XRC };
+enum { CONNECTED = WR_ON_UC | WR_ON_XRC, FETCHES = WR_RD_ATOMIC | WR_SCATTERS | WR_ON_XRC };
 
 const struct wr_info wr_table[WR_OPCODE_COUNT] = {
     [IBV_WR_RDMA_WRITE] = {"RDMA WRITE", OPCODE_WRITE_ONLY, IBV_WC_RDMA_WRITE, CONNECTED},
@@ -21,8 +21,8 @@ const struct wr_info wr_table[WR_OPCODE_COUNT] = {
     [IBV_WR_BIND_MW] = {"window bind", 0, IBV_WC_BIND_MW, CONNECTED | WR_LOCAL},
     [IBV_WR_SEND_WITH_INV] = {"SEND with invalidate", OPCODE_SEND_ONLY_INVALIDATE, IBV_WC_SEND,
                               WR_ON_XRC | WR_TAKES_RECEIVE},
-    [WR_FLUSH] = {"FLUSH", OPCODE_FLUSH, WC_FLUSH, WR_ANSWERED},
-    [WR_ATOMIC_WRITE] = {"ATOMIC WRITE", OPCODE_ATOMIC_WRITE, WC_ATOMIC_WRITE, WR_ANSWERED},
+    [WR_FLUSH] = {"FLUSH", OPCODE_FLUSH, WC_FLUSH, WR_RD_ATOMIC},
+    [WR_ATOMIC_WRITE] = {"ATOMIC WRITE", OPCODE_ATOMIC_WRITE, WC_ATOMIC_WRITE, WR_RD_ATOMIC},
 };
 
 static size_t lay_out(struct ring_layout *ring, uint32_t slots, size_t stride)

@@ -16,11 +16,12 @@ enum {
 enum wr_trait {
     WR_LOCAL = 1 << 0,         /* sends no packet */
     WR_TAKES_RECEIVE = 1 << 1, /* at the responder */
-    WR_ANSWERED = 1 << 2,      /* only its own response completes it, not an ACK */
+    WR_RD_ATOMIC = 1 << 2,     /* counts against max_rd_atomic; only its own response completes it, not an ACK */
     WR_SCATTERS = 1 << 3,      /* its list receives data */
     WR_ON_UC = 1 << 4,
     WR_ON_UD = 1 << 5,
     WR_ON_XRC = 1 << 6,
+    WR_ANSWERED = WR_RD_ATOMIC,
 };
 
 struct wr_info {
