@@ -96,7 +96,7 @@ static bool carry_out(struct surveyed_process *process, struct inspection_reques
     char refusal[TEXT_SIZE];
 
     if (!survey_ask(process, request, &reply))
-        return complain("nothing was changed: process %d is %s", process->pid, standing_name(process->standing));
+        return complain("nothing was changed: process %d is %s", process->pid, process_status_name(process->status));
     if (reply.refusal[0])
         return complain("process %d: %s", process->pid,
                         text_escape(refusal, sizeof refusal, reply.refusal, strlen(reply.refusal)));

@@ -23,11 +23,11 @@ static void print_table(const struct survey *survey)
         puts(row_of_process(process).text);
         for (size_t i = 0; i < process->qp_count; i++)
             puts(row_of_qp(&process->qps[i], true).text);
-        if (process->standing == STANDING_ANSWERED && process->qp_count != 1)
+        if (process->status == PROCESS_ANSWERED && process->qp_count != 1)
             puts(row_of_totals(process, true).text);
     }
-    if (row_of_absentees(survey).text[0])
-        puts(row_of_absentees(survey).text);
+    if (row_of_unlisted(survey).text[0])
+        puts(row_of_unlisted(survey).text);
 }
 
 static json_t *json_of_text(const char *text)
@@ -81,7 +81,7 @@ static json_t *json_of_qp(const struct surveyed_process *process, const struct s
 static json_t *json_of_process(const struct surveyed_process *process)
 {
     const struct process_report *report = &process->report;
-    bool answered = process->standing == STANDING_ANSWERED;
+    bool answered = process->status == PROCESS_ANSWERED;
     json_t *devices = json_array();
 
     for (unsigned i = 0; answered && i < report->device_count; i++) {
@@ -92,7 +92,7 @@ static json_t *json_of_process(const struct surveyed_process *process)
                                         "counters", json_of_counters(device->counters)));
     }
     return json_pack("{si ss si ss so? so so}", "pid", process->pid, "name", process->name, "port",
-                     process->socket.port, "status", standing_name(process->standing), "faults",
+                     process->socket.port, "status", process_status_name(process->status), "faults",
                      answered && report->faults[0] ? json_of_text(report->faults) : NULL, "bytes_per_second",
                      json_of_rates(&process->rates), "devices", devices);
 }
@@ -100,7 +100,7 @@ static json_t *json_of_process(const struct surveyed_process *process)
 /* QPs are written one by one, since thousands of them as a tree would take far more memory than as text. */
 static void print_json(const struct survey *survey)
 {
-    printf("{\"other_users_processes\": %u, \"processes\": [", survey->strangers);
+    printf("{\"other_users_processes\": %u, \"processes\": [", survey->other_users);
     for (size_t i = 0; i < survey->count; i++) {
         const struct surveyed_process *process = &survey->processes[i];
         json_t *head = json_of_process(process);

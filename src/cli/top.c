@@ -13,7 +13,7 @@
 #include "os/clock.h"
 
 enum { FIXED_LINES = 3, ESCAPE = 27 };
-enum { PAIR_PROCESS = 1, PAIR_FAILED, PAIR_TROUBLED };
+enum { PAIR_PROCESS = 1, PAIR_FAILED, PAIR_RESENT };
 enum order { BY_RATE, BY_RESENDS, BY_NUMBER, ORDERS };
 
 #define FIRST_INTERVAL MILLISECONDS(250)
@@ -62,7 +62,7 @@ static void arrange(struct view *view)
         const struct surveyed_process *process = &survey->processes[i];
         size_t shown = view->folded ? 0 : process->qp_count;
         view->lines[view->count++] = (struct line){process, NULL, false};
-        if (process->standing == STANDING_ANSWERED && shown != 1)
+        if (process->status == PROCESS_ANSWERED && shown != 1)
             view->lines[view->count++] = (struct line){process, NULL, true};
         for (size_t j = 0; j < shown; j++)
             view->lines[view->count++] = (struct line){process, &process->qps[j], false};
@@ -93,8 +93,8 @@ static void draw_line(int y, const struct line *line)
     if (line->qp) {
         const char *state = qp_report_state(&line->qp->report);
         bool failed = strcmp(state, "ERR") == 0 || strcmp(state, "SQE") == 0;
-        bool troubled = line->qp->report.counters[COUNTER_RESENT_PACKETS];
-        put_line(y, COLOR_PAIR(failed ? PAIR_FAILED : troubled ? PAIR_TROUBLED : 0), row_of_qp(line->qp, wide).text);
+        bool has_resent = line->qp->report.counters[COUNTER_RESENT_PACKETS];
+        put_line(y, COLOR_PAIR(failed ? PAIR_FAILED : has_resent ? PAIR_RESENT : 0), row_of_qp(line->qp, wide).text);
     } else if (line->is_totals) {
         put_line(y, A_BOLD, row_of_totals(line->process, wide).text);
     } else {
@@ -123,7 +123,7 @@ static void draw(struct view *view)
     put_line(1, A_REVERSE, row_of_headings(COLS >= WIDE_ROW).text);
     for (long i = view->first; i < end; i++)
         draw_line((int)(i - view->first) + 2, &view->lines[i]);
-    put_line((int)(end - view->first) + 2, A_NORMAL, row_of_absentees(&view->survey).text);
+    put_line((int)(end - view->first) + 2, A_NORMAL, row_of_unlisted(&view->survey).text);
     snprintf(row.text, sizeof row.text, " q quit   s sort (by %s)   f %s QPs   arrows scroll (%ld-%ld of %ld)",
              order_names[view->order], view->folded ? "show" : "fold", MIN(view->first + 1, end), end, view->count);
     put_line(LINES - 1, A_REVERSE, row.text);
@@ -183,7 +183,7 @@ static bool open_screen(void)
     use_default_colors();
     init_pair(PAIR_PROCESS, COLOR_CYAN, -1);
     init_pair(PAIR_FAILED, COLOR_RED, -1);
-    init_pair(PAIR_TROUBLED, COLOR_YELLOW, -1);
+    init_pair(PAIR_RESENT, COLOR_YELLOW, -1);
     return true;
 }
 

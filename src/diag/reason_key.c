@@ -167,7 +167,7 @@ static void add_wrong_kind(struct text *text, const struct error_context *error)
 }
 
 /* Adds what became of a memory window, if the key that was refused is one of that window's. */
-static bool add_window_key(struct text *text, const struct error_context *error)
+static bool add_mw_key(struct text *text, const struct error_context *error)
 {
     uint32_t key = error->why->access.key, latest = 0;
     enum window_state state = key_find_window(error->qp->keys, key, &latest);
@@ -203,7 +203,7 @@ void reason_add_access(struct text *text, const struct error_context *error)
     const char *name = key_name(why);
     uint32_t key = why->access.key, number = error->qp->number;
 
-    if ((why->cause == CAUSE_KEY_UNKNOWN || why->cause == CAUSE_KEY_REVOKED) && add_window_key(text, error))
+    if ((why->cause == CAUSE_KEY_UNKNOWN || why->cause == CAUSE_KEY_REVOKED) && add_mw_key(text, error))
         return;
     switch (why->cause) {
     case CAUSE_KEY_UNKNOWN:

@@ -97,7 +97,7 @@ int check_limit(const char *verb, const char *name, unsigned value, const char *
                   limit);
 }
 
-void refusal_overcome(void)
+void refusal_forget(void)
 {
     held.count = 0;
 }

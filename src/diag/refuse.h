@@ -18,6 +18,6 @@ int refuse_harmless(int error, const char *verb, const char *format, ...) __attr
 int check_limit(const char *verb, const char *name, unsigned value, const char *limit_name, unsigned limit);
 
 /* The program has made another object, so whatever it was refused before did not stop it. */
-void refusal_overcome(void);
+void refusal_forget(void);
 
 void refusal_at_exit(int status);

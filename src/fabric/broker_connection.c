@@ -8,7 +8,7 @@
 #include "os/log.h"
 #include "os/wait.h"
 
-#define PATIENCE MILLISECONDS(15000)
+#define BROKER_TIMEOUT MILLISECONDS(15000)
 /* A broker that has no clients makes way for another user or version, and this is how long it gets. */
 #define MAKE_WAY_TIME MILLISECONDS(500)
 #define RETRY_PAUSE MILLISECONDS(5)
@@ -18,7 +18,7 @@ enum { MAX_STARTS = 5 };
 int broker_send(int connection, struct broker_message *message, int passed)
 {
     static uint32_t sequence;
-    uint64_t deadline = clock_now() + PATIENCE;
+    uint64_t deadline = clock_now() + BROKER_TIMEOUT;
     int error;
 
     message->version = BROKER_VERSION;
@@ -36,7 +36,7 @@ int broker_send(int connection, struct broker_message *message, int passed)
 static int await_reply(int connection, struct broker_message *message, int *passed)
 {
     static struct log_limit limit;
-    uint64_t deadline = clock_now() + PATIENCE;
+    uint64_t deadline = clock_now() + BROKER_TIMEOUT;
 
     while (wait_for(connection, POLLIN, deadline)) {
         struct broker_message reply = {0};
@@ -69,7 +69,7 @@ static int await_reply(int connection, struct broker_message *message, int *pass
 int broker_call(int connection, struct broker_message *message, int *passed)
 {
     /* Only the pauses are counted: time that the process spends in a debugger is not the broker's. */
-    for (uint64_t paused = 0; paused < PATIENCE; paused += RETRY_PAUSE) {
+    for (uint64_t paused = 0; paused < BROKER_TIMEOUT; paused += RETRY_PAUSE) {
         int error = broker_send(connection, message, -1);
         if (!error)
             error = await_reply(connection, message, passed);
@@ -109,7 +109,7 @@ static void explain(enum log_level level, int error, const struct ucred *broker)
                   error == EMFILE || error == ETOOMANYREFS ? "; raise ulimit -n" : "");
 }
 
-struct greeting {
+struct handshake {
     struct broker_message *hello;
     int *passed;
     broker_starter *start;
@@ -117,9 +117,9 @@ struct greeting {
 };
 
 /* Returns the connection, or closes it and returns minus an errno. */
-static int greet(int connection, const struct greeting *greeting, const struct ucred *broker)
+static int send_hello(int connection, const struct handshake *handshake, const struct ucred *broker)
 {
-    int error = broker_call(connection, greeting->hello, greeting->passed);
+    int error = broker_call(connection, handshake->hello, handshake->passed);
     if (!error)
         return connection;
     descriptor_close(connection);
@@ -136,10 +136,10 @@ static bool worth_retrying(int error, uint64_t waited)
 {
     if (is_refusal(error) || error == EPROTO)
         return waited < MAKE_WAY_TIME;
-    return (error == ECONNREFUSED || error == EPIPE || error == EAGAIN) && waited < PATIENCE;
+    return (error == ECONNREFUSED || error == EPIPE || error == EAGAIN) && waited < BROKER_TIMEOUT;
 }
 
-static int connect_and_greet(const struct greeting *greeting)
+static int connect_with_hello(const struct handshake *handshake)
 {
     uint64_t start = clock_now();
     struct ucred broker = {0};
@@ -153,7 +153,7 @@ static int connect_and_greet(const struct greeting *greeting)
         int connection = local_connect(settings()->port, BROKER_NAME, &broker);
         int refusal = errno, error = 0;
         if (listener >= 0 && connection >= 0) {
-            error = greeting->start(listener, settings()->port, greeting->level);
+            error = handshake->start(listener, settings()->port, handshake->level);
             starts++;
         }
         descriptor_close(listener);
@@ -161,12 +161,12 @@ static int connect_and_greet(const struct greeting *greeting)
             descriptor_close(connection);
             return error == EACCES ? -EPERM : -error;
         }
-        int result = connection < 0 ? -refusal : greet(connection, greeting, &broker);
+        int result = connection < 0 ? -refusal : send_hello(connection, handshake, &broker);
         if (result >= 0)
             return result;
         if (starts == MAX_STARTS || !worth_retrying(-result, clock_now() - start)) {
             bool is_brokers_doing = is_refusal(-result) || result == -ETIMEDOUT;
-            explain(is_brokers_doing ? greeting->refusal_level : greeting->level, -result, &broker);
+            explain(is_brokers_doing ? handshake->refusal_level : handshake->level, -result, &broker);
             return is_refusal(-result) ? -EACCES : result;
         }
     }
@@ -175,7 +175,7 @@ static int connect_and_greet(const struct greeting *greeting)
 int broker_connect(struct broker_message *hello, int *passed, enum log_level level)
 {
     if (!trust_problem())
-        return connect_and_greet(&(struct greeting){hello, passed, broker_start, level, level});
+        return connect_with_hello(&(struct handshake){hello, passed, broker_start, level, level});
     log_print(level, "%s", trust_problem());
     return -EINVAL;
 }
@@ -183,5 +183,5 @@ int broker_connect(struct broker_message *hello, int *passed, enum log_level lev
 int broker_connect_ahead(broker_starter *start)
 {
     struct broker_message hello = {.request = BROKER_SYNC};
-    return connect_and_greet(&(struct greeting){&hello, NULL, start, LOG_DEBUG, LOG_ERROR});
+    return connect_with_hello(&(struct handshake){&hello, NULL, start, LOG_DEBUG, LOG_ERROR});
 }

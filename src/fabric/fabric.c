@@ -22,7 +22,7 @@ struct held_socket {
 static struct membership {
     uint8_t slot;
     bool connected, rejoining;
-    bool told; /* why the latest rejoin failed */
+    bool failure_logged; /* the latest rejoin failed, and the log has the reason */
     int connection;
     struct watch channel; /* also shows the broker's death */
     struct held_socket sockets[MAX_SOCKETS];
@@ -45,7 +45,7 @@ static void channel_ready(struct watch *watch);
 
 static enum log_level failure_level(void)
 {
-    return self.told ? LOG_DEBUG : LOG_ERROR;
+    return self.failure_logged ? LOG_DEBUG : LOG_ERROR;
 }
 
 static int open_channel(int connection)
@@ -99,19 +99,19 @@ static int rejoin_once(void)
     return broker_send(connection, &(struct broker_message){.request = BROKER_RESTORED}, -1);
 }
 
-static void rejoin_if_apart(void);
+static void rejoin_if_disconnected(void);
 
 static int rejoin(void)
 {
-    static struct retry retry = {.again = rejoin_if_apart};
+    static struct retry retry = {.again = rejoin_if_disconnected};
     int error = EPIPE;
 
-    log_print(self.told ? LOG_DEBUG : LOG_INFO, "the broker is gone; registering with a new one");
+    log_print(self.failure_logged ? LOG_DEBUG : LOG_INFO, "the broker is gone; registering with a new one");
     self.rejoining = true;
     for (int i = 0; i < MAX_REJOINS && error == EPIPE; i++)
         error = rejoin_once();
     self.rejoining = false;
-    self.told = error;
+    self.failure_logged = error;
     retry_if_short(&retry, error);
     /* After a chroot, or in a sandbox, we cannot start a broker. The next program will. */
     if (error == ENOENT || error == EPERM || error == ENOSYS)
@@ -119,7 +119,7 @@ static int rejoin(void)
     return error;
 }
 
-static void rejoin_if_apart(void)
+static void rejoin_if_disconnected(void)
 {
     if (!self.connected)
         rejoin();
@@ -293,7 +293,7 @@ void fabric_entrust_capture(int fd)
         broker_send(self.connection, &(struct broker_message){.request = BROKER_KEEP_CAPTURE}, fd);
 }
 
-void fabric_tell(struct broker_message *message)
+void fabric_send(struct broker_message *message)
 {
     if (self.connected)
         broker_send(self.connection, message, -1);

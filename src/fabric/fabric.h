@@ -59,4 +59,4 @@ uint8_t fabric_slot(void);
 int fabric_call(struct broker_message *message);
 
 /* Sends a request that has no answer. If the broker is dead, `restore` will make up for it. */
-void fabric_tell(struct broker_message *message);
+void fabric_send(struct broker_message *message);

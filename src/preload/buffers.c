@@ -62,7 +62,7 @@ static bool holds(const struct buffer *buffer, const struct ibv_pd *pd, const vo
     return offset <= buffer->size && length <= buffer->size - offset;
 }
 
-static struct ibv_mr *register_region(struct ibv_pd *pd, const struct mr_request *request, const char *verb)
+static struct ibv_mr *register_mr(struct ibv_pd *pd, const struct mr_request *request, const char *verb)
 {
     if (request->mask & ~(uint64_t)(REQUEST_HAS_IOVA | REQUEST_HAS_ADDRESS | REQUEST_HAS_BUFFER))
         return REFUSE_NULL(EOPNOTSUPP, verb, "comp_mask may name only an address, an IOVA and a buffer");
@@ -76,7 +76,7 @@ static struct ibv_mr *register_region(struct ibv_pd *pd, const struct mr_request
 
 EXPORT(struct ibv_mr *, ibv_reg_mr_ex, struct ibv_pd *pd, const struct mr_request *request)
 {
-    return register_region(pd, request, "ibv_reg_mr_ex");
+    return register_mr(pd, request, "ibv_reg_mr_ex");
 }
 
 EXPORT(struct ibv_mr *, ibv_reg_buf_mr, struct ibv_pd *pd, const struct buffer *buffer, void *address, size_t length,
@@ -84,5 +84,5 @@ EXPORT(struct ibv_mr *, ibv_reg_buf_mr, struct ibv_pd *pd, const struct buffer *
 {
     struct mr_request request = {length, (unsigned)access, REQUEST_HAS_ADDRESS | REQUEST_HAS_BUFFER, .address = address,
                                  .buffer = buffer};
-    return register_region(pd, &request, "ibv_reg_buf_mr");
+    return register_mr(pd, &request, "ibv_reg_buf_mr");
 }

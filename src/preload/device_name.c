@@ -23,7 +23,7 @@ static struct {
     unsigned device_count;
     bool listed_by_verbs;
     char missing[NAME_SIZE];
-    atomic_bool opened, told;
+    atomic_bool opened, warned;
 } search;
 
 /* Variables that choose devices, and a part of the file name of the library that reads each. */
@@ -166,9 +166,9 @@ static struct device_list_text list_devices(void)
     return list;
 }
 
-static void tell(const char *name, const char *where)
+static void warn_once(const char *name, const char *where)
 {
-    if (!atomic_exchange(&search.told, true))
+    if (!atomic_exchange(&search.warned, true))
         log_print(LOG_WARN, "there is no device called %s, only %s; use such a name %s, or add devices with --netdev",
                   name, list_devices().text, where);
 }
@@ -178,7 +178,7 @@ static void check_variable(const struct selector *selector)
     char name[NAME_SIZE], where[64];
     snprintf(where, sizeof where, "in %s", selector->variable);
     if (find_in_variable(selector, name))
-        tell(name, where);
+        warn_once(name, where);
 }
 
 static void note_search(void)
@@ -202,7 +202,7 @@ void device_name_note_list(const void *caller)
     note_search();
     char name[NAME_SIZE];
     if (find_in_arguments(false, name))
-        tell(name, "on the command line");
+        warn_once(name, "on the command line");
     for (size_t i = 0; i < ARRAY_SIZE(selectors); i++)
         if (strstr(library, selectors[i].library))
             check_variable(&selectors[i]);
@@ -234,10 +234,10 @@ void device_name_explain_failure(void)
     if (!search.process || search.opened || search.process != getpid())
         return;
     if (find_in_arguments(true, name))
-        tell(name, "on the command line");
+        warn_once(name, "on the command line");
     else if (search.missing[0] && is_in_arguments(search.missing))
-        tell(search.missing, "on the command line");
-    else if (search.listed_by_verbs && !atomic_exchange(&search.told, true))
+        warn_once(search.missing, "on the command line");
+    else if (search.listed_by_verbs && !atomic_exchange(&search.warned, true))
         log_print(LOG_WARN,
                   "the program listed the devices and failed without opening one. If it wants a device by name, "
                   "there is only %s; give it such a name, or add devices with --netdev",

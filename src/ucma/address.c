@@ -85,7 +85,7 @@ static int claim_port(struct cm_id *id, struct cm_binding binding)
     if (!error)
         id->binding = message.binding;
     else if (error == ETIMEDOUT && !id->binding.port)
-        fabric_tell(&(struct broker_message){.request = BROKER_UNBIND, .binding = binding});
+        fabric_send(&(struct broker_message){.request = BROKER_UNBIND, .binding = binding});
     return error;
 }
 
@@ -127,7 +127,7 @@ void address_unbind(struct cm_id *id)
     if (!id->binding.port)
         return;
     descriptor_close(id->listener_name);
-    fabric_tell(&(struct broker_message){.request = BROKER_UNBIND, .binding = id->binding});
+    fabric_send(&(struct broker_message){.request = BROKER_UNBIND, .binding = id->binding});
     /* Another process may be told at once that the port is free. An outgoing connection's is of no interest. */
     if (id->state == ID_LISTENING || id->state == ID_BOUND || id->binding.port < FIRST_EPHEMERAL_PORT) {
         id->binding.port = 0;

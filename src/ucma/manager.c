@@ -46,7 +46,7 @@ static void send_message(struct cm *cm, const struct path *path, const struct cm
 
 static void set_record(struct cm *cm, const struct cm_record *record)
 {
-    fabric_tell(&(struct broker_message){.request = BROKER_SET_RECORD, .record = *record});
+    fabric_send(&(struct broker_message){.request = BROKER_SET_RECORD, .record = *record});
 }
 
 static const struct cm_operations operations = {

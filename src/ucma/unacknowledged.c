@@ -10,7 +10,7 @@
 #include "os/sys.h"
 
 /* Another thread may still be working on an event. */
-#define ACKNOWLEDGE_PATIENCE MILLISECONDS(2000)
+#define WARNING_DELAY MILLISECONDS(2000)
 
 /* librdmacm's objects are at least this large, and have their condition variables within this many bytes. */
 enum { ID_EXTENT = 576, MEMBERSHIP_EXTENT = 128 };
@@ -50,7 +50,7 @@ static void begin_wait(struct wait wait)
     if (!wait.events || !log_enabled(LOG_WARN))
         return;
     wait.thread = gettid();
-    wait.due = clock_now() + ACKNOWLEDGE_PATIENCE;
+    wait.due = clock_now() + WARNING_DELAY;
     LIST_EACH (struct wait, earlier, &waits, node)
         if (earlier->thread == wait.thread || earlier->object == wait.object)
             end_wait(earlier);

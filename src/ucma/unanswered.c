@@ -8,7 +8,7 @@
 #include "verbs/device.h"
 
 /* By then a REQ has been sent seven times and a SIDR_REQ four times. */
-#define ANSWER_PATIENCE MILLISECONDS(1800)
+#define WARNING_DELAY MILLISECONDS(1800)
 
 enum { MAX_WATCHED = 16 };
 
@@ -16,7 +16,7 @@ enum { MAX_WATCHED = 16 };
 static struct watched {
     struct gid address;
     uint64_t since; /* 0 in a free entry */
-    bool told;
+    bool warned;
 } watched[MAX_WATCHED];
 
 static struct watched *find(const struct gid *address)
@@ -35,7 +35,7 @@ static struct watched *find_room(void)
     for (struct watched *entry = watched; entry < watched + MAX_WATCHED; entry++) {
         if (!entry->since)
             return entry;
-        if (entry->told && (!oldest || entry->since < oldest->since))
+        if (entry->warned && (!oldest || entry->since < oldest->since))
             oldest = entry;
     }
     return oldest;
@@ -60,8 +60,8 @@ uint64_t unanswered_deadline(void)
     uint64_t deadline = NEVER;
 
     for (const struct watched *entry = watched; entry < watched + MAX_WATCHED; entry++)
-        if (entry->since && !entry->told)
-            deadline = MIN(deadline, entry->since + ANSWER_PATIENCE);
+        if (entry->since && !entry->warned)
+            deadline = MIN(deadline, entry->since + WARNING_DELAY);
     return deadline;
 }
 
@@ -123,11 +123,11 @@ static void explain_wait(const struct cm_connection *connection, uint64_t waited
 void unanswered_review(const struct cm *cm, uint64_t now)
 {
     for (struct watched *entry = watched; entry < watched + MAX_WATCHED; entry++) {
-        if (!entry->since || entry->told || now < entry->since + ANSWER_PATIENCE)
+        if (!entry->since || entry->warned || now < entry->since + WARNING_DELAY)
             continue;
         const struct cm_connection *connection = cm_find_unanswered(cm, &entry->address);
         if (connection) {
-            entry->told = true;
+            entry->warned = true;
             explain_wait(connection, now - entry->since);
         } else {
             entry->since = 0;

@@ -102,7 +102,7 @@ static int destroy(struct object *object)
     return device_destroy_ah(&CONTAINER_OF(object, struct ah, object)->ibv);
 }
 
-static const struct object_class handle_class = {"address handle", OBJECT_AH, LIMIT_AH, destroy, NULL};
+static const struct object_class ah_class = {"address handle", OBJECT_AH, LIMIT_AH, destroy, NULL};
 
 struct ibv_ah *device_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attr)
 {
@@ -114,16 +114,16 @@ struct ibv_ah *device_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attr)
 
     if (device_resolve_path(device, attr, &path, "ibv_create_ah") || (errno = device_start(device)))
         return NULL;
-    struct ah *handle = OBJECT_NEW(struct ah, &handle_class, pd->context);
-    if (!handle)
+    struct ah *ah = OBJECT_NEW(struct ah, &ah_class, pd->context);
+    if (!ah)
         return NULL;
-    handle->ibv = (struct ibv_ah){pd->context, pd, handle->object.handle};
-    handle->path = path;
+    ah->ibv = (struct ibv_ah){pd->context, pd, ah->object.handle};
+    ah->path = path;
     pd_of(pd)->object.users++;
     worker_lock(adapter_worker());
     worker_prepare_path(adapter_worker(), &path, device->netdev.index);
     worker_unlock(adapter_worker());
-    return &handle->ibv;
+    return &ah->ibv;
 }
 
 int device_destroy_ah(struct ibv_ah *ah)

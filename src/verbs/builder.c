@@ -18,14 +18,14 @@ bool builders_supported(const struct qp *qp, uint64_t operations)
     return operations == 0;
 }
 
-static struct verbs_qp *pair_of(struct ibv_qp_ex *qp)
+static struct verbs_qp *vqp_of(struct ibv_qp_ex *qp)
 {
     return verbs_qp_of(&qp->qp_base);
 }
 
 static void start(struct ibv_qp_ex *qp)
 {
-    struct verbs_qp *vqp = pair_of(qp);
+    struct verbs_qp *vqp = vqp_of(qp);
 
     pthread_mutex_lock(&vqp->building.lock);
     vqp->building.wqe = NULL;
@@ -35,7 +35,7 @@ static void start(struct ibv_qp_ex *qp)
 
 static void abort_batch(struct ibv_qp_ex *qp)
 {
-    pthread_mutex_unlock(&pair_of(qp)->building.lock);
+    pthread_mutex_unlock(&vqp_of(qp)->building.lock);
 }
 
 /* A UD request's address comes in a call of its own, which the program may have left out. */
@@ -48,7 +48,7 @@ static void check_last(struct verbs_qp *vqp)
 
 static int complete(struct ibv_qp_ex *qp)
 {
-    struct verbs_qp *vqp = pair_of(qp);
+    struct verbs_qp *vqp = vqp_of(qp);
 
     check_last(vqp);
     lock_take(&vqp->engine.lock);
@@ -61,7 +61,7 @@ static int complete(struct ibv_qp_ex *qp)
 /* The request that setters apply to, or NULL after an error. */
 static struct send_wqe *current(struct ibv_qp_ex *qp)
 {
-    struct verbs_qp *vqp = pair_of(qp);
+    struct verbs_qp *vqp = vqp_of(qp);
     if (!vqp->building.error && !vqp->building.wqe)
         vqp->building.error = refuse(EINVAL, VERB, "data or an address was set before any operation");
     return vqp->building.error ? NULL : vqp->building.wqe;
@@ -80,7 +80,7 @@ static int start_request(struct verbs_qp *vqp, unsigned opcode)
 
 static struct send_wqe *add(struct ibv_qp_ex *qp, unsigned opcode, uint32_t immediate)
 {
-    struct verbs_qp *vqp = pair_of(qp);
+    struct verbs_qp *vqp = vqp_of(qp);
 
     check_last(vqp);
     if (!vqp->building.error && !(vqp->building.enabled & flag_of(opcode)))
@@ -127,7 +127,7 @@ static void atomic_write(struct ibv_qp_ex *qp, uint32_t rkey, uint64_t address, 
 {
     struct send_wqe *wqe = add_remote(qp, WR_ATOMIC_WRITE, rkey, address, 0);
     if (wqe)
-        pair_of(qp)->building.error = wqe_add_inline(pair_of(qp), wqe, value, sizeof(uint64_t));
+        vqp_of(qp)->building.error = wqe_add_inline(vqp_of(qp), wqe, value, sizeof(uint64_t));
 }
 
 static void flush(struct ibv_qp_ex *qp, uint32_t rkey, uint64_t address, size_t length, uint8_t type, uint8_t level)
@@ -136,16 +136,16 @@ static void flush(struct ibv_qp_ex *qp, uint32_t rkey, uint64_t address, size_t 
     if (!wqe)
         return;
     if (type == 0 || type > (FLUSH_GLOBAL | FLUSH_PERSISTENT) || level > 1)
-        pair_of(qp)->building.error = refuse(EINVAL, VERB, "FLUSH has an unknown type or level");
+        vqp_of(qp)->building.error = refuse(EINVAL, VERB, "FLUSH has an unknown type or level");
     wqe->length = (uint32_t)MIN(length, UINT32_MAX);
     wqe->remote.flush = type | (level ? FLUSH_WHOLE_REGION : 0);
 }
 
-static void bind_window(struct ibv_qp_ex *qp, struct ibv_mw *mw, uint32_t rkey, const struct ibv_mw_bind_info *info)
+static void bind_mw(struct ibv_qp_ex *qp, struct ibv_mw *mw, uint32_t rkey, const struct ibv_mw_bind_info *info)
 {
     struct send_wqe *wqe = add(qp, IBV_WR_BIND_MW, 0);
     if (wqe)
-        pair_of(qp)->building.error = wqe_set_bind(wqe, mw, IBV_MW_TYPE_2, rkey, info);
+        vqp_of(qp)->building.error = wqe_set_bind(wqe, mw, IBV_MW_TYPE_2, rkey, info);
 }
 
 static void local_invalidate(struct ibv_qp_ex *qp, uint32_t rkey)
@@ -185,14 +185,14 @@ static void send_invalidate(struct ibv_qp_ex *qp, uint32_t rkey)
 
 static void send_segmented(struct ibv_qp_ex *qp, void *header, uint16_t header_size, uint16_t segment_size)
 {
-    pair_of(qp)->building.error = refuse(EOPNOTSUPP, VERB, "TSO is not supported");
+    vqp_of(qp)->building.error = refuse(EOPNOTSUPP, VERB, "TSO is not supported");
 }
 
 static void set_destination(struct ibv_qp_ex *qp, struct ibv_ah *ah, uint32_t qp_number, uint32_t qkey)
 {
     struct send_wqe *wqe = current(qp);
-    if (wqe && pair_of(qp)->engine.qp.service == SERVICE_UD)
-        pair_of(qp)->building.error = wqe_set_destination(pair_of(qp), wqe, ah, qp_number, qkey);
+    if (wqe && vqp_of(qp)->engine.qp.service == SERVICE_UD)
+        vqp_of(qp)->building.error = wqe_set_destination(vqp_of(qp), wqe, ah, qp_number, qkey);
 }
 
 static void set_srq_number(struct ibv_qp_ex *qp, uint32_t number)
@@ -215,10 +215,10 @@ static void set_inline_list(struct ibv_qp_ex *qp, size_t count, const struct ibv
     if (!wqe)
         return;
     if (wr_table[wqe->opcode].traits & WR_SCATTERS)
-        pair_of(qp)->building.error = refuse(EINVAL, VERB, "a READ or atomic cannot be inline");
+        vqp_of(qp)->building.error = refuse(EINVAL, VERB, "a READ or atomic cannot be inline");
     wqe->length = wqe->sge_count = 0;
-    for (size_t i = 0; i < count && !pair_of(qp)->building.error; i++)
-        pair_of(qp)->building.error = wqe_add_inline(pair_of(qp), wqe, list[i].addr, list[i].length);
+    for (size_t i = 0; i < count && !vqp_of(qp)->building.error; i++)
+        vqp_of(qp)->building.error = wqe_add_inline(vqp_of(qp), wqe, list[i].addr, list[i].length);
 }
 
 static void set_inline(struct ibv_qp_ex *qp, void *data, size_t length)
@@ -232,7 +232,7 @@ static void set_list(struct ibv_qp_ex *qp, size_t count, const struct ibv_sge *l
     if (!wqe)
         return;
     wqe->flags &= ~IBV_SEND_INLINE;
-    pair_of(qp)->building.error = wqe_set_list(pair_of(qp), wqe, list, count);
+    vqp_of(qp)->building.error = wqe_set_list(vqp_of(qp), wqe, list, count);
 }
 
 static void set_element(struct ibv_qp_ex *qp, uint32_t lkey, uint64_t address, uint32_t length)
@@ -250,7 +250,7 @@ void builders_install(struct qp_builders *builders)
     qp->wr_atomic_cmp_swp = compare_swap;
     qp->wr_atomic_fetch_add = fetch_add;
     qp->wr_atomic_write = atomic_write;
-    qp->wr_bind_mw = bind_window;
+    qp->wr_bind_mw = bind_mw;
     qp->wr_local_inv = local_invalidate;
     qp->wr_rdma_read = rdma_read;
     qp->wr_rdma_write = rdma_write;

@@ -1,7 +1,7 @@
 /*
  * An open device, and the bookkeeping that all its objects share. The control lock covers all of it.
  *
- * Lock order: control, the engine's, a QP's, then one of the leaves (SRQ, CQ, backlog, timers, a link's, event queue).
+ * Lock order: control, the worker's, a QP's, then a leaf (SRQ, CQ, scheduler, timers, a link's, event queue).
  * A CQ's `batch_lock` and a QP's `building.lock` are held while the program runs, so they come before all of these.
  */
 #pragma once

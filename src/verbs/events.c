@@ -124,12 +124,12 @@ static void unlock(void *lock)
 static void await_acknowledgements(struct event_queue *queue, const struct event_source *source)
 {
     struct timespec limit = clock_timespec(clock_read(CLOCK_REALTIME) + MILLISECONDS(2000));
-    bool told = false;
+    bool warned = false;
 
     for (int32_t owed; (owed = (int32_t)(source->delivered - source->acknowledged)) > 0;) {
-        if (told)
+        if (warned)
             pthread_cond_wait(&queue->acknowledged, &queue->lock);
-        else if ((told = pthread_cond_timedwait(&queue->acknowledged, &queue->lock, &limit)))
+        else if ((warned = pthread_cond_timedwait(&queue->acknowledged, &queue->lock, &limit)))
             log_print(LOG_WARN,
                       "destroying a CQ, QP or SRQ is stuck, with %d of its events not acknowledged. Call "
                       "ibv_ack_cq_events or ibv_ack_async_event for each one taken.",

@@ -11,7 +11,7 @@ enum { MAX_GROUPS = 20 };
 struct origin {
     struct site site;
     pid_t process;
-    bool excused;
+    bool exempt;
 };
 
 /* Objects of one class from one place. */
@@ -32,10 +32,10 @@ void leaks_note_creation(struct object *object)
 }
 
 /* A QP that only sends must still name a receive CQ. Forgetting that one loses nothing. */
-void leaks_excuse_spare_cq(const struct verbs_qp *vqp)
+void leaks_exempt_spare_cq(const struct verbs_qp *vqp)
 {
     if (vqp->receive_cq && vqp->receive_cq != vqp->send_cq && vqp->receive_cq->object.origin)
-        vqp->receive_cq->object.origin->excused = vqp->engine.qp.sq.posted && !vqp->engine.qp.rq.posted;
+        vqp->receive_cq->object.origin->exempt = vqp->engine.qp.sq.posted && !vqp->engine.qp.rq.posted;
 }
 
 /* The target of one-sided requests cannot know when its peers are done, so exiting is a fair way to tear down. */
@@ -85,7 +85,7 @@ void leaks_report(struct context *context, bool at_exit)
     if (!any_made || (at_exit && only_serves(context)))
         return;
     LIST_EACH (struct object, object, &context->objects, node) {
-        if (!object->origin || object->origin->process != self || object->origin->excused)
+        if (!object->origin || object->origin->process != self || object->origin->exempt)
             continue;
         unsigned i = 0;
         while (i < count && !belongs(object, &groups[i]))

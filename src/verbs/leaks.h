@@ -7,7 +7,7 @@
 
 void leaks_note_creation(struct object *object);
 /* The QP is being destroyed. */
-void leaks_excuse_spare_cq(const struct verbs_qp *vqp);
+void leaks_exempt_spare_cq(const struct verbs_qp *vqp);
 /* The context is being closed, or with `at_exit` never was. */
 void leaks_report(struct context *context, bool at_exit);
 

@@ -116,9 +116,9 @@ static int check_memory(const char *verb, const struct grant *grant)
                   (unsigned long long)grant->length, (void *)grant->base);
 }
 
-static struct mr *mr_of(struct ibv_mr *mr)
+static struct mr *mr_of(struct ibv_mr *ibv)
 {
-    return CONTAINER_OF(mr, struct mr, ibv);
+    return CONTAINER_OF(ibv, struct mr, ibv);
 }
 
 static int destroy_mr(struct object *object)
@@ -155,18 +155,17 @@ struct ibv_mr *mr_create(struct ibv_pd *pd, void *address, size_t length, uint64
 
     if (check_access("ibv_reg_mr", access))
         return NULL;
-    struct mr *region = OBJECT_NEW(struct mr, &mr_class, pd->context);
-    if (!region)
+    struct mr *mr = OBJECT_NEW(struct mr, &mr_class, pd->context);
+    if (!mr)
         return NULL;
-    region->key = mr_make_key(KEY_REGION, &grant);
-    if (!region->key) {
-        OBJECT_DELETE(region);
+    mr->key = mr_make_key(KEY_REGION, &grant);
+    if (!mr->key) {
+        OBJECT_DELETE(mr);
         return NULL;
     }
-    region->ibv = (struct ibv_mr){pd->context,       pd, address, length, region->object.handle, region->key->value,
-                                  region->key->value};
+    mr->ibv = (struct ibv_mr){pd->context, pd, address, length, mr->object.handle, mr->key->value, mr->key->value};
     pd_of(pd)->object.users++;
-    return &region->ibv;
+    return &mr->ibv;
 }
 
 struct ibv_mr *device_reg_mr(struct ibv_pd *pd, void *address, size_t length, uint64_t iova, unsigned access)
@@ -179,7 +178,7 @@ struct ibv_mr *device_reg_mr(struct ibv_pd *pd, void *address, size_t length, ui
     return mr_create(pd, address, length, iova, access);
 }
 
-static int check_reregistration(const struct mr *region, int flags, struct ibv_pd *pd, bool has_range, int access)
+static int check_reregistration(const struct mr *mr, int flags, struct ibv_pd *pd, bool has_range, int access)
 {
     const char *verb = "ibv_rereg_mr";
 
@@ -187,60 +186,60 @@ static int check_reregistration(const struct mr *region, int flags, struct ibv_p
         return refuse(EINVAL, verb, "flags %#x are empty or unknown", flags);
     if (flags & IBV_REREG_MR_CHANGE_TRANSLATION && !has_range)
         return refuse(EINVAL, verb, "IBV_REREG_MR_CHANGE_TRANSLATION needs addr and length");
-    if (!pd || pd_of(pd)->object.context != region->object.context)
+    if (!pd || pd_of(pd)->object.context != mr->object.context)
         return refuse(EINVAL, verb, "pd is missing, or of another context");
     if (access && !(flags & IBV_REREG_MR_CHANGE_ACCESS))
         return refuse(EINVAL, verb, "access must be 0 without IBV_REREG_MR_CHANGE_ACCESS");
-    return region->device_memory ? refuse(EINVAL, verb, "a region of device memory cannot change") : 0;
+    return mr->device_memory ? refuse(EINVAL, verb, "a region of device memory cannot change") : 0;
 }
 
-int device_rereg_mr(struct ibv_mr *mr, int flags, struct ibv_pd *pd, void *address, size_t length, int access)
+int device_rereg_mr(struct ibv_mr *ibv, int flags, struct ibv_pd *pd, void *address, size_t length, int access)
 {
     CONTROL_SCOPE();
     const char *verb = "ibv_rereg_mr";
-    struct mr *region = mr_of(mr);
+    struct mr *mr = mr_of(ibv);
     bool moves = flags & IBV_REREG_MR_CHANGE_TRANSLATION;
 
-    if (object_check(mr, OBJECT_MR, verb))
+    if (object_check(ibv, OBJECT_MR, verb))
         return IBV_REREG_MR_ERR_CMD;
     if (!(flags & IBV_REREG_MR_CHANGE_PD))
-        pd = mr->pd;
+        pd = ibv->pd;
     else if (pd && object_check(pd, OBJECT_PD, verb))
         return IBV_REREG_MR_ERR_CMD;
-    if (check_reregistration(region, flags, pd, address && length, access))
+    if (check_reregistration(mr, flags, pd, address && length, access))
         return IBV_REREG_MR_ERR_INPUT;
-    struct grant grant = region->key->grant;
+    struct grant grant = mr->key->grant;
     unsigned rights = flags & IBV_REREG_MR_CHANGE_ACCESS ? (unsigned)access : grant.rights;
     grant = moves ? grant_for(pd, address, length, (uintptr_t)address, rights)
-                  : grant_for(pd, mr->addr, mr->length, grant.iova, rights);
+                  : grant_for(pd, ibv->addr, ibv->length, grant.iova, rights);
     if (check_access(verb, rights) || check_memory(verb, &grant))
         return IBV_REREG_MR_ERR_CMD;
-    if (!key_regrant(&keys, region->key, &grant)) {
+    if (!key_regrant(&keys, mr->key, &grant)) {
         refuse(EBUSY, verb, "memory windows are bound to the region");
         return IBV_REREG_MR_ERR_CMD;
     }
-    pd_of(mr->pd)->object.users--;
+    pd_of(ibv->pd)->object.users--;
     pd_of(pd)->object.users++;
-    mr->pd = pd;
-    mr->addr = (void *)grant.base;
-    mr->length = grant.length;
+    ibv->pd = pd;
+    ibv->addr = (void *)grant.base;
+    ibv->length = grant.length;
     return 0;
 }
 
-int device_dereg_mr(struct ibv_mr *mr)
+int device_dereg_mr(struct ibv_mr *ibv)
 {
     CONTROL_SCOPE();
-    struct mr *region = mr_of(mr);
+    struct mr *mr = mr_of(ibv);
 
-    if (object_check(mr, OBJECT_MR, "ibv_dereg_mr"))
+    if (object_check(ibv, OBJECT_MR, "ibv_dereg_mr"))
         return errno;
-    if (!key_destroy(&keys, region->key))
+    if (!key_destroy(&keys, mr->key))
         return refuse(EBUSY, "ibv_dereg_mr", "memory windows are bound to the region");
-    check_deregistration(mr->lkey);
-    pd_of(mr->pd)->object.users--;
-    if (region->device_memory)
-        region->device_memory->users--;
-    OBJECT_DELETE(region);
+    check_deregistration(ibv->lkey);
+    pd_of(ibv->pd)->object.users--;
+    if (mr->device_memory)
+        mr->device_memory->users--;
+    OBJECT_DELETE(mr);
     return 0;
 }
 

@@ -26,11 +26,11 @@ struct ibv_mr *mr_create(struct ibv_pd *pd, void *address, size_t length, uint64
 int mr_advise(struct ibv_pd *pd, enum ibv_advise_mr_advice advice, uint32_t flags, struct ibv_sge *list,
               uint32_t count);
 
-/* window.c */
+/* mw.c */
 struct ibv_mw *mw_alloc(struct ibv_pd *pd, enum ibv_mw_type type);
 int mw_dealloc(struct ibv_mw *mw);
 
-/* device_memory.c */
+/* dm.c */
 struct ibv_dm *dm_alloc(struct ibv_context *context, struct ibv_alloc_dm_attr *attr);
 int dm_free(struct ibv_dm *dm);
 struct ibv_mr *dm_register(struct ibv_pd *pd, struct ibv_dm *dm, uint64_t offset, size_t length, unsigned access);

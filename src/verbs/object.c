@@ -46,7 +46,7 @@ void *object_new(size_t size, size_t offset, const struct object_class *class, s
     table_insert(&objects_by_address, &object->by_address, (uintptr_t)memory);
     object_counts[class->kind]++;
     leaks_note_creation(object);
-    refusal_overcome();
+    refusal_forget();
     return memory;
 }
 

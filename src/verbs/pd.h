@@ -37,14 +37,14 @@ struct queue_memory {
     struct pd *allocator;
 };
 
-/* `domain` may be NULL. False, with errno set, if there is no memory. */
-bool queue_memory_alloc(struct queue_memory *memory, struct pd *domain, size_t size);
+/* `pd` may be NULL. False, with errno set, if there is no memory. */
+bool queue_memory_alloc(struct queue_memory *memory, struct pd *pd, size_t size);
 void queue_memory_free(struct queue_memory *memory);
 
 struct ibv_pd *parent_domain_alloc(struct ibv_context *context, struct ibv_parent_domain_init_attr *attr);
-struct ibv_td *thread_domain_alloc(struct ibv_context *context, struct ibv_td_init_attr *attr);
-int thread_domain_dealloc(struct ibv_td *td);
+struct ibv_td *td_alloc(struct ibv_context *context, struct ibv_td_init_attr *attr);
+int td_dealloc(struct ibv_td *td);
 
-/* xrc_domain.c */
+/* xrcd.c */
 struct ibv_xrcd *xrcd_open(struct ibv_context *context, struct ibv_xrcd_init_attr *attr);
-int xrcd_close(struct ibv_xrcd *xrcd);
+int xrcd_close(struct ibv_xrcd *ibv);

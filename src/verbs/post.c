@@ -25,7 +25,7 @@ static int refuse_full(struct verbs_qp *vqp)
 {
     const struct qp *qp = &vqp->engine.qp;
 
-    if (atomic_exchange(&vqp->told_full, true))
+    if (atomic_exchange(&vqp->warned_full, true))
         return errno = ENOMEM;
     return refuse(ENOMEM, VERB,
                   "the send queue of QP %#x is full (max_send_wr is %u). A slot is freed only when a completion at or "
@@ -120,7 +120,7 @@ static int set_data(struct verbs_qp *vqp, struct send_wqe *wqe, const struct ibv
     return error;
 }
 
-static int fill(struct verbs_qp *vqp, uint32_t ahead, const struct ibv_send_wr *wr, enum ibv_mw_type window_type)
+static int fill(struct verbs_qp *vqp, uint32_t ahead, const struct ibv_send_wr *wr, enum ibv_mw_type mw_type)
 {
     struct send_wqe *wqe = NULL;
 
@@ -133,7 +133,7 @@ static int fill(struct verbs_qp *vqp, uint32_t ahead, const struct ibv_send_wr *
     wqe->flags = wr->send_flags & KNOWN_FLAGS;
     wqe->immediate = wr->imm_data;
     if (wr->opcode == IBV_WR_BIND_MW)
-        return wqe_set_bind(wqe, wr->bind_mw.mw, window_type, wr->bind_mw.rkey, &wr->bind_mw.bind_info);
+        return wqe_set_bind(wqe, wr->bind_mw.mw, mw_type, wr->bind_mw.rkey, &wr->bind_mw.bind_info);
     if (wr->opcode == IBV_WR_LOCAL_INV)
         return 0;
 
@@ -165,7 +165,7 @@ void verbs_qp_post_and_unlock(struct verbs_qp *vqp, uint32_t count)
     engine_qp_post_and_unlock(&vqp->engine, count, &this_caller);
 }
 
-static int post_list(struct verbs_qp *vqp, struct ibv_send_wr **wr, enum ibv_mw_type window_type)
+static int post_list(struct verbs_qp *vqp, struct ibv_send_wr **wr, enum ibv_mw_type mw_type)
 {
     uint32_t count = 0;
 
@@ -173,7 +173,7 @@ static int post_list(struct verbs_qp *vqp, struct ibv_send_wr **wr, enum ibv_mw_
         pthread_mutex_lock(&vqp->building.lock);
     lock_take(&vqp->engine.lock);
     int error = wqe_check_state(vqp);
-    while (*wr && !error && !(error = fill(vqp, count, *wr, window_type))) {
+    while (*wr && !error && !(error = fill(vqp, count, *wr, mw_type))) {
         *wr = (*wr)->next;
         count++;
     }

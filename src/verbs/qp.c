@@ -173,18 +173,18 @@ static void connect_objects(struct verbs_qp *vqp, struct ibv_context *context, c
 static int set_up(struct verbs_qp *vqp, const struct ibv_qp_init_attr_ex *init, const struct ibv_qp_cap *cap)
 {
     struct qp *qp = &vqp->engine.qp;
-    struct pd *domain = pd_used_by(vqp);
+    struct pd *pd = pd_used_by(vqp);
 
     if (!(qp->keys = mr_keys()) ||
-        !queue_memory_alloc(&vqp->send_memory, domain,
+        !queue_memory_alloc(&vqp->send_memory, pd,
                             send_queue_layout(&qp->sq, cap->max_send_wr, cap->max_send_sge, cap->max_inline_data)) ||
-        !queue_memory_alloc(&vqp->receive_memory, domain,
+        !queue_memory_alloc(&vqp->receive_memory, pd,
                             receive_queue_layout(&qp->rq, cap->max_recv_wr, cap->max_recv_sge)))
         return ENOMEM;
     qp->sq.ring.entries = vqp->send_memory.bytes;
     qp->rq.ring.entries = vqp->receive_memory.bytes;
     qp->ops = observe_operations();
-    qp->pd = domain ? domain->id : 0;
+    qp->pd = pd ? pd->id : 0;
     qp->type = init->qp_type;
     qp->signal_all = init->sq_sig_all;
     qp->shares_receives = vqp->srq;
@@ -210,7 +210,7 @@ static int set_up(struct verbs_qp *vqp, const struct ibv_qp_init_attr_ex *init, 
 static void release(struct verbs_qp *vqp)
 {
     if (vqp->diag.checks)
-        leaks_excuse_spare_cq(vqp);
+        leaks_exempt_spare_cq(vqp);
     checks_free(vqp->diag.checks);
     queue_memory_free(&vqp->send_memory);
     queue_memory_free(&vqp->receive_memory);
@@ -324,12 +324,12 @@ static struct verbs_qp *close_handle(struct ibv_qp *qp)
     struct verbs_qp *vqp = verbs_qp_resolve(qp);
 
     if (qp == &vqp->ibv) {
-        vqp->abandoned = true;
+        vqp->creator_closed = true;
     } else {
         vqp->object.users--;
         OBJECT_DELETE(CONTAINER_OF(qp, struct opened_handle, ibv));
     }
-    if (!vqp->abandoned || vqp->object.users)
+    if (!vqp->creator_closed || vqp->object.users)
         return NULL;
     /* The engine has forgotten an inherited QP, and one whose destroy was cancelled while it waited. */
     if (verbs_qp_find(vqp->engine.qp.number) == vqp) {

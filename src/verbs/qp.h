@@ -21,7 +21,7 @@ struct verbs_qp {
     struct srq *srq;
     struct xrcd *xrcd;
     bool observed; /* by --log trace or --check */
-    _Atomic bool told_full;
+    _Atomic bool warned_full;
 
     bool inherited; /* from a parent process, whose QP it still is */
 
@@ -40,7 +40,7 @@ struct verbs_qp {
 
     /* The control lock covers the rest. */
     struct object object;
-    bool abandoned; /* destroyed by its creator, but still open elsewhere */
+    bool creator_closed; /* destroyed by its creator, but still open elsewhere */
     struct queue_memory send_memory, receive_memory;
     struct event_source async_events;
 };

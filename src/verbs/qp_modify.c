@@ -80,7 +80,7 @@ static const char *allowed_values(int mask)
 
 static int check(struct verbs_qp *vqp, const struct ibv_qp_attr *attr, int mask)
 {
-    static const char *const complaints[] = {
+    static const char *const problems[] = {
         [REFUSED_MISSING] = "also needs", [REFUSED_EXTRA] = "does not allow", [REFUSED_VALUE] = "has a bad value for"};
     const struct qp *qp = &vqp->engine.qp;
     struct modify_refusal refusal;
@@ -97,8 +97,8 @@ static int check(struct verbs_qp *vqp, const struct ibv_qp_attr *attr, int mask)
                       : qp->attr.sq_draining   ? "its send queue is still draining"
                                                : "the way up is RESET, INIT, RTR, RTS, a step at a time");
     name_attributes(names, sizeof names, refusal.attributes);
-    return refuse(EINVAL, VERB, "going from %s to %s, QP %#x %s %s%s%s", from, to, qp->number,
-                  complaints[refusal.reason], names, refusal.reason == REFUSED_VALUE ? ": " : " in attr_mask",
+    return refuse(EINVAL, VERB, "going from %s to %s, QP %#x %s %s%s%s", from, to, qp->number, problems[refusal.reason],
+                  names, refusal.reason == REFUSED_VALUE ? ": " : " in attr_mask",
                   refusal.reason == REFUSED_VALUE ? allowed_values(refusal.attributes) : "");
 }
 

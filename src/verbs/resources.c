@@ -52,14 +52,14 @@ static void describe_cq(const struct cq *cq, struct resource *resource)
     resource->cq.entries = (uint32_t)cq->ibv.cqe;
 }
 
-static void describe_mr(const struct mr *region, struct resource *resource)
+static void describe_mr(const struct mr *mr, struct resource *resource)
 {
     resource->kind = RESOURCE_MR;
-    resource->number = resource_number(region->object.handle);
-    resource->pd = resource_number(region->key->grant.pd);
-    resource->mr.lkey = region->ibv.lkey;
-    resource->mr.rkey = region->ibv.rkey;
-    resource->mr.length = region->ibv.length;
+    resource->number = resource_number(mr->object.handle);
+    resource->pd = resource_number(mr->key->grant.pd);
+    resource->mr.lkey = mr->ibv.lkey;
+    resource->mr.rkey = mr->ibv.rkey;
+    resource->mr.length = mr->ibv.length;
 }
 
 /* False for an object that Linux does not track, and for a QP that is still the parent process's. */

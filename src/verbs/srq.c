@@ -5,7 +5,7 @@
 #include "verbs/adapter.h"
 #include "verbs/mr.h"
 
-/* Changed only with both the control lock and the engine's. */
+/* Changed only with both the control lock and the worker's. */
 static struct table xrc_queues;
 
 static int destroy(struct object *object)
@@ -22,10 +22,10 @@ static void inherit(struct object *object)
 
 static const struct object_class srq_class = {"shared receive queue", OBJECT_SRQ, LIMIT_SRQ, destroy, inherit};
 
-struct srq *srq_find(const struct xrcd *domain, uint32_t number)
+struct srq *srq_find(const struct xrcd *xrcd, uint32_t number)
 {
     struct srq *srq = TABLE_FIND(&xrc_queues, number, struct srq, number);
-    return srq && srq->xrcd->id == domain->id ? srq : NULL;
+    return srq && srq->xrcd->id == xrcd->id ? srq : NULL;
 }
 
 /* Moves the receives to a new ring. */
@@ -74,7 +74,7 @@ static int check_attributes(struct ibv_context *context, const struct ibv_srq_in
                ?: check_limit(verb, "max_sge", init->attr.max_sge, "max_srq_sge", MAX_SGE);
 }
 
-static void join_xrc_domain(struct srq *srq, const struct ibv_srq_init_attr_ex *init)
+static void join_xrcd(struct srq *srq, const struct ibv_srq_init_attr_ex *init)
 {
     uint64_t state = sys_random(); /* the same every time, where getrandom is refused */
     uint32_t number;
@@ -112,7 +112,7 @@ struct ibv_srq *srq_create_ex(struct ibv_context *context, struct ibv_srq_init_a
         srq->checks = checks_for_srq(mr_keys(), srq->pd, &srq->object.users);
     pd_of(init->pd)->object.users++;
     if (is_xrc)
-        join_xrc_domain(srq, init);
+        join_xrcd(srq, init);
     return &srq->ibv;
 }
 

@@ -37,4 +37,4 @@ bool srq_take(struct srq *srq, struct receive_wqe *out);
 bool srq_is_empty(struct srq *srq);
 
 /* The XRC SRQ with this number in this domain, or NULL. Needs the worker's lock or the control lock. */
-struct srq *srq_find(const struct xrcd *domain, uint32_t number);
+struct srq *srq_find(const struct xrcd *xrcd, uint32_t number);

@@ -92,8 +92,8 @@ struct row row_of_process(const struct surveyed_process *process)
     add(&row, "%d %s", process->pid, process->name);
     if (process->socket.port != ROCE_PORT)
         add(&row, "  --port %u", process->socket.port);
-    if (process->standing != STANDING_ANSWERED) {
-        add(&row, "  (%s)", standing_name(process->standing));
+    if (process->status != PROCESS_ANSWERED) {
+        add(&row, "  (%s)", process_status_name(process->status));
         return row;
     }
     for (const struct device_report *device = report->devices; device < report->devices + report->device_count;
@@ -164,13 +164,13 @@ struct row row_of_qp(const struct surveyed_qp *qp, bool wide)
     return lay_out_traffic(&cells, report->counters, &qp->rates, wide);
 }
 
-struct row row_of_absentees(const struct survey *survey)
+struct row row_of_unlisted(const struct survey *survey)
 {
     struct row row = {""};
 
-    if (survey->strangers)
-        add(&row, "Not shown: %u of other users' processes, such as %d; run this as their user.", survey->strangers,
-            survey->stranger);
+    if (survey->other_users)
+        add(&row, "Not shown: %u of other users' processes, such as %d; run this as their user.", survey->other_users,
+            survey->other_users_pid);
     else if (!survey->count)
         add(&row, "No process in this network namespace has a uroce device open.");
     return row;

@@ -16,7 +16,7 @@ struct row row_of_totals(const struct surveyed_process *process, bool wide);
 struct row row_of_qp(const struct surveyed_qp *qp, bool wide);
 
 /* What to say of an empty survey, and of other users' processes. Empty if there is nothing to say. */
-struct row row_of_absentees(const struct survey *survey);
+struct row row_of_unlisted(const struct survey *survey);
 
 const char *qp_report_type(const struct qp_report *report);
 const char *qp_report_state(const struct qp_report *report);

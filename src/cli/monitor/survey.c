@@ -15,13 +15,13 @@
 #include "os/descriptor.h"
 #include "wire/packet.h"
 
-enum { SURVEY_PATIENCE_MS = 1000, REQUEST_PATIENCE_MS = 5000 };
+enum { SURVEY_TIMEOUT_MS = 1000, REQUEST_TIMEOUT_MS = 5000 };
 
-const char *standing_name(enum standing standing)
+const char *process_status_name(enum process_status status)
 {
     static const char *const names[] = {"running", "running", "stopped", "not answering", "another version of uroce",
                                         "gone"};
-    return names[standing];
+    return names[status];
 }
 
 pid_t survey_parse_pid(const char *text)
@@ -46,7 +46,7 @@ bool survey_has_process(const struct survey *survey, pid_t pid)
 {
     if (survey->count)
         return true;
-    if (survey->strangers)
+    if (survey->other_users)
         return complain("process %d belongs to another user; run this as that user", pid);
     if (kill(pid, 0) < 0 && errno == ESRCH)
         return complain("there is no process %d", pid);
@@ -78,7 +78,7 @@ static void read_name_and_state(struct surveyed_process *process)
         return;
     text_escape(process->name, sizeof process->name, start + 1, (size_t)(end - start - 1));
     if (end[2] == 'T' || end[2] == 't')
-        process->standing = STANDING_STOPPED;
+        process->status = PROCESS_STOPPED;
 }
 
 /* False if nobody listens there any more. */
@@ -94,12 +94,12 @@ static bool add_process(struct survey *survey, struct survey_scope scope, const 
         return error != ECONNREFUSED;
     }
     if (error == EACCES) {
-        survey->strangers++;
-        survey->stranger = owner.pid;
+        survey->other_users++;
+        survey->other_users_pid = owner.pid;
         return true;
     }
     process.pid = owner.pid;
-    process.standing = error ? STANDING_SILENT : STANDING_ASKED;
+    process.status = error ? PROCESS_SILENT : PROCESS_ASKED;
     read_name_and_state(&process);
     survey->processes = resize(survey->processes, round_up_power_of_two(survey->count + 1), sizeof process);
     survey->processes[survey->count++] = process;
@@ -154,7 +154,7 @@ static bool send_request(struct surveyed_process *process, struct inspection_req
     request->version = INSPECTION_VERSION;
     if (local_send(process->fd, request, offsetof(struct inspection_request, text) + strlen(request->text), -1) == 0)
         return true;
-    process->standing = STANDING_GONE;
+    process->status = PROCESS_GONE;
     return false;
 }
 
@@ -162,11 +162,11 @@ static bool receive_reply(struct surveyed_process *process, struct inspection_re
 {
     memset(reply, 0, sizeof *reply);
     if (local_receive(process->fd, reply, sizeof *reply, NULL) <= 0)
-        process->standing = STANDING_GONE;
+        process->status = PROCESS_GONE;
     else if (reply->version != INSPECTION_VERSION)
-        process->standing = STANDING_OTHER_VERSION;
+        process->status = PROCESS_OTHER_VERSION;
     reply->refusal[sizeof reply->refusal - 1] = '\0';
-    return process->standing == STANDING_ASKED;
+    return process->status == PROCESS_ASKED;
 }
 
 static void take_process_report(struct surveyed_process *process, const struct process_report *received)
@@ -186,13 +186,13 @@ static void take_process_report(struct surveyed_process *process, const struct p
 
 bool survey_ask(struct surveyed_process *process, struct inspection_request *request, struct inspection_reply *reply)
 {
-    if (process->standing != STANDING_ASKED || !send_request(process, request))
+    if (process->status != PROCESS_ASKED || !send_request(process, request))
         return false;
-    if (poll(&(struct pollfd){.fd = process->fd, .events = POLLIN}, 1, REQUEST_PATIENCE_MS) <= 0)
-        process->standing = STANDING_SILENT;
+    if (poll(&(struct pollfd){.fd = process->fd, .events = POLLIN}, 1, REQUEST_TIMEOUT_MS) <= 0)
+        process->status = PROCESS_SILENT;
     else if (receive_reply(process, reply))
         take_process_report(process, &reply->process);
-    return process->standing == STANDING_ASKED;
+    return process->status == PROCESS_ASKED;
 }
 
 static void take_reply(struct surveyed_process *process)
@@ -209,7 +209,7 @@ static void take_reply(struct surveyed_process *process)
     for (size_t i = 0; i < count; i++)
         process->qps[process->qp_count++] = (struct surveyed_qp){.report = reply.qps[i]};
     if (!is_first && (count < QPS_PER_REPLY || process->qp_count >= QP_NUMBERS))
-        process->standing = STANDING_ANSWERED;
+        process->status = PROCESS_ANSWERED;
     else
         send_request(process, &(struct inspection_request){.question = INSPECT_QPS, .number = reply.next});
 }
@@ -221,11 +221,11 @@ static void collect(struct survey *survey)
     for (bool waiting = true; waiting;) {
         waiting = false;
         for (size_t i = 0; i < survey->count; i++) {
-            bool asked = survey->processes[i].standing == STANDING_ASKED;
+            bool asked = survey->processes[i].status == PROCESS_ASKED;
             fds[i] = (struct pollfd){.fd = asked ? survey->processes[i].fd : -1, .events = POLLIN};
             waiting |= asked;
         }
-        waiting = waiting && poll(fds, survey->count, SURVEY_PATIENCE_MS) != 0;
+        waiting = waiting && poll(fds, survey->count, SURVEY_TIMEOUT_MS) != 0;
         for (size_t i = 0; i < survey->count; i++)
             if (fds[i].revents)
                 take_reply(&survey->processes[i]);
@@ -291,13 +291,13 @@ static void finish(struct survey *survey)
         descriptor_close(process->fd);
         process->fd = -1;
         /* One that is short of descriptors hangs up too, but still listens. */
-        int again = process->standing == STANDING_GONE ? inspection_connect(&process->socket, NULL) : -1;
+        int again = process->status == PROCESS_GONE ? inspection_connect(&process->socket, NULL) : -1;
         descriptor_close(again);
-        if (process->standing == STANDING_ASKED || again >= 0)
-            process->standing = STANDING_SILENT;
-        if (process->standing != STANDING_ANSWERED)
+        if (process->status == PROCESS_ASKED || again >= 0)
+            process->status = PROCESS_SILENT;
+        if (process->status != PROCESS_ANSWERED)
             process->qp_count = 0;
-        if (process->standing == STANDING_GONE)
+        if (process->status == PROCESS_GONE)
             free(process->qps);
         else
             survey->processes[kept++] = *process;
@@ -318,17 +318,17 @@ bool survey_take(struct survey *survey, struct survey_scope scope, const struct 
     if (!survey_find(survey, scope))
         return false;
     for (size_t i = 0; i < survey->count; i++)
-        if (survey->processes[i].standing == STANDING_ASKED)
+        if (survey->processes[i].status == PROCESS_ASKED)
             send_request(&survey->processes[i], &(struct inspection_request){.question = INSPECT_PROCESS});
     collect(survey);
     finish(survey);
     for (size_t i = 0; i < survey->count; i++) {
         struct surveyed_process *process = &survey->processes[i];
-        if (process->standing != STANDING_ANSWERED)
+        if (process->status != PROCESS_ANSWERED)
             continue;
         find_peers(process, survey);
         for (size_t j = 0; j < earlier->count; j++)
-            if (earlier->processes[j].standing == STANDING_ANSWERED && is_same_process(&earlier->processes[j], process))
+            if (earlier->processes[j].status == PROCESS_ANSWERED && is_same_process(&earlier->processes[j], process))
                 work_out_rates(process, &earlier->processes[j]);
     }
     return true;

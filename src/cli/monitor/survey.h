@@ -6,13 +6,13 @@
 #include "cli/command.h"
 #include "diag/inspection.h"
 
-enum standing {
-    STANDING_ASKED,
-    STANDING_ANSWERED,
-    STANDING_STOPPED,
-    STANDING_SILENT,
-    STANDING_OTHER_VERSION,
-    STANDING_GONE
+enum process_status {
+    PROCESS_ASKED,
+    PROCESS_ANSWERED,
+    PROCESS_STOPPED,
+    PROCESS_SILENT,
+    PROCESS_OTHER_VERSION,
+    PROCESS_GONE
 };
 
 /* Payload bytes a second, since the survey before. */
@@ -31,9 +31,9 @@ struct surveyed_process {
     struct listener socket;
     char name[64]; /* with anything unprintable escaped, under the locale */
     int fd;
-    enum standing standing;
+    enum process_status status;
 
-    /* The rest needs STANDING_ANSWERED. */
+    /* The rest needs PROCESS_ANSWERED. */
     uint64_t time;
     struct process_report report;
     uint64_t counters[COUNTER_COUNT]; /* of all its devices */
@@ -45,8 +45,8 @@ struct surveyed_process {
 struct survey {
     struct surveyed_process *processes; /* in order of their IDs */
     size_t count;
-    unsigned strangers; /* processes of other users */
-    pid_t stranger;     /* the last of them */
+    unsigned other_users;  /* processes of other users */
+    pid_t other_users_pid; /* the last of them */
 };
 
 /* A 0 takes all. */
@@ -63,11 +63,11 @@ bool survey_take(struct survey *survey, struct survey_scope scope, const struct 
 
 void survey_free(struct survey *survey);
 
-/* One exchange with a process that has been found. If it fails, the process's standing says why. */
+/* One exchange with a process that has been found. If it fails, the process's status says why. */
 bool survey_ask(struct surveyed_process *process, struct inspection_request *request, struct inspection_reply *reply);
 
 /* "running", "stopped" and so on. */
-const char *standing_name(enum standing standing);
+const char *process_status_name(enum process_status status);
 
 /* A process ID from the command line, or 0 if the text is none. */
 pid_t survey_parse_pid(const char *text);

@@ -92,7 +92,7 @@ static void report_unsignalled(const struct qp *qp, const struct site *site)
  * Benchmarks write one buffer to one place again and again. The bytes of a WRITE do not matter if another replaces them
  * before it has completed, or if they are the same as those of such a WRITE.
  */
-static void excuse_repeated_write(struct checks *checks, const struct send_wqe *request, uint32_t index)
+static void exempt_repeated_write(struct checks *checks, const struct send_wqe *request, uint32_t index)
 {
     struct send_record *record = send_record_at(checks, index);
     struct last_write *last = &checks->last_write;
@@ -130,7 +130,7 @@ void check_sends(struct checks *checks, uint32_t count)
         struct send_record *record = send_record_at(checks, index);
         record->site = site;
         record->has_crc = checksum(qp, request, &record->crc);
-        excuse_repeated_write(checks, request, index);
+        exempt_repeated_write(checks, request, index);
         for (unsigned i = 0; i < request->sge_count; i++)
             if (request->sges[i].length)
                 note_send_use(checks, request->sges[i].lkey, index);
