@@ -27,7 +27,8 @@ static void parse_port(struct inspection_request *request, char **words)
 
 static void parse_fail(struct inspection_request *request, char **words)
 {
-    words += is_word(words[0], "qp");
+    if (is_word(words[0], "qp"))
+        words++;
     request->question = INSPECT_FAIL_QP;
     if (words[0] && words[1])
         command_usage_error(&fault_command, "unexpected argument '%s'", words[1]);
@@ -71,6 +72,13 @@ static bool parse_request(struct inspection_request *request, char **words)
     return true;
 }
 
+static const char *port_state(const struct device_report *device)
+{
+    if (device->forced_down)
+        return "down";
+    return device->down ? "down, as its interface is" : "up";
+}
+
 static void print_outcome(const struct process_report *report, enum inspection_question question, uint32_t count)
 {
     static char text[4 * sizeof report->faults];
@@ -80,13 +88,11 @@ static void print_outcome(const struct process_report *report, enum inspection_q
     if (question == INSPECT_PROCESS || question == INSPECT_SET_FAULTS)
         printf("faults: %s\n",
                report->faults[0] ? text_escape(text, sizeof text, report->faults, strlen(report->faults)) : "off");
-    for (unsigned i = 0; question != INSPECT_FAIL_QP && question != INSPECT_SET_FAULTS && i < report->device_count;
-         i++) {
+    if (question == INSPECT_FAIL_QP || question == INSPECT_SET_FAULTS)
+        return;
+    for (unsigned i = 0; i < report->device_count; i++) {
         const struct device_report *device = &report->devices[i];
-        printf("%s: port %s\n", text_escape(text, sizeof text, device->name, strlen(device->name)),
-               device->forced_down ? "down"
-               : device->down      ? "down, as its interface is"
-                                   : "up");
+        printf("%s: port %s\n", text_escape(text, sizeof text, device->name, strlen(device->name)), port_state(device));
     }
 }
 

@@ -92,9 +92,12 @@ static void draw_line(int y, const struct line *line)
 
     if (line->qp) {
         const char *state = qp_report_state(&line->qp->report);
-        bool failed = strcmp(state, "ERR") == 0 || strcmp(state, "SQE") == 0;
-        bool has_resent = line->qp->report.counters[COUNTER_RESENT_PACKETS];
-        put_line(y, COLOR_PAIR(failed ? PAIR_FAILED : has_resent ? PAIR_RESENT : 0), row_of_qp(line->qp, wide).text);
+        short pair = 0;
+        if (strcmp(state, "ERR") == 0 || strcmp(state, "SQE") == 0)
+            pair = PAIR_FAILED;
+        else if (line->qp->report.counters[COUNTER_RESENT_PACKETS])
+            pair = PAIR_RESENT;
+        put_line(y, COLOR_PAIR(pair), row_of_qp(line->qp, wide).text);
     } else if (line->is_totals) {
         put_line(y, A_BOLD, row_of_totals(line->process, wide).text);
     } else {

@@ -196,14 +196,15 @@ static void serve(struct watch *watch)
 {
     struct client *client = CONTAINER_OF(watch, struct client, watch);
     struct inspection_request request = {0};
-    struct inspection_reply *reply;
 
     ssize_t size = local_receive(watch->fd, &request, sizeof request - 1, NULL);
     if (size < 0 && errno == EAGAIN)
         return;
     bool sent = false;
     /* A client that gave up, while we were stopped, has told its user that nothing was done. */
-    if (size > 0 && !local_is_hung_up(watch->fd) && (reply = calloc(1, sizeof *reply))) {
+    bool is_waiting = size > 0 && !local_is_hung_up(watch->fd);
+    struct inspection_reply *reply = is_waiting ? calloc(1, sizeof *reply) : NULL;
+    if (reply) {
         reply->version = INSPECTION_VERSION;
         size_t used = request.version == INSPECTION_VERSION ? answer(client, &request, reply) : sizeof reply->version;
         sent = local_send(watch->fd, reply, used, -1) == 0;

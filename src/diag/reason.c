@@ -64,10 +64,13 @@ static void add_nak(struct text *text, const struct error_context *error)
                  "registered, covers the range and has the remote right",
                  request->remote.address, request->remote.rkey);
     } else {
+        const char *to_check = "its qp_access_flags";
+        if (is_send)
+            to_check = "that its receive is large enough";
+        else if (traits & WR_ANSWERED)
+            to_check = "its qp_access_flags and max_dest_rd_atomic, an atomic's 8-byte alignment";
         text_add(text, "the peer found the request invalid. Check %s, and that both QPs have the same path_mtu",
-                 is_send                ? "that its receive is large enough"
-                 : traits & WR_ANSWERED ? "its qp_access_flags and max_dest_rd_atomic, an atomic's 8-byte alignment"
-                                        : "its qp_access_flags");
+                 to_check);
     }
 }
 

@@ -25,7 +25,8 @@ static void hold(const struct text *text, bool is_harmless)
 {
     if (pthread_mutex_trylock(&held.lock))
         return;
-    held.count += held.count == 0 || strcmp(text->bytes, held.text.bytes) != 0;
+    if (held.count == 0 || strcmp(text->bytes, held.text.bytes) != 0)
+        held.count++;
     held.is_harmless = is_harmless;
     held.process = getpid();
     held.text = *text;

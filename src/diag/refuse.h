@@ -17,7 +17,7 @@ int refuse_harmless(int error, const char *verb, const char *format, ...) __attr
 /* Refuses a value above a limit that ibv_query_device reports under the name `limit_name`; otherwise 0. */
 int check_limit(const char *verb, const char *name, unsigned value, const char *limit_name, unsigned limit);
 
-/* The program has made another object, so whatever it was refused before did not stop it. */
+/* The program has made another object, so the refusal that is held back did not stop it. */
 void refusal_forget(void);
 
 void refusal_at_exit(int status);

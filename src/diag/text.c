@@ -64,5 +64,7 @@ const char *service_name(uint8_t service)
 
 const char *link_format_name(uint8_t format)
 {
-    return format == LINK_ROCE ? "roce" : format == LINK_IB ? "ib" : "opa";
+    if (format == LINK_ROCE)
+        return "roce";
+    return format == LINK_IB ? "ib" : "opa";
 }

@@ -160,8 +160,8 @@ static int walk_from(struct walk *walk, const char *root)
     if (length >= sizeof walk->path)
         return hook_fail(ENAMETOOLONG);
     memcpy(walk->path, root, length);
-    walk->origin = AT_FDCWD;
-    if ((walk->flags & FTW_CHDIR) && (walk->origin = open(".", O_PATH | O_DIRECTORY | O_CLOEXEC)) < 0)
+    walk->origin = walk->flags & FTW_CHDIR ? open(".", O_PATH | O_DIRECTORY | O_CLOEXEC) : AT_FDCWD;
+    if (walk->origin == -1)
         return -1;
 
     const char *slash = strrchr(walk->path, '/');

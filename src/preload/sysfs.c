@@ -157,7 +157,9 @@ __attribute__((noinline)) static void reopen(int fd, off_t offset)
         may_be_counter[fd] = false;
         return;
     }
-    int fresh = (offset == AT_FILE_POSITION ? lseek(fd, 0, SEEK_CUR) : offset) == 0 ? open_memfd(&node, O_CLOEXEC) : -1;
+    if (offset == AT_FILE_POSITION)
+        offset = lseek(fd, 0, SEEK_CUR);
+    int fresh = offset == 0 ? open_memfd(&node, O_CLOEXEC) : -1;
     if (fresh < 0)
         return;
     syscall(SYS_dup3, fresh, fd, fcntl(fd, F_GETFD) == FD_CLOEXEC ? O_CLOEXEC : 0);
@@ -194,7 +196,16 @@ int sysfs_open(const struct node *node, int flags)
 
 static mode_t permissions(mode_t type)
 {
-    return type == S_IFDIR ? 0555 : type == S_IFREG ? 0444 : type == S_IFCHR ? 0666 : 0777;
+    switch (type) {
+    case S_IFDIR:
+        return 0555;
+    case S_IFREG:
+        return 0444;
+    case S_IFCHR:
+        return 0666;
+    default:
+        return 0777;
+    }
 }
 
 /* FNV-1a. */

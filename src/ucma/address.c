@@ -141,7 +141,7 @@ void address_restore(struct cm_id *id)
         claim_port(id, id->binding);
 }
 
-/* Failure costs only the protection that the name gives. */
+/* The name tells a new broker of this listener. Listening works without it. */
 static int hold_listener_name(const struct cm_id *id)
 {
     char name[CLAIM_NAME_SIZE];
@@ -175,7 +175,7 @@ int address_listen(struct cm_id *id, uint32_t backlog)
     return 0;
 }
 
-/* For when the routing table has no say: the device with this interface if there is one, or else the first. */
+/* For when the routing table does not decide: the device with this interface if there is one, or else the first. */
 static int choose_any_source(struct gid *source, const struct gid *destination, unsigned interface)
 {
     const struct gid *best = NULL;
@@ -264,7 +264,8 @@ int address_resolve(struct cm_id *id, const union address *source, const union a
     if (!address_size(destination))
         return EAFNOSUPPORT;
     union address wildcard = {.ipv6 = {.sin6_family = destination->any.sa_family}};
-    int error = id->state == ID_IDLE ? address_bind(id, source->any.sa_family ? source : &wildcard) : 0;
+    const union address *local = source->any.sa_family ? source : &wildcard;
+    int error = id->state == ID_IDLE ? address_bind(id, local) : 0;
     if (error)
         return error;
     if (id->state != ID_BOUND || id->source.any.sa_family != destination->any.sa_family)

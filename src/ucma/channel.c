@@ -101,7 +101,10 @@ int rdma_cm_open(int flags)
 
     control_on_fork(&on_fork);
     struct cm_channel *channel = calloc(1, sizeof *channel);
-    if (!channel || (errno = event_socket_open(&events, SOCK_SEQPACKET))) {
+    if (!channel)
+        return -1;
+    errno = event_socket_open(&events, SOCK_SEQPACKET);
+    if (errno) {
         free(channel);
         return -1;
     }
@@ -160,7 +163,7 @@ static void enqueue(struct cm_channel *channel, struct event *event)
 
 enum { SPARE_EVENTS = 64 };
 
-/* Nobody can be told that an event was lost, and the program would wait for it. An entry without an ID is free. */
+/* For when malloc fails, since a program would wait for ever for a lost event. An entry without an ID is free. */
 static struct event spare_events[SPARE_EVENTS];
 
 static struct event *allocate_event(void)

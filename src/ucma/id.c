@@ -51,7 +51,7 @@ void id_destroy(struct cm_id *id)
     address_unbind(id);
     LIST_EACH (struct membership, membership, &id->memberships, of_id)
         multicast_leave(membership);
-    /* Nobody knows of the IDs of requests that were never read. */
+    /* The program cannot destroy the IDs of requests that it never read. */
     for (struct cm_id *request; (request = events_discard(id, NULL));)
         id_destroy(request);
     list_remove(&id->channel->ids, &id->of_channel);

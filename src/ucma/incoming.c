@@ -129,7 +129,7 @@ void incoming_request(struct cm_id *listener, const struct path *path, const str
         machine->operations->send(machine, &back, &refusal);
         return;
     }
-    /* As on Linux, a full backlog is met with silence, so that the peer tries again. */
+    /* As on Linux, a request that finds the backlog full is dropped, so that the peer tries again. */
     if (listener->waiting_requests >= listener->backlog)
         return;
     struct cm_id *id = id_create(listener->channel, listener->space, passive_qp_type(request));

@@ -12,7 +12,7 @@
 
 enum { MAX_WATCHED = 16 };
 
-/* An address that has been asked and has not spoken since. */
+/* An address that has been sent a request, and has sent nothing since. */
 static struct watched {
     struct gid address;
     uint64_t since; /* 0 in a free entry */

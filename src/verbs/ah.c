@@ -112,7 +112,10 @@ struct ibv_ah *device_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attr)
     struct device *device = context_of(pd->context)->device;
     struct path path;
 
-    if (device_resolve_path(device, attr, &path, "ibv_create_ah") || (errno = device_start(device)))
+    if (device_resolve_path(device, attr, &path, "ibv_create_ah"))
+        return NULL;
+    errno = device_start(device);
+    if (errno)
         return NULL;
     struct ah *ah = OBJECT_NEW(struct ah, &ah_class, pd->context);
     if (!ah)

@@ -62,7 +62,9 @@ struct ibv_context *device_open(struct ibv_device *ibv)
     if (!context)
         return NULL;
     int error = adapter_start();
-    if (error || (error = event_queue_open(&context->async))) {
+    if (!error)
+        error = event_queue_open(&context->async);
+    if (error) {
         free(context);
         errno = error;
         return NULL;

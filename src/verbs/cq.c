@@ -46,7 +46,8 @@ struct ibv_comp_channel *device_create_comp_channel(struct ibv_context *context)
     struct channel *channel = OBJECT_NEW(struct channel, &channel_class, context);
     if (!channel)
         return NULL;
-    if ((errno = event_queue_open(&channel->events))) {
+    errno = event_queue_open(&channel->events);
+    if (errno) {
         OBJECT_DELETE(channel);
         return NULL;
     }

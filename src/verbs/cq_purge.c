@@ -41,8 +41,11 @@ void cq_purge(struct cq *cq, uint32_t qp_number)
     if (!cq)
         return;
     lock_take(&cq->lock);
-    if (!cq->purged && cq->count > SHORT_QUEUE && (cq->purged = calloc(1, sizeof *cq->purged)))
-        cq->purged->slot = qpn_slot(qp_number);
+    if (!cq->purged && cq->count > SHORT_QUEUE) {
+        cq->purged = calloc(1, sizeof *cq->purged);
+        if (cq->purged)
+            cq->purged->slot = qpn_slot(qp_number);
+    }
     /* A forked child has QPs of its parent's slot too. */
     if (cq->purged && cq->purged->slot == qpn_slot(qp_number))
         cq->purged->marks[index / 8] |= (uint8_t)(1 << index % 8);

@@ -67,7 +67,9 @@ unsigned device_count(void)
         complete = add_device(settings()->netdevs[i]);
     /* Half a list would give the devices other names than the user expects. The next call tries again. */
     listed = complete;
-    return complete ? count : (count = 0);
+    if (!complete)
+        count = 0;
+    return count;
 }
 
 struct device *device_at(unsigned index)
@@ -158,7 +160,8 @@ int device_refresh(struct device *device)
         take_interface(device, &fresh);
     bool down = !device->netdev.up || device->forced_down;
     if (atomic_exchange(&device->port.down, down) != down) {
-        port_count(&device->port, COUNTER_LINK_DOWNED, down);
+        if (down)
+            port_count(&device->port, COUNTER_LINK_DOWNED, 1);
         raise_port_event(device, down ? IBV_EVENT_PORT_ERR : IBV_EVENT_PORT_ACTIVE);
     }
     return error;

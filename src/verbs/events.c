@@ -127,13 +127,15 @@ static void await_acknowledgements(struct event_queue *queue, const struct event
     bool warned = false;
 
     for (int32_t owed; (owed = (int32_t)(source->delivered - source->acknowledged)) > 0;) {
-        if (warned)
+        if (warned) {
             pthread_cond_wait(&queue->acknowledged, &queue->lock);
-        else if ((warned = pthread_cond_timedwait(&queue->acknowledged, &queue->lock, &limit)))
+        } else if (pthread_cond_timedwait(&queue->acknowledged, &queue->lock, &limit)) {
+            warned = true;
             log_print(LOG_WARN,
                       "destroying a CQ, QP or SRQ is stuck, with %d of its events not acknowledged. Call "
                       "ibv_ack_cq_events or ibv_ack_async_event for each one taken.",
                       owed);
+        }
     }
 }
 

@@ -256,8 +256,10 @@ static int prefetch(struct ibv_pd *pd, enum ibv_advise_mr_advice advice, const s
     struct key *key = key_pin(&keys, &request, &why);
     if (!key && why.cause == CAUSE_KEY_RIGHTS)
         return why.actual & IBV_ACCESS_ON_DEMAND ? EPERM : EINVAL;
+    if (!key && why.cause == CAUSE_KEY_RANGE)
+        return EFAULT;
     if (!key)
-        return why.cause == CAUSE_KEY_RANGE ? EFAULT : why.cause == CAUSE_KEY_DOMAIN ? EPERM : ENOENT;
+        return why.cause == CAUSE_KEY_DOMAIN ? EPERM : ENOENT;
     uintptr_t memory = (uintptr_t)key_memory(key, sge->addr);
     key_unpin(key);
     if (advice == IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT)

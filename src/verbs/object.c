@@ -28,7 +28,9 @@ static struct table objects_by_address;
 static uint32_t next_handle(void)
 {
     static uint32_t last;
-    return ++last ? last : ++last;
+
+    last = last == UINT32_MAX ? 1 : last + 1;
+    return last;
 }
 
 void *object_new(size_t size, size_t offset, const struct object_class *class, struct ibv_context *context)

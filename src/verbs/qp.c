@@ -127,8 +127,10 @@ static int settle_sizes(struct ibv_qp_cap *cap, const struct ibv_qp_init_attr_ex
         return refuse_probe(EINVAL, VERB, "cap.max_inline_data is %u, but may be at most %d", cap->max_inline_data,
                             LIMIT_INLINE);
     /* As on an adapter, a queue has room for one element, and the room for elements can take inline data. */
-    cap->max_send_sge = MAX(cap->max_send_sge, cap->max_send_wr > 0);
-    cap->max_recv_sge = MAX(cap->max_recv_sge, cap->max_recv_wr > 0);
+    if (cap->max_send_wr)
+        cap->max_send_sge = MAX(cap->max_send_sge, 1);
+    if (cap->max_recv_wr)
+        cap->max_recv_sge = MAX(cap->max_recv_sge, 1);
     cap->max_inline_data = MAX(cap->max_inline_data, cap->max_send_sge * (uint32_t)sizeof(struct ibv_sge));
     return 0;
 }
@@ -174,12 +176,12 @@ static int set_up(struct verbs_qp *vqp, const struct ibv_qp_init_attr_ex *init, 
 {
     struct qp *qp = &vqp->engine.qp;
     struct pd *pd = pd_used_by(vqp);
+    size_t send_size = send_queue_layout(&qp->sq, cap->max_send_wr, cap->max_send_sge, cap->max_inline_data);
+    size_t receive_size = receive_queue_layout(&qp->rq, cap->max_recv_wr, cap->max_recv_sge);
 
-    if (!(qp->keys = mr_keys()) ||
-        !queue_memory_alloc(&vqp->send_memory, pd,
-                            send_queue_layout(&qp->sq, cap->max_send_wr, cap->max_send_sge, cap->max_inline_data)) ||
-        !queue_memory_alloc(&vqp->receive_memory, pd,
-                            receive_queue_layout(&qp->rq, cap->max_recv_wr, cap->max_recv_sge)))
+    qp->keys = mr_keys();
+    if (!qp->keys || !queue_memory_alloc(&vqp->send_memory, pd, send_size) ||
+        !queue_memory_alloc(&vqp->receive_memory, pd, receive_size))
         return ENOMEM;
     qp->sq.ring.entries = vqp->send_memory.bytes;
     qp->rq.ring.entries = vqp->receive_memory.bytes;
@@ -225,7 +227,10 @@ struct ibv_qp *verbs_qp_create_ex(struct ibv_context *context, struct ibv_qp_ini
     CONTROL_SCOPE();
     struct ibv_qp_cap cap;
 
-    if (check_objects(context, init) || settle_sizes(&cap, init) || (errno = device_start(context_of(context)->device)))
+    if (check_objects(context, init) || settle_sizes(&cap, init))
+        return NULL;
+    errno = device_start(context_of(context)->device);
+    if (errno)
         return NULL;
     struct verbs_qp *vqp = OBJECT_NEW(struct verbs_qp, &qp_class, context);
     if (!vqp)

@@ -78,6 +78,15 @@ static const char *allowed_values(int mask)
     }
 }
 
+static const char *transition_advice(const struct qp *qp)
+{
+    if (qp->state == IBV_QPS_ERR)
+        return "only RESET leads out of ERR";
+    if (qp->attr.sq_draining)
+        return "its send queue is still draining";
+    return "the way up is RESET, INIT, RTR, RTS, a step at a time";
+}
+
 static int check(struct verbs_qp *vqp, const struct ibv_qp_attr *attr, int mask)
 {
     static const char *const problems[] = {
@@ -92,10 +101,7 @@ static int check(struct verbs_qp *vqp, const struct ibv_qp_attr *attr, int mask)
         return 0;
     const char *from = state_name(qp->state), *to = mask & IBV_QP_STATE ? state_name(attr->qp_state) : from;
     if (refusal.reason == REFUSED_TRANSITION)
-        return refuse(EINVAL, VERB, "QP %#x cannot go from %s to %s; %s", qp->number, from, to,
-                      qp->state == IBV_QPS_ERR ? "only RESET leads out of ERR"
-                      : qp->attr.sq_draining   ? "its send queue is still draining"
-                                               : "the way up is RESET, INIT, RTR, RTS, a step at a time");
+        return refuse(EINVAL, VERB, "QP %#x cannot go from %s to %s; %s", qp->number, from, to, transition_advice(qp));
     name_attributes(names, sizeof names, refusal.attributes);
     return refuse(EINVAL, VERB, "going from %s to %s, QP %#x %s %s%s%s", from, to, qp->number, problems[refusal.reason],
                   names, refusal.reason == REFUSED_VALUE ? ": " : " in attr_mask",

@@ -135,7 +135,9 @@ const char *qp_report_state(const struct qp_report *report)
 
 const char *qp_report_link(const struct qp_report *report)
 {
-    return !report->connected ? NULL : report->shared_memory ? "shm" : "udp";
+    if (!report->connected)
+        return NULL;
+    return report->shared_memory ? "shm" : "udp";
 }
 
 struct row row_of_qp(const struct surveyed_qp *qp, bool wide)

@@ -33,12 +33,13 @@ pid_t survey_parse_pid(const char *text)
 
 struct survey_scope survey_parse_scope(const struct command *command, int argc, char **argv)
 {
-    struct survey_scope scope = {setting_is_given("UROCE_PORT") ? settings()->port : 0,
-                                 optind < argc ? survey_parse_pid(argv[optind]) : 0};
+    struct survey_scope scope = {.port = setting_is_given("UROCE_PORT") ? settings()->port : 0};
 
-    if (optind + (scope.pid != 0) < argc)
-        command_usage_error(command, "unexpected argument '%s'; only one process ID may follow",
-                            argv[optind + (scope.pid != 0)]);
+    if (optind < argc)
+        scope.pid = survey_parse_pid(argv[optind]);
+    int rest = scope.pid ? optind + 1 : optind;
+    if (rest < argc)
+        command_usage_error(command, "unexpected argument '%s'; only one process ID may follow", argv[rest]);
     return scope;
 }
 
@@ -56,7 +57,8 @@ bool survey_has_process(const struct survey *survey, pid_t pid)
 
 static void *resize(void *array, size_t count, size_t size)
 {
-    if ((array = reallocarray(array, MAX(count, 1), size)))
+    array = reallocarray(array, MAX(count, 1), size);
+    if (array)
         return array;
     complain("out of memory");
     exit(EXIT_FAILURE);

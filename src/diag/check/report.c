@@ -11,7 +11,7 @@
 enum { MAX_PRINTED = 100 };
 
 static _Atomic uint64_t printed[MAX_PRINTED];
-/* A forked child does not answer for its parent's findings. */
+/* A forked child does not fail for its parent's findings. */
 static _Atomic pid_t process_with_findings;
 
 bool finding_is_new(const void *kind, const struct site *site)
