@@ -30,7 +30,7 @@ int main(void)
 {
     struct adapter adapter = adapter_open(0);
     struct ibv_cq *cq = MUST(ibv_create_cq(adapter.context, 4, NULL, NULL, 0));
-    double limit = now() + PATIENCE_SECONDS;
+    double limit = now() + TIMEOUT_SECONDS;
 
     while (yields < 2)
         CHECK(ibv_poll_cq(cq, 1, &(struct ibv_wc){0}) == 0 && now() < limit);

@@ -113,7 +113,7 @@ static bool use_connection(uint16_t port)
     NEED(!rdma_connect(client.id, &parameters));
     /* A request that the listener has no memory for is rejected or sent again. */
     struct pollfd channels[] = {{server.channel->fd, POLLIN, 0}, {client.channel->fd, POLLIN, 0}};
-    CHECK(poll(channels, 2, PATIENCE_SECONDS * 1000) > 0);
+    CHECK(poll(channels, 2, TIMEOUT_SECONDS * 1000) > 0);
     if (!await(channels[0].revents ? &server : &client, RDMA_CM_EVENT_CONNECT_REQUEST) || !furnish(&server))
         return false;
     NEED(!rdma_accept(server.id, &parameters));
@@ -172,7 +172,7 @@ static enum outcome run_short_of(const char *resource, int amount)
                             : !strcmp(resource, "kernel") ? &kernel_countdown
                                                           : NULL;
 
-    alarm(PATIENCE_SECONDS);
+    alarm(TIMEOUT_SECONDS);
     if (countdown) {
         *countdown = amount;
     } else {

@@ -121,7 +121,7 @@ static void post_write(struct end *end, struct ibv_qp *qp, uint64_t offset)
 
 static enum ibv_wc_status poll_status(struct ibv_cq *cq)
 {
-    double deadline = now() + PATIENCE_SECONDS;
+    double deadline = now() + TIMEOUT_SECONDS;
     struct ibv_wc wc;
 
     while (ibv_poll_cq(cq, 1, &wc) == 0)

@@ -51,7 +51,7 @@ static void spin_on_writes(void)
     struct ibv_mr *mr = region_new(adapter.pd, 2, FULL_ACCESS);
     struct ibv_sge source = region_sge(mr, 0, 1);
     volatile uint8_t *target = region_at(mr, 1);
-    double limit = now() + PATIENCE_SECONDS;
+    double limit = now() + TIMEOUT_SECONDS;
 
     for (int round = 1; round <= ROUNDS; round++) {
         *region_at(mr, 0) = round;

@@ -27,7 +27,7 @@ int main(void)
 
     CHECK_OK(post_receive(qp, 1, region_sge(region_new(adapter.pd, 1, FULL_ACCESS), 0, 1)));
     waiting = qp;
-    for (double limit = now() + PATIENCE_SECONDS; waiting && now() < limit;)
+    for (double limit = now() + TIMEOUT_SECONDS; waiting && now() < limit;)
         count = ibv_poll_cq(cq, 1, &completion);
     CHECK_EQUAL(count, 1);
     return 0;

@@ -105,7 +105,7 @@ CASE(an_rdma_cm_channel_is_never_writable)
     CHECK_EQUAL(write(channel->fd, "?", 1), -1);
     CHECK_OK(rdma_create_id(channel, &id, NULL, RDMA_PS_TCP));
     CHECK_OK(rdma_resolve_addr(id, NULL, (struct sockaddr *)&address, 1000));
-    CHECK(readable_within(channel->fd, PATIENCE_SECONDS * 1000));
+    CHECK(readable_within(channel->fd, TIMEOUT_SECONDS * 1000));
     check_readiness(channel->fd, true);
     CHECK_OK(rdma_get_cm_event(channel, &event));
     check_readiness(channel->fd, false);
@@ -146,7 +146,7 @@ CASE(o_async_raises_sigio_for_each_event)
     for (int i = 0; i < 2; i++) {
         CHECK_EQUAL(take_signal(SIGIO, 0).si_signo, 0);
         raise_completion_event(qp);
-        CHECK_EQUAL(take_signal(SIGIO, PATIENCE_SECONDS).si_signo, SIGIO);
+        CHECK_EQUAL(take_signal(SIGIO, TIMEOUT_SECONDS).si_signo, SIGIO);
     }
     next_cq_event(channel);
     next_cq_event(channel);
@@ -159,7 +159,7 @@ CASE(f_setsig_chooses_the_signal_of_an_event_descriptor)
 {
     ask_for_signal(adapter.context->async_fd, SIGRTMIN);
     raise_async_event();
-    siginfo_t info = take_signal(SIGRTMIN, PATIENCE_SECONDS);
+    siginfo_t info = take_signal(SIGRTMIN, TIMEOUT_SECONDS);
     CHECK_EQUAL(info.si_signo, SIGRTMIN);
     CHECK_EQUAL(info.si_code, POLL_IN);
     CHECK_EQUAL(info.si_fd, adapter.context->async_fd);

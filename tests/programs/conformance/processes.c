@@ -217,7 +217,7 @@ enum { STAMP_SPACING = (1 << 20) + 4099, STAMP_SIZE = 64 };
 /* Finding that much memory can take a busy machine minutes. */
 static void expect_largest_message(struct ibv_cq *cq)
 {
-    struct ibv_wc completion = completion_within(cq, 6 * PATIENCE_SECONDS);
+    struct ibv_wc completion = completion_within(cq, 6 * TIMEOUT_SECONDS);
 
     CHECK_EQUAL(completion.status, IBV_WC_SUCCESS);
     CHECK_EQUAL(completion.byte_len, largest_message);

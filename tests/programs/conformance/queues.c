@@ -258,8 +258,8 @@ CASE(destroying_an_object_withdraws_its_unread_events)
     CHECK_OK(ibv_req_notify_cq(end.cq, 0));
     end.remote.rkey ^= UNKNOWN_KEY_BITS;
     CHECK_OK(end_post(&end, IBV_WR_RDMA_WRITE, 1, 1));
-    CHECK(readable_within(channel->fd, PATIENCE_SECONDS * 1000));
-    CHECK(readable_within(adapter.context->async_fd, PATIENCE_SECONDS * 1000));
+    CHECK(readable_within(channel->fd, TIMEOUT_SECONDS * 1000));
+    CHECK(readable_within(adapter.context->async_fd, TIMEOUT_SECONDS * 1000));
     CHECK_OK(ibv_destroy_qp(end.qp));
     CHECK_OK(ibv_destroy_cq(end.cq));
     CHECK(!readable_within(channel->fd, 0));

@@ -112,7 +112,7 @@ static void refusals(void)
     EXPECT_EVENT(client_events, REJECTED, REASON_CONSUMER);
 
     request(LOOPBACK, 7000);
-    CHECK(readable_within(server_events->fd, PATIENCE_SECONDS * 1000));
+    CHECK(readable_within(server_events->fd, TIMEOUT_SECONDS * 1000));
     id_free(listener);
     CHECK(!readable_within(server_events->fd, 0));
     EXPECT_EVENT(client_events, REJECTED, REASON_CONSUMER);
@@ -232,7 +232,7 @@ static void migration(void)
     struct rdma_cm_id *listener = listener_new(server_events, LOOPBACK, 0, 1);
     struct rdma_cm_id *client = request(LOOPBACK, port_of(listener));
 
-    CHECK(readable_within(server_events->fd, PATIENCE_SECONDS * 1000));
+    CHECK(readable_within(server_events->fd, TIMEOUT_SECONDS * 1000));
     CHECK_OK(rdma_migrate_id(listener, other));
     CHECK(!readable_within(server_events->fd, 0) && readable_within(other->fd, 0));
     CHECK_OK(rdma_migrate_id(accept_next(other), server_events));

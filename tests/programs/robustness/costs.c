@@ -64,7 +64,7 @@ CASE(polling_both_ends_makes_no_system_call)
 
     ends_new(IBV_QPT_RC, &a, &b);
     start_counting_calls();
-    double deadline = now() + PATIENCE_SECONDS;
+    double deadline = now() + TIMEOUT_SECONDS;
     for (unsigned quiet = 0, before; quiet < STRETCH; quiet = calls == before ? quiet + 1 : 0) {
         CHECK(now() < deadline);
         before = calls;
@@ -140,6 +140,6 @@ CASE(rings_grow_with_peer_processes_and_not_with_qps)
     CHECK_EQUAL(ring_bytes_with_another_qp(start_child(&second, sleep_as_target)), 2 * one_peer);
     kill_child(first);
     kill_child(second);
-    for (double deadline = now() + PATIENCE_SECONDS; ring_bytes(); usleep(1000))
+    for (double deadline = now() + TIMEOUT_SECONDS; ring_bytes(); usleep(1000))
         CHECK(now() < deadline);
 }

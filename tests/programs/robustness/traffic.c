@@ -52,7 +52,7 @@ void chatter_stop(struct chatter *chatter)
 
 void await_change(const void *byte, uint8_t from)
 {
-    for (double deadline = now() + PATIENCE_SECONDS; *(const volatile uint8_t *)byte == from; usleep(50))
+    for (double deadline = now() + TIMEOUT_SECONDS; *(const volatile uint8_t *)byte == from; usleep(50))
         CHECK(now() < deadline);
 }
 

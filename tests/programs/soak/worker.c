@@ -89,7 +89,7 @@ static bool sleep_for_completion(struct session *session, struct ibv_wc *complet
         struct pollfd fds[] = {{session->channel->fd, POLLIN, 0}, {other, POLLIN, 0}};
         if (!armed)
             CHECK_OK(ibv_req_notify_cq(session->cq, 0));
-        else if (poll(fds, 2, PATIENCE_SECONDS * 1000) <= 0)
+        else if (poll(fds, 2, TIMEOUT_SECONDS * 1000) <= 0)
             FAIL("QP %#x is stuck", session->qp->qp_num);
         else if (fds[0].revents)
             next_cq_event(session->channel);

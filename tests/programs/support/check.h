@@ -37,7 +37,7 @@ void check_equal_at(const char *file, int line, const char *text, long long valu
 double now(void);
 
 /* How long a program waits for something that must happen. */
-enum { PATIENCE_SECONDS = 40 };
+enum { TIMEOUT_SECONDS = 40 };
 
 /* Zeroed, page-aligned memory that takes no room until it is touched. */
 void *map_memory(size_t size);

@@ -217,7 +217,7 @@ struct ibv_wc completion_within(struct ibv_cq *cq, double seconds)
 
 struct ibv_wc next_completion(struct ibv_cq *cq)
 {
-    return completion_within(cq, PATIENCE_SECONDS);
+    return completion_within(cq, TIMEOUT_SECONDS);
 }
 
 struct ibv_wc expect_completion_at(const char *file, int line, struct ibv_cq *cq, uint64_t id,
@@ -243,7 +243,7 @@ struct ibv_cq *next_cq_event(struct ibv_comp_channel *channel)
 {
     struct ibv_cq *cq;
     void *context;
-    CHECK(readable_within(channel->fd, PATIENCE_SECONDS * 1000));
+    CHECK(readable_within(channel->fd, TIMEOUT_SECONDS * 1000));
     CHECK_OK(ibv_get_cq_event(channel, &cq, &context));
     CHECK(context == cq->cq_context);
     ibv_ack_cq_events(cq, 1);
@@ -258,7 +258,7 @@ bool readable_within(int fd, int milliseconds)
 struct ibv_async_event next_event(struct ibv_context *context)
 {
     struct ibv_async_event event;
-    CHECK(readable_within(context->async_fd, PATIENCE_SECONDS * 1000));
+    CHECK(readable_within(context->async_fd, TIMEOUT_SECONDS * 1000));
     CHECK_OK(ibv_get_async_event(context, &event));
     ibv_ack_async_event(&event);
     return event;

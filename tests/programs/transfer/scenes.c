@@ -95,7 +95,7 @@ static void last_byte_requester(struct stage *stage)
 static void last_byte_responder(struct stage *stage)
 {
     for (int i = 1; i <= REPEATS; i++) {
-        double deadline = now() + PATIENCE_SECONDS;
+        double deadline = now() + TIMEOUT_SECONDS;
         for (; __atomic_load_n(region_at(stage->mr, MESSAGE_SIZE), __ATOMIC_ACQUIRE) != i; sched_yield())
             CHECK(now() < deadline);
         CHECK_PATTERN(stage->mr->addr, MESSAGE_SIZE, i);
