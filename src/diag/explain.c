@@ -90,9 +90,6 @@ static struct text about_request(const struct qp *qp, const struct send_wqe *req
 {
     struct text text = {0};
 
-    /* The program knows nothing of OPFN, only of the request that waits behind it. */
-    if (request->flags & WQE_HIDDEN && qp->sq.oldest + 1 != qp->sq.posted)
-        request = send_queue_at(&qp->sq, qp->sq.oldest + 1);
     text_add(&text, "QP 0x%x: ", qp->number);
     text_add_request(&text, request);
     if (wr_table[request->opcode].traits & WR_LOCAL)

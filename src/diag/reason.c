@@ -67,7 +67,7 @@ static void add_nak(struct text *text, const struct error_context *error)
         const char *to_check = "its qp_access_flags";
         if (is_send)
             to_check = "that its receive is large enough";
-        else if (traits & WR_ANSWERED)
+        else if (traits & WR_RD_ATOMIC)
             to_check = "its qp_access_flags and max_dest_rd_atomic, an atomic's 8-byte alignment";
         text_add(text, "the peer found the request invalid. Check %s, and that both QPs have the same path_mtu",
                  to_check);

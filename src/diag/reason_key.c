@@ -30,7 +30,7 @@ static const char *key_name(const struct diagnosis *why)
 static bool has_remote_key(const struct send_wqe *request)
 {
     unsigned traits = wr_table[request->opcode].traits;
-    return traits & WR_ANSWERED || request->opcode == IBV_WR_RDMA_WRITE ||
+    return traits & WR_RD_ATOMIC || request->opcode == IBV_WR_RDMA_WRITE ||
            request->opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
 }
 

@@ -10,7 +10,6 @@ enum { WR_FLUSH = 14, WR_ATOMIC_WRITE = 15, WR_OPCODE_COUNT, WC_FLUSH = 8, WC_AT
 /* In a WQE's flags, above those of verbs. */
 enum {
     WQE_EXTENDED = 1 << 6, /* the QP's extension carries it: it takes one PSN, and only the extension completes it */
-    WQE_HIDDEN = 1 << 7,   /* never set */
 };
 
 enum wr_trait {
@@ -21,7 +20,6 @@ enum wr_trait {
     WR_ON_UC = 1 << 4,
     WR_ON_UD = 1 << 5,
     WR_ON_XRC = 1 << 6,
-    WR_ANSWERED = WR_RD_ATOMIC,
 };
 
 struct wr_info {

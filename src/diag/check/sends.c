@@ -66,8 +66,6 @@ bool send_is_in_use(const struct checks *checks, uint32_t index)
         return false;
 
     const struct send_wqe *request = send_queue_at(&qp->sq, index);
-    if (request->flags & WQE_HIDDEN)
-        return false; /* it has borrowed the slot of a finished request */
     bool finished = is_before(index, qp->sq.oldest);
     if (is_before(index, checks->settled))
         return !finished && wr_table[request->opcode].traits & WR_SCATTERS;
