@@ -47,6 +47,7 @@ stress: test-programs
 lint:
 	@scripts/install-packages build test bench lint
 	@cmake -S . -B $(BUILD) --log-level=WARNING -DUROCE_TESTS=ON -DUROCE_BENCH=ON $(CMAKE_FLAGS)
+	@cmake --build $(BUILD) -j $(JOBS) --target uroce preload
 	@scripts/lint $(BUILD)
 
 bench:
