@@ -220,6 +220,19 @@ static void a_refusal_stands_for_a_lost_tid_ack(void **state)
     COMPLETES(1, REM_ACCESS_ERR);
 }
 
+static void a_read_that_finds_the_link_full_owes_no_grant(void **state)
+{
+    script.link_room = 0;
+    post(IBV_WR_RDMA_READ, LARGE);
+    assert_int_equal(qp_request(QP, script.now), TRANSMIT_LINK_FULL);
+    assert_false(qp_has_grants(QP));
+
+    script.link_room = UINT32_MAX;
+    transmit();
+    EXPECT_GRANT(READ_REQUEST, 0);
+    EXPECT_GRANT(READ_REQUEST, 0xf);
+}
+
 static void grants_for_what_is_not_in_the_request_get_nothing(void **state)
 {
     const uint32_t ranges[][2] = {{1, LARGE}, {0, LARGE + 1}, {UINT32_MAX, 2}, {2, UINT32_MAX}};
@@ -518,6 +531,7 @@ int main(void)
         SCRIPTED(an_opfn_request_that_times_out_fails_the_wqe_behind_it),
         AGREED(a_write_sends_what_is_granted_and_ends_on_its_tid_ack),
         AGREED(a_refusal_stands_for_a_lost_tid_ack),
+        AGREED(a_read_that_finds_the_link_full_owes_no_grant),
         AGREED(grants_for_what_is_not_in_the_request_get_nothing),
         AGREED(only_the_missing_packet_is_granted_again_and_the_last_byte_waits),
         AGREED(a_later_write_waits_for_the_hole_before_it_and_is_not_sent_again),

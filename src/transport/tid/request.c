@@ -110,7 +110,7 @@ static bool send_read_request(struct qp *qp, const struct send_wqe *wqe)
 
     while (index != sink->next && sink_transfer(sink, index)->wqe != wqe)
         index++;
-    bool is_new = index == sink->next;
+    bool is_new = index == sink->next, owed_grants = qp->extension.owes_grants;
     if (is_new)
         sink_add(qp, sink,
                  &(struct transfer){.address = wqe->remote.address,
@@ -121,8 +121,10 @@ static bool send_read_request(struct qp *qp, const struct send_wqe *wqe)
     if (grant_probe(qp, sink, index))
         return true;
     /* Nothing may be granted for a request that has not left. */
-    if (is_new)
+    if (is_new) {
         sink->next--;
+        qp->extension.owes_grants = owed_grants;
+    }
     return false;
 }
 
