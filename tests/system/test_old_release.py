@@ -142,3 +142,9 @@ def test_trace_reads_what_the_old_release_captures(host, old_release, build):
 
 def test_trace_reads_a_stored_capture_of_the_old_release(build):
     check_capture(build, CAPTURES / "uroce-faults.pcapng")
+
+
+def test_a_peer_of_the_old_release_is_asked_why_it_does_not_answer(host, old_release):
+    running(old_release, host).serve("ibv_rc_pingpong -g 0", 18515, options="--link ib")
+    client = host.run("ibv_rc_pingpong -g 0 127.0.0.1", status=1)
+    assert "RETRY_EXC_ERR: the peer uses --link ib, and this process --link roce" in client.stderr
