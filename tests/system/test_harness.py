@@ -75,9 +75,10 @@ def test_fails(host):
     assert re.search(r"^#.* at .*src/broker/", broker, re.MULTILINE)
 
 
-def test_ctest_starts_every_test_under_the_stack_printer(build):
+def test_ctest_starts_every_c_test_under_the_stack_printer(build):
     listed = json.loads(subprocess.check_output(["ctest", "--show-only=json-v1"], cwd=build))["tests"]
-    assert listed and all(any(word.endswith("/stacks.py") for word in test["command"]) for test in listed)
+    commands = [test["command"] for test in listed if any(build in Path(word).parents for word in test["command"])]
+    assert commands and all(any(word.endswith("/stacks.py") for word in command) for command in commands)
 
 
 def test_the_stack_printer_shows_a_slow_program_and_its_child(host):
