@@ -3,3 +3,4 @@ add_executable(sim background.c channel.c engine_checks.c link.c main.c model.c 
 target_link_libraries(sim engine)
 add_test(NAME sim COMMAND sim --reach 1 300)
 add_test(NAME sim_each_drop COMMAND sim --each-drop 1 20)
+add_test(NAME sim_mutants_apply COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/mutants --check)
