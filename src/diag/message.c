@@ -85,7 +85,7 @@ void messages_flush(void)
 
 void messages_flush_at_exit(void)
 {
-    struct timespec limit = clock_timespec(clock_read(CLOCK_REALTIME) + EXIT_TIMEOUT);
+    struct timespec limit = clock_real_time_after(EXIT_TIMEOUT);
     flush_until(&limit);
 }
 

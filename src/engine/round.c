@@ -2,6 +2,7 @@
 #include "engine/ready.h"
 #include "engine/scheduler.h"
 #include "engine/timers.h"
+#include "os/clock.h"
 
 /* What is still unread may be the very answer that a timer waits for, so timers give way to packets for this long. */
 #define MAX_TIMER_DELAY MILLISECONDS(1)
@@ -34,7 +35,9 @@ void worker_flush(struct worker *worker, const struct timespec *limit)
 {
     if (!worker_lock_until(worker, limit))
         return;
-    if (ready_flush(worker, limit))
+    /* If this runs out of time, a TX queue's lock is not to be had, and sending an ACK would wait for it for ever. */
+    link_flush_all(&worker->links, limit);
+    if (!clock_real_time_has_passed(limit) && ready_flush(worker, limit))
         link_flush_all(&worker->links, limit);
     worker_release(worker);
 }

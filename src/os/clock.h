@@ -1,5 +1,6 @@
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 #include <time.h>
 
@@ -44,4 +45,16 @@ static inline void spin_pause(void)
 static inline struct timespec clock_timespec(uint64_t nanoseconds)
 {
     return (struct timespec){(time_t)(nanoseconds / 1000000000), (long)(nanoseconds % 1000000000)};
+}
+
+/* The real time after a delay, which is what timed locks take. */
+static inline struct timespec clock_real_time_after(uint64_t delay)
+{
+    return clock_timespec(clock_read(CLOCK_REALTIME) + delay);
+}
+
+/* NULL never passes. */
+static inline bool clock_real_time_has_passed(const struct timespec *limit)
+{
+    return limit && clock_read(CLOCK_REALTIME) >= (uint64_t)limit->tv_sec * 1000000000 + (uint64_t)limit->tv_nsec;
 }

@@ -175,20 +175,15 @@ int adapter_join(void)
     return error;
 }
 
-static struct timespec real_time_after(uint64_t delay)
-{
-    return clock_timespec(clock_read(CLOCK_REALTIME) + delay);
-}
-
 void device_flush(void)
 {
     GUARD_SCOPE();
-    struct timespec limit = real_time_after(FLUSH_TIMEOUT);
+    struct timespec limit = clock_real_time_after(FLUSH_TIMEOUT);
     worker_flush(&thread.worker, &limit);
 }
 
 void device_drain(void)
 {
-    struct timespec limit = real_time_after(DRAIN_TIMEOUT);
+    struct timespec limit = clock_real_time_after(DRAIN_TIMEOUT);
     stage_drain(&thread.worker.links, &limit);
 }

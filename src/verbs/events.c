@@ -123,7 +123,7 @@ static void unlock(void *lock)
 
 static void await_acknowledgements(struct event_queue *queue, const struct event_source *source)
 {
-    struct timespec limit = clock_timespec(clock_read(CLOCK_REALTIME) + MILLISECONDS(2000));
+    struct timespec limit = clock_real_time_after(MILLISECONDS(2000));
     bool warned = false;
 
     for (int32_t owed; (owed = (int32_t)(source->delivered - source->acknowledged)) > 0;) {

@@ -315,7 +315,7 @@ struct verbs_qp *verbs_qp_find(uint32_t number)
 uint64_t verbs_qp_counter(struct verbs_qp *vqp, enum counter counter)
 {
     /* A signal handler that exits may have interrupted the lock's holder. */
-    struct timespec limit = clock_timespec(clock_read(CLOCK_REALTIME) + MILLISECONDS(10));
+    struct timespec limit = clock_real_time_after(MILLISECONDS(10));
     bool locked = lock_take_until(&vqp->engine.lock, &limit);
     uint64_t value = vqp->engine.counters[counter];
     if (locked)
