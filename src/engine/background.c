@@ -34,7 +34,7 @@ struct idle_decision background_run(struct worker *worker)
     struct idle_input input = {.event = IDLE_BACKGROUND_ROUND, .started = worker_now(worker), .round = EMPTY_ROUND};
 
     background->work_pending = false;
-    /* Work taken from a polling thread is done no sooner, and we may lose the core while holding the lock. */
+    /* While the program polls we would be no faster, and might lose the core while holding the lock. */
     input.polls = background_poll_state(worker);
     if (!idle_program_is_polling(&input.polls, input.started))
         input.round = worker_run(worker, input.started, ACK_DELAY);
@@ -48,7 +48,7 @@ struct idle_decision background_run(struct worker *worker)
     background->hits_needed = decision.polls.hits_needed;
     background->standing_by = decision.polls.standing_by;
 
-    /* After the mode has been stored: a poster that has seen a stand-by has already added to its batch. */
+    /* This comes after the store to `standing_by`, to catch the packets of a poster that saw it true. */
     if (input.polls.standing_by && link_flush_all(&worker->links, NULL) &&
         input.started >= LOAD(last_poll) + BATCH_ABANDONED)
         background->batches_banned_until = input.started + BATCH_BAN;

@@ -24,7 +24,7 @@ void background_end_sleep(struct worker *worker);
 
 /* The rest is for any thread. */
 
-/* Whether the thread will look in by itself, so that an ACK may wait. Stable under the worker's lock. */
+/* Whether the thread will wake on its own timer, so that an ACK may wait. Stable under the worker's lock. */
 static inline bool background_stands_by(const struct worker *worker)
 {
     return atomic_load_explicit(&worker->background.standing_by, memory_order_relaxed);

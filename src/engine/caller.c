@@ -130,7 +130,7 @@ bool worker_poll(struct worker *worker, const _Atomic uint32_t *completions, str
     else if (link_has_unflushed(&worker->links) &&
              worker->ops->recent(worker) >= caller->batch_started + MAX_BATCH_DELAY)
         link_flush(&worker->links);
-    /* Read again, since a yield may have been long. With a stale "empty", a program would meet a later event first. */
+    /* Read again, since a yield may have been long. With a stale "empty", a program could see a later event first. */
     return has_any(completions);
 }
 

@@ -1,4 +1,5 @@
-/* What the engine tells diagnostics of. It holds the QP's lock meanwhile, so the handler must wait for nothing. */
+/* What the engine tells diagnostics of. It holds the QP's lock or the worker's, so the handler must wait for nothing.
+ */
 #pragma once
 
 #include "engine/qp.h"

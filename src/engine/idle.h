@@ -3,7 +3,8 @@
  * and makes no call of its own. docs/performance.md gives the measure that defends each rule.
  *
  * The background thread has two ways of sleeping. While it listens, every packet wakes it. While the program polls, it
- * stands by instead: packets do not wake it, and it looks in after each lease, to find whether the polling has stopped.
+ * stands by instead: packets do not wake it, and it sleeps for a short time, the lease, to find whether the polling has
+ * stopped.
  */
 #pragma once
 

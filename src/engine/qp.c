@@ -82,7 +82,7 @@ int engine_qp_set_peers(struct engine_qp *eqp, const struct path *path, const st
         return error;
     }
 
-    /* The peer has had its completions, whatever becomes of this QP. */
+    /* Owed ACKs go first, so that the peer's requests complete even if this QP is reset. */
     qp_respond(&eqp->qp, true);
     if (peer)
         peer_connect(eqp, peer);

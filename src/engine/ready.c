@@ -22,7 +22,7 @@ void ready_remove(struct engine_qp *eqp)
 
 /*
  * An ACK costs as much as a small message. If the program has been replying to this QP's messages, the ACK waits to
- * travel with the reply. Each wait in vain is followed by twice as many ACKs that do not wait.
+ * travel with the reply. Waits that get no reply back off exponentially.
  */
 static bool defer_ack(struct engine_qp *eqp, uint64_t now, uint64_t delay)
 {

@@ -16,7 +16,7 @@ static struct wait_queues *queues_of(const struct engine_qp *eqp, enum wait_kind
     return kind == WAIT_TO_GRANT ? &scheduler_of(eqp)->grants : eqp->queues;
 }
 
-/* A run's ACK request is on its last packet. Shared memory puts one on each part of a run. */
+/* A run that the link took only part of draws no ACK until its last packet goes. On shared memory each part does. */
 static bool has_cut_run(const struct engine_qp *eqp)
 {
     return eqp->peer && !eqp->peer->shared && eqp->qp.requester.next < eqp->qp.requester.run_end;

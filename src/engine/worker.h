@@ -91,7 +91,7 @@ struct worker {
     struct table qps, peers;
     struct list groups;
     unsigned group_count;
-    struct tid_context tid;
+    struct tid_context tid; /* but posting threads charge its budget, which is atomic */
     uint16_t next_serial;
     uint32_t qps_made;
 

@@ -214,7 +214,7 @@ static enum step plan_run(const struct qp *qp, const struct send_wqe *wqe, uint6
     const struct requester *requester = &qp->requester;
     uint64_t psn = requester->next, in_flight = psn - requester->unacknowledged;
 
-    /* The rest of a run holds its ack request, without which the window would never open again. */
+    /* The rest of a run carries the AckReq bit, without which the window would never open again. */
     if (psn < requester->run_end) {
         *end = requester->run_end;
         return STEP_SENT;

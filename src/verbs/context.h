@@ -1,9 +1,4 @@
-/*
- * An open device, and the bookkeeping that all its objects share. The control lock covers all of it.
- *
- * Lock order: control, the worker's, a QP's, then a leaf (SRQ, CQ, scheduler, timers, a link's, event queue).
- * A CQ's `batch_lock` and a QP's `building.lock` are held while the program runs, so they come before all of these.
- */
+/* An open device, and the bookkeeping that all its objects share. The control lock covers all of it. */
 #pragma once
 
 #include <errno.h>

@@ -141,7 +141,7 @@ static int start_poll(struct ibv_cq_ex *extended, struct ibv_poll_cq_attr *attr)
     return error;
 }
 
-/* Any thread may end a poll, and some programs end one that never started. Our lock minds neither. */
+/* Any thread may end a poll, and some programs end one that never started. `struct lock` allows both. */
 static void end_poll(struct ibv_cq_ex *extended)
 {
     lock_give(&cq_of_extended(extended)->batch_lock);
