@@ -4,6 +4,8 @@
 #include <assert.h>
 #include <errno.h>
 
+#include "os/descriptor.h"
+
 enum { ALL_TX_QUEUES = (1 << LINK_TX_QUEUES) - 1 };
 
 /* Declares `item` and visits each link that has the operation, in order of preference. */
@@ -45,6 +47,19 @@ void links_add(struct links *links, struct link *link, const struct link_ops *op
     *link = (struct link){.ops = ops, .links = links};
     links->list[count] = link;
     atomic_store_explicit(&links->count, count + 1, memory_order_release);
+}
+
+void link_serve(struct links *links, enum control_request request, int connection, const void *body, size_t size,
+                int passed)
+{
+    EACH_LINK_WITH (serve, link, links) {
+        if (link->ops->request == request) {
+            link->ops->serve(link, connection, body, size, passed);
+            return;
+        }
+    }
+    descriptor_close(connection);
+    descriptor_close(passed);
 }
 
 void links_before_fork(struct links *links)

@@ -31,7 +31,7 @@ struct links {
     _Atomic unsigned count, address_count;
     /* TX queues with packets from a thread whose own note was in use for other links. */
     _Atomic unsigned unflushed;
-    struct event_loop loop; /* the links' local sockets; the receiver runs it */
+    struct event_loop loop; /* the links' connections to other processes; the receiver runs it */
     struct local_address addresses[LINK_MAX_ADDRESSES];
     struct known_causes known_causes;
     struct nat_detector nat;
@@ -46,8 +46,14 @@ void links_init(struct links *links, link_receiver *receiver);
 
 /* The following need the control lock and the worker's. An int is 0 or an errno. */
 
-/* Adds shared memory and UDP. After a failure nothing has changed. */
-int links_open(struct links *links, uint8_t slot);
+/*
+ * Adds UDP, and shared memory unless the settings forbid it. After a failure nothing has changed. The two handlers are
+ * set on the control socket as needed; each must take the worker's lock and call link_serve.
+ */
+int links_open(struct links *links, uint8_t slot, control_handler *serve_ring_offer, control_handler *serve_probe);
+/* As a control_handler for CONTROL_OFFER_RING or CONTROL_PROBE. */
+void link_serve(struct links *links, enum control_request request, int connection, const void *body, size_t size,
+                int passed);
 /* Adds a link, which is used where those before it do not reach. The last one decides whether a route exists. */
 void links_add(struct links *links, struct link *link, const struct link_ops *ops);
 
@@ -58,8 +64,8 @@ void link_leave_group(struct links *links, struct port *port, const struct gid *
 void link_move_groups(struct links *links, struct port *port, unsigned scope);
 
 /*
- * Looks afresh at who is at the end of a path that is about to be used. True if it took a new ring or a wake-up that a
- * sleeping receiver was to see, so that the caller must wake it.
+ * Looks afresh at who is at the end of a path that is about to be used. True if it took a wake-up that a sleeping
+ * receiver was to see, so that the caller must wake it.
  */
 bool link_prepare(struct links *links, const struct path *path, unsigned scope);
 

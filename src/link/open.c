@@ -3,22 +3,21 @@
 
 #include "link/shm/shm.h"
 #include "link/udp/udp.h"
+#include "os/settings.h"
 
-int links_open(struct links *links, uint8_t slot)
+int links_open(struct links *links, uint8_t slot, control_handler *serve_ring_offer, control_handler *serve_probe)
 {
     struct udp_link *udp = udp_new(slot);
     if (!udp)
         return ENOMEM;
-    struct shm_link *shm = shm_new(slot);
-    if (!shm) {
-        udp_free(udp);
-        return ENOMEM;
-    }
-    /* Without the loop, everything still works over UDP. */
-    event_loop_open(&links->loop);
-    links_add(links, &shm->link, &shm_ops);
+
+    /* Without the loop or shared memory, everything still works over UDP. */
+    bool has_loop = event_loop_open(&links->loop) == 0;
+    struct shm_link *shm = has_loop && !settings()->wire ? shm_new(slot, serve_ring_offer) : NULL;
+    if (shm)
+        links_add(links, &shm->link, &shm_ops);
     links_add(links, &udp->link, &udp_ops);
-    shm_listen(shm);
-    liveness_probe_listen(udp);
+    control_socket_handle(CONTROL_OFFER_RING, shm ? serve_ring_offer : NULL);
+    control_socket_handle(CONTROL_PROBE, serve_probe);
     return 0;
 }

@@ -3,6 +3,7 @@
 
 #include <poll.h>
 
+#include "fabric/control_socket.h"
 #include "fabric/fabric.h"
 #include "link/fault/fault.h"
 #include "link/port.h"
@@ -114,6 +115,10 @@ struct link_ops {
     unsigned (*receive)(struct link *link, uint64_t now);
     int (*prepare_sleep)(struct link *link, struct pollfd *fds, bool listening, uint64_t until);
     void (*wake)(struct link *link, const struct pollfd *fds, int count, uint64_t now);
+
+    /* The one request on the control socket that `serve` takes. */
+    enum control_request request;
+    void (*serve)(struct link *link, int connection, const void *body, size_t size, int passed);
 
     /* The child never uses the link again. */
     void (*before_fork)(struct link *link);

@@ -148,6 +148,23 @@ static void take_passed_on(const struct datagram *datagram)
     worker_unlock(worker);
 }
 
+static void serve_link(enum control_request request, int connection, const void *body, size_t size, int passed)
+{
+    worker_lock(&thread.worker);
+    link_serve(&thread.worker.links, request, connection, body, size, passed);
+    worker_unlock(&thread.worker);
+}
+
+static void serve_ring_offer(int connection, const void *body, size_t size, int passed)
+{
+    serve_link(CONTROL_OFFER_RING, connection, body, size, passed);
+}
+
+static void serve_probe(int connection, const void *body, size_t size, int passed)
+{
+    serve_link(CONTROL_PROBE, connection, body, size, passed);
+}
+
 int adapter_join(void)
 {
     struct worker *worker = &thread.worker;
@@ -164,7 +181,7 @@ int adapter_join(void)
                                    .number_secret = sys_random(),
                                    .tid_secret = sys_random()};
     worker_lock(worker);
-    error = links_open(&worker->links, config.slot);
+    error = links_open(&worker->links, config.slot, serve_ring_offer, serve_probe);
     if (!error) {
         worker_configure(worker, &config);
         observe_worker(worker);

@@ -23,6 +23,7 @@ from synthetic import icrc, ip_udp
 PORT = 4791
 WRITE_ONLY, UD_SEND_ONLY = 0x0a, 0x64
 CONTROL_INSPECT = struct.pack("Q", 1)
+CONTROL_OFFER_RING = struct.pack("Q", 4)
 RING_FILE_SIZE = (512 << 10) + 4096
 needs_two_users = pytest.mark.skipif(not has_other_users(), reason="this user namespace has one user")
 
@@ -134,7 +135,7 @@ def test_flood_of_junk_takes_bounded_memory_and_few_words(host):
 
 def ring_name(host, slot):
     sockets = Path(f"/proc/{host.pid}/net/unix").read_text()
-    return "\0" + re.search(rf"@(uroce/{PORT}/ring\S*/{slot})$", sockets, re.MULTILINE)[1]
+    return "\0" + re.search(rf"@(uroce/{PORT}/control/{slot}\.rings\d+)$", sockets, re.MULTILINE)[1]
 
 
 def local_socket(host):
@@ -160,7 +161,8 @@ def test_another_user_cannot_offer_a_ring(host):
     with local_socket(host) as intruder:
         intruder.connect(ring_name(host, target.qp >> 16))
         try:
-            intruder.sendmsg([bytes(48)], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [ring]))])
+            intruder.sendmsg([CONTROL_OFFER_RING + bytes(48)],
+                             [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [ring]))])
         except (BrokenPipeError, ConnectionResetError):
             pass
         assert is_hung_up(intruder)
@@ -171,11 +173,12 @@ def test_another_user_cannot_offer_a_ring(host):
 @needs_two_users
 def test_another_user_who_takes_a_ring_name_is_given_no_ring(host):
     first = Target(host)
-    prefix = ring_name(host, first.qp >> 16).rsplit("/", 1)[0]
+    slot = first.qp >> 16
+    next_name = ring_name(host, slot).replace(f"/{slot}.", f"/{slot + 1}.")
     with local_socket(host) as impostor:
-        impostor.bind(f"{prefix}/{(first.qp >> 16) + 1}")
+        impostor.bind(next_name)
         impostor.listen()
-        assert host.run("member").stdout == f"slot {(first.qp >> 16) + 1}\n"
+        assert host.run("member").stdout == f"slot {slot + 1}\n"
         with impostor.accept()[0] as connection:
             assert connection.recvmsg(100, 100)[:2] == (b"", [])
 
@@ -185,8 +188,8 @@ def test_every_local_socket_hangs_up_on_another_user(host):
     """`uroce stat` refuses by itself to ask another user's process, so this asks without it."""
     Target(host)
     sockets = Path(f"/proc/{host.pid}/net/unix").read_text()
-    names = set(re.findall(rf"@(uroce/{PORT}/(?:broker|ring|door|control)\S*)$", sockets, re.MULTILINE))
-    assert len(names) == 4
+    names = set(re.findall(rf"@(uroce/{PORT}/(?:broker|control)\S*)$", sockets, re.MULTILINE))
+    assert len(names) == 2
     for name in names:
         with local_socket(host) as intruder:
             intruder.connect(f"\0{name}")

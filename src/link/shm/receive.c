@@ -7,14 +7,13 @@
 #include "fabric/local.h"
 #include "link/shm/shm.h"
 #include "os/descriptor.h"
-#include "os/log.h"
 #include "os/sys.h"
 
 /* What one ring may deliver before the others, and our own sending, get their turn. */
 enum { TURN_RECORDS = 64, TURN_SIZE = 128 << 10 };
 
 struct inbound {
-    struct ring_reader reader; /* its ring is NULL until the offer has come */
+    struct ring_reader reader;
     struct path path;
     struct shm_link *shm;
     struct port *port;  /* of the destination address */
@@ -35,73 +34,77 @@ static void discard(struct inbound *inbound)
 
 /*
  * For a process that is short of memory or descriptors. Senders, those that wait to be accepted too, then use UDP
- * rather than lose packets in rings that nobody reads. The next path that this process prepares undoes it.
+ * rather than lose packets in rings that nobody reads. The control socket soon takes the slot's name again, but without
+ * a handler that name offers no rings. The next path that this process prepares undoes it.
  */
-static void stop_listening(struct shm_link *shm)
+static void refuse_offers(struct shm_link *shm)
 {
-    event_loop_close_watch(shm_loop(shm), &shm->listener);
+    shm->refuses_offers = true;
+    control_socket_handle(CONTROL_OFFER_RING, NULL);
+    control_socket_back_off();
 }
 
-static void map_offer(struct inbound *inbound, const struct shm_offer *offer, int file)
+void shm_resume_offers(struct shm_link *shm)
+{
+    if (!shm->refuses_offers)
+        return;
+    shm->refuses_offers = false;
+    control_socket_handle(CONTROL_OFFER_RING, shm->serve_offer);
+    control_socket_open(shm->slot);
+}
+
+/* NULL unless the file has a ring's size and cannot shrink, which would make us fault. */
+static struct ring *map_offered(int file)
 {
     long seals = syscall(SYS_fcntl, file, F_GET_SEALS);
+
     if (seals < 0 || !(seals & F_SEAL_SHRINK) || syscall(SYS_lseek, file, 0L, SEEK_END) != sizeof(struct ring))
-        return;
-    inbound->reader = (struct ring_reader){.ring = shm_map(file), .salt = offer->salt};
-    inbound->path = (struct path){.source = offer->source,
-                                  .destination = offer->destination,
-                                  .source_lid = offer->source_lid,
-                                  .destination_lid = offer->destination_lid};
+        return NULL;
+    return shm_map(file);
 }
 
-static void read_socket(struct watch *watch)
+static void read_wake_up(struct watch *watch)
 {
-    struct inbound *inbound = CONTAINER_OF(watch, struct inbound, watch);
-    struct shm_link *shm = inbound->shm;
-    struct shm_offer offer;
-    int file = -1;
+    const struct inbound *inbound = CONTAINER_OF(watch, struct inbound, watch);
+    char byte;
 
-    ssize_t size = local_receive(watch->fd, &offer, sizeof offer, &file);
-    if (size < 0 && errno == EAGAIN)
-        return;
-    if (size == sizeof offer && file >= 0 && !inbound->reader.ring)
-        map_offer(inbound, &offer, file);
-    descriptor_close(file);
-    if (size == sizeof offer && !inbound->reader.ring)
-        stop_listening(shm);
-    if (!inbound->reader.ring)
-        discard(inbound);
-    else if (size <= 0)
-        event_loop_close_watch(shm_loop(shm), watch);
+    ssize_t size = local_receive(watch->fd, &byte, sizeof byte, NULL);
+    if (size == 0 || (size < 0 && errno != EAGAIN))
+        event_loop_close_watch(shm_loop(inbound->shm), watch);
 }
 
-static void accept_ring(struct watch *watch)
+/* Takes over the connection. `file` is -1 if there was no room for its descriptor. */
+static bool add_inbound(struct shm_link *shm, int connection, const struct shm_offer *offer, int file)
 {
-    struct shm_link *shm = CONTAINER_OF(watch, struct shm_link, listener);
-
-    int fd = local_accept(shm->listener.fd, NULL);
-    if (fd < 0 && (shm->listener.fd < 0 || errno == EAGAIN || errno == EACCES))
-        return;
-    struct inbound *inbound = fd < 0 ? NULL : malloc(sizeof *inbound);
-    if (inbound)
-        *inbound = (struct inbound){.shm = shm, .watch = {fd, read_socket}};
-    if (inbound && event_loop_add(shm_loop(shm), &inbound->watch, EPOLLIN) == 0) {
-        list_append(&shm->inbound, &inbound->node);
-        read_socket(&inbound->watch);
-        return;
+    struct inbound *inbound = malloc(sizeof *inbound);
+    if (!inbound) {
+        descriptor_close(connection);
+        return false;
     }
-    stop_listening(shm);
-    descriptor_close(fd);
-    free(inbound);
+    *inbound = (struct inbound){.reader = {.ring = map_offered(file), .salt = offer->salt},
+                                .path = {.source = offer->source,
+                                         .destination = offer->destination,
+                                         .source_lid = offer->source_lid,
+                                         .destination_lid = offer->destination_lid},
+                                .shm = shm,
+                                .watch = {connection, read_wake_up}};
+    if (!inbound->reader.ring || event_loop_add(shm_loop(shm), &inbound->watch, EPOLLIN)) {
+        discard(inbound);
+        return false;
+    }
+    list_append(&shm->inbound, &inbound->node);
+    return true;
 }
 
-void shm_listen(struct shm_link *shm)
+void shm_serve(struct link *link, int connection, const void *body, size_t size, int passed)
 {
-    if (shm->listener.fd >= 0 || settings()->wire)
-        return;
-    shm->listener = (struct watch){local_listen(settings()->port, shm_name(shm->slot).text), accept_ring};
-    if (event_loop_add(shm_loop(shm), &shm->listener, EPOLLIN))
-        stop_listening(shm);
+    struct shm_link *shm = shm_of(link);
+
+    if (size != sizeof(struct shm_offer))
+        descriptor_close(connection);
+    else if (!add_inbound(shm, connection, body, passed))
+        refuse_offers(shm);
+    descriptor_close(passed);
 }
 
 bool shm_decode(struct arrival *arrival, const uint8_t *record, uint32_t size)
@@ -188,8 +191,7 @@ unsigned shm_receive(struct link *link, uint64_t now)
 {
     unsigned taken = 0;
     LIST_EACH (struct inbound, inbound, &shm_of(link)->inbound, node)
-        if (inbound->reader.ring)
-            taken += drain(inbound, now);
+        taken += drain(inbound, now);
     return taken;
 }
 
@@ -199,8 +201,6 @@ int shm_prepare_sleep(struct link *link, struct pollfd *fds, bool listening, uin
     uint32_t size;
 
     LIST_EACH (struct inbound, inbound, &shm_of(link)->inbound, node) {
-        if (!inbound->reader.ring)
-            continue;
         bool wants_waking = listening && !inbound->deferring;
         ring_set_asleep(&inbound->reader, wants_waking);
         if (wants_waking && ring_peek(&inbound->reader, &size))

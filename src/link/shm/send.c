@@ -12,7 +12,6 @@
 #include "os/clock.h"
 #include "os/descriptor.h"
 #include "os/netdev.h"
-#include "os/settings.h"
 #include "os/sys.h"
 
 /* Long enough to spread a record's cost, and short enough that the two copies overlap. */
@@ -66,11 +65,11 @@ bool shm_prepare(struct link *link, const struct path *path, unsigned scope)
     struct shm_link *shm = shm_of(link);
     const struct gid *destination = &path->destination;
 
-    if (shm_loop(shm)->fd < 0 || settings()->wire || gid_is_multicast(destination))
+    if (gid_is_multicast(destination))
         return false;
     if (!is_local(shm, destination) && !add_if_local(shm, destination, scope))
         return false;
-    shm_listen(shm);
+    shm_resume_offers(shm);
     /* The slot may have a new owner, whose predecessor's hang-up is still unread. */
     bool took_events = event_loop_dispatch(shm_loop(shm), EVENT_LOOP_MAX_BATCH);
     shm->epoch++;
@@ -106,7 +105,7 @@ static int make_ring_file(void)
 
 static bool connect_ring(struct shm_link *shm, struct shm_sender *sender, const struct path *path, uint8_t slot)
 {
-    sender->watch = (struct watch){local_connect(settings()->port, shm_name(slot).text, NULL), disconnect};
+    sender->watch = (struct watch){control_socket_connect(slot, CONTROL_OFFER_RING), disconnect};
     if (sender->watch.fd < 0)
         return false;
 
@@ -119,7 +118,8 @@ static bool connect_ring(struct shm_link *shm, struct shm_sender *sender, const 
     offer.destination_lid = path->destination_lid;
     int file = make_ring_file();
     struct ring *ring = file < 0 ? NULL : shm_map(file);
-    bool connected = ring && local_send(sender->watch.fd, &offer, sizeof offer, file) == 0 &&
+    bool connected = ring &&
+                     control_socket_send(sender->watch.fd, CONTROL_OFFER_RING, &offer, sizeof offer, file) == 0 &&
                      event_loop_add(shm_loop(shm), &sender->watch, EPOLLIN) == 0;
     descriptor_close(file);
     if (connected) {

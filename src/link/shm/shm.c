@@ -1,31 +1,23 @@
 /* What both ends of the shared-memory link use. */
 #include "link/shm/shm.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 
 #include "os/sys.h"
 
-enum { RING_FORMAT_VERSION = 1, CAPACITY = 4 << 20 };
+enum { CAPACITY = 4 << 20 };
 
-struct shm_link *shm_new(uint8_t slot)
+struct shm_link *shm_new(uint8_t slot, control_handler *serve_offer)
 {
     struct shm_link *shm = calloc(1, sizeof *shm);
 
     if (shm) {
         shm->slot = slot;
         shm->epoch = 1;
-        shm->listener.fd = -1;
+        shm->serve_offer = serve_offer;
     }
     return shm;
-}
-
-struct shm_name shm_name(uint8_t slot)
-{
-    struct shm_name name;
-    snprintf(name.text, sizeof name.text, "ring.%d/%u", RING_FORMAT_VERSION, slot);
-    return name;
 }
 
 /* Direct calls, because memory hooks such as UCX's take locks of their own and may call back into verbs. */
@@ -73,6 +65,8 @@ const struct link_ops shm_ops = {
     .receive = shm_receive,
     .prepare_sleep = shm_prepare_sleep,
     .wake = shm_wake,
+    .request = CONTROL_OFFER_RING,
+    .serve = shm_serve,
     .before_fork = before_fork,
     .after_fork_in_parent = after_fork_in_parent,
 };

@@ -1,7 +1,7 @@
 /*
  * The shared-memory link. A sender makes one ring for each pair of addresses and process that it sends to, and passes
- * it over a local socket. That socket then carries wake-ups, and its hang-up tells either end that the other has gone.
- * link.h states the locking, and ops.h the operations.
+ * it to that process's control socket. The connection then carries wake-ups, and its hang-up tells either end that the
+ * other has gone. link.h states the locking, and ops.h the operations.
  */
 #pragma once
 
@@ -20,7 +20,7 @@ struct shm_prefix {
 enum { SHM_DAMAGED = 8, SHM_RECORDED = 0x40 };
 enum { SHM_MTU_MASK = 0xf, SHM_FORMAT_SHIFT = 4, SHM_WITH_ACK = 0x20, SHM_GLOBAL = 0x80 };
 
-/* The one message on a ring's socket, which carries the ring. */
+/* The body of CONTROL_OFFER_RING. A change to it or to a record needs a new version in fabric/control_socket.c. */
 struct shm_offer {
     uint64_t salt;
     struct gid source, destination;
@@ -39,7 +39,8 @@ struct shm_link {
     _Atomic uint64_t epoch; /* steps whenever a new peer may have appeared */
 
     /* The receiver's. */
-    struct watch listener;
+    control_handler *serve_offer;
+    bool refuses_offers;
     struct list inbound;
 };
 
@@ -58,11 +59,7 @@ static inline struct event_loop *shm_loop(const struct shm_link *shm)
 extern const struct link_ops shm_ops;
 
 /* NULL if there is no memory. */
-struct shm_link *shm_new(uint8_t slot);
-/* The name that a slot listens on. It holds the format's version, so other versions fall back to UDP. */
-struct shm_name {
-    char text[24];
-} shm_name(uint8_t slot);
+struct shm_link *shm_new(uint8_t slot, control_handler *serve_offer);
 struct ring *shm_map(int fd);
 void shm_unmap(struct ring *ring);
 
@@ -80,8 +77,9 @@ bool shm_peer_is_behind(struct link_channel *channel, const struct link_route *r
 
 /* receive.c */
 
-/* Takes rings from now on, unless it does already or the settings forbid it. */
-void shm_listen(struct shm_link *shm);
+void shm_serve(struct link *link, int connection, const void *body, size_t size, int passed);
+/* Takes rings again, if a shortage has stopped that. Needs the control lock. */
+void shm_resume_offers(struct shm_link *shm);
 unsigned shm_receive(struct link *link, uint64_t now);
 /* Decodes a record whose bytes may be changing. `arrival->path` already has the ring's addresses. */
 bool shm_decode(struct arrival *arrival, const uint8_t *record, uint32_t size);

@@ -5,43 +5,46 @@
 
 #include "fabric/local.h"
 #include "link/udp/udp.h"
-#include "os/clock.h"
 #include "os/descriptor.h"
 #include "os/settings.h"
 
 /* How long a running process may take to answer, and the least time between two probes. */
 #define ANSWER_TIME MILLISECONDS(10)
 
-static struct socket_name {
-    char text[24];
-} socket_name(uint8_t slot)
+/* What the prober has sent may still be unread, however briefly we have been running again. */
+void liveness_serve(struct link *link, int connection, const void *body, size_t size, int passed)
 {
-    struct socket_name name;
-    snprintf(name.text, sizeof name.text, "door/%u", slot);
-    return name;
+    struct liveness *liveness = &udp_of(link)->liveness;
+
+    descriptor_close(passed);
+    if (liveness->deferred_count < ARRAY_SIZE(liveness->deferred))
+        liveness->deferred[liveness->deferred_count++] = connection;
+    else
+        descriptor_close(connection);
 }
 
-/* A process that cannot answer must not seem to be stopped, so it stops listening. */
-static void answer(struct watch *watch)
+void liveness_answer_deferred(struct liveness *liveness)
 {
-    struct udp_link *udp = CONTAINER_OF(watch, struct udp_link, probe_listener);
-
-    /* What the prober has sent may still be unread. */
-    if (udp_has_backlog(udp, clock_now()))
-        return;
-    int fd = local_accept(watch->fd, NULL);
-    if (fd < 0 && errno != EAGAIN && errno != EACCES)
-        event_loop_close_watch(&udp->link.links->loop, watch);
-    descriptor_close(fd);
+    while (liveness->deferred_count)
+        descriptor_close(liveness->deferred[--liveness->deferred_count]);
 }
 
-void liveness_probe_listen(struct udp_link *udp)
+/* Returns a connection, or -1 if the slot has no process that can answer. */
+static int send_probe(uint8_t slot)
 {
-    struct event_loop *loop = &udp->link.links->loop;
+    int fd = control_socket_connect(slot, CONTROL_PROBE);
 
-    udp->probe_listener = (struct watch){local_listen(settings()->port, socket_name(udp->slot).text), answer};
-    if (event_loop_add(loop, &udp->probe_listener, EPOLLIN))
-        event_loop_close_watch(loop, &udp->probe_listener);
+    /* Releases without a control socket have this one, on which connecting is the whole probe. */
+    if (fd < 0 && errno == ECONNREFUSED) {
+        char name[sizeof "door/255"];
+        snprintf(name, sizeof name, "door/%u", slot);
+        return local_connect(settings()->port, name, NULL);
+    }
+    if (fd >= 0 && control_socket_send(fd, CONTROL_PROBE, NULL, 0, -1)) {
+        descriptor_close(fd);
+        return -1;
+    }
+    return fd;
 }
 
 static void end_probe(struct watch *watch)
@@ -51,7 +54,7 @@ static void end_probe(struct watch *watch)
 
 bool liveness_is_unanswered(struct udp_link *udp, uint8_t slot, uint64_t now)
 {
-    struct liveness_probe *probe = &udp->probes[slot];
+    struct liveness_probe *probe = &udp->liveness.sent[slot];
 
     if (!probe->loop)
         *probe = (struct liveness_probe){.watch = {-1, end_probe}, .loop = &udp->link.links->loop};
@@ -61,7 +64,7 @@ bool liveness_is_unanswered(struct udp_link *udp, uint8_t slot, uint64_t now)
         return true;
     end_probe(&probe->watch);
     probe->sent_at = now;
-    probe->watch.fd = local_connect(settings()->port, socket_name(slot).text, NULL);
+    probe->watch.fd = send_probe(slot);
     if (event_loop_add(probe->loop, &probe->watch, EPOLLIN))
         end_probe(&probe->watch);
     return false;

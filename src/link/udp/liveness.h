@@ -1,24 +1,28 @@
 /*
  * Tells a process on this host that is not running (stopped in a debugger, frozen or starved) from one that has
- * nothing to say, when there is no ring to show it. A probe is a connection, which a running process closes at once.
- * All of this needs the worker's lock.
+ * nothing to say, when there is no ring to show it. A probe is a connection to its control socket, which a running
+ * process closes as soon as it has read its UDP sockets. All of this needs the worker's lock.
  */
 #pragma once
 
-#include <stdbool.h>
-#include <stdint.h>
-
+#include "link/ops.h"
 #include "os/event_loop.h"
 
 struct udp_link;
 
-struct liveness_probe {
-    struct watch watch;
-    struct event_loop *loop; /* NULL before the first probe */
-    uint64_t sent_at;
+/* Zero to begin with. A process has at most one probe under way to each slot. */
+struct liveness {
+    unsigned deferred_count;
+    int deferred[256]; /* others' probes, which wait until a round leaves our UDP sockets empty */
+    struct liveness_probe {
+        struct watch watch;
+        struct event_loop *loop; /* NULL before the first probe */
+        uint64_t sent_at;
+    } sent[256];
 };
 
-void liveness_probe_listen(struct udp_link *udp);
+void liveness_serve(struct link *link, int connection, const void *body, size_t size, int passed);
+void liveness_answer_deferred(struct liveness *liveness);
 
 /* Whether the slot's owner has left an earlier probe unanswered. If none is waiting, this sends one. */
 bool liveness_is_unanswered(struct udp_link *udp, uint8_t slot, uint64_t now);

@@ -157,10 +157,12 @@ unsigned udp_receive(struct link *link, uint64_t now)
         more |= rx->count == RX_DATAGRAMS;
         delivered = deliver_batch(udp, &taken, now);
     }
-    if (!more)
+    if (!more) {
         udp->unread_since = 0;
-    else if (!udp->unread_since)
+        liveness_answer_deferred(&udp->liveness);
+    } else if (!udp->unread_since) {
         udp->unread_since = now;
+    }
     return taken;
 }
 
@@ -177,6 +179,9 @@ int udp_prepare_sleep(struct link *link, struct pollfd *fds, bool listening, uin
     unsigned count = udp_socket_count(udp);
     bool deferring = udp->rx.next < udp->rx.count;
 
+    /* A probe waits for the next round, which nothing else may bring about. */
+    if (listening && udp->liveness.deferred_count)
+        return -1;
     /* Entries keep their places, and poll skips those that are negative. */
     for (unsigned i = 0; i < count; i++) {
         bool is_watched = sockets[i].receives && !deferring && (listening || sockets[i].polled_until <= until);

@@ -22,11 +22,6 @@ struct udp_link *udp_new(uint8_t slot)
     return udp;
 }
 
-void udp_free(struct udp_link *udp)
-{
-    syscall(SYS_munmap, udp, sizeof *udp);
-}
-
 static struct link_channel *find_channel(struct link *link, const struct path *path, uint8_t slot)
 {
     struct udp_socket *socket = udp_find(udp_of(link), &path->source);
@@ -67,4 +62,6 @@ const struct link_ops udp_ops = {
     .receive = udp_receive,
     .prepare_sleep = udp_prepare_sleep,
     .wake = udp_wake,
+    .request = CONTROL_PROBE,
+    .serve = liveness_serve,
 };

@@ -79,9 +79,8 @@ struct udp_link {
 
     /* The receiver's. */
     uint64_t unread_since; /* 0 if the last round left the sockets empty */
+    struct liveness liveness;
     struct rx_batch rx;
-    struct watch probe_listener;
-    struct liveness_probe probes[256];
 };
 
 static inline struct udp_link *udp_of(struct link *link)
@@ -106,8 +105,6 @@ extern const struct link_ops udp_ops;
 
 /* NULL if there is no memory. */
 struct udp_link *udp_new(uint8_t slot);
-/* Only for one that has not been added. */
-void udp_free(struct udp_link *udp);
 
 /* socket.c */
 
