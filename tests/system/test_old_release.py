@@ -1,8 +1,11 @@
 """This build with the earlier release that scripts/build-old-release builds. Both run this build's test programs."""
 import copy
 import json
+import os
 import shutil
+import signal
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -14,6 +17,7 @@ from harness.counters import counters
 from harness.patient import Patient
 from synthetic import CAPTURES, Trace
 from test_cm import check_rping, check_udaddy
+from test_robustness import STOP_SECONDS, Steady
 from test_tid import run_converted
 from test_transfer import ALL_MODES, RELIABLE
 
@@ -116,6 +120,15 @@ def test_verbs_on_one_host(one_host):
 
 def test_rdma_cm_on_one_host(one_host):
     check_rdma_cm(one_host)
+
+
+def test_a_stopped_old_process_is_waited_for(host, old_release):
+    """The retries of these QPs last for an eighth of a second."""
+    traffic = Steady(Pair(running(old_release, host), host), timeout=12)
+    os.kill(traffic.ends[0].pid, signal.SIGSTOP)
+    time.sleep(STOP_SECONDS)
+    os.kill(traffic.ends[0].pid, signal.SIGCONT)
+    traffic.finish()
 
 
 def test_stat_lists_an_old_process(host, old_release):
