@@ -101,7 +101,7 @@ static void add_unknown_key(struct text *text, const struct error_context *error
     const struct send_wqe *request = error->request;
     uint32_t key = why->access.key;
 
-    if (key == SPOILT_KEY && why->access.remote) {
+    if (key == FAULT_BAD_RKEY && why->access.remote) {
         text_add(text, "the rkey is 0x%x, as an access error injected by --fault makes it", key);
         return;
     }

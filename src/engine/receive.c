@@ -140,7 +140,7 @@ static bool apply_faults(struct engine_qp *eqp, struct packet *request, uint64_t
     if (is_next_request(qp, request))
         faults = stage_match_request(&eqp->route, qp->attr.dest_qp_num, request);
     if (faults & FAULT_BIT(FAULT_ACCESS))
-        request->rkey = SPOILT_KEY;
+        request->rkey = FAULT_BAD_RKEY;
     if (faults & FAULT_BIT(FAULT_RNR)) {
         eqp->counters[COUNTER_RECEIVED_PACKETS]++;
         qp_hold_off(qp);

@@ -50,4 +50,4 @@ enum { MATCH_TEXT_SIZE = 96 };
 const char *match_describe(char out[MATCH_TEXT_SIZE], const struct fault_match *match);
 
 /* What FAULT_ACCESS puts in place of an R_Key. Keys are random, so it is next to certain that no region has it. */
-#define SPOILT_KEY 0xffffffffU
+#define FAULT_BAD_RKEY 0xffffffffU

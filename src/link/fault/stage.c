@@ -203,7 +203,7 @@ static int send_copy(const struct staged_run *staged, const struct fault_match *
     delayed->match = *match;
     delayed->path = link_wire_path(staged->path, packet);
     if (match_has(match, FAULT_ACCESS))
-        packet->rkey = SPOILT_KEY;
+        packet->rkey = FAULT_BAD_RKEY;
     if (match_has(match, FAULT_ECN) && delayed->path.format == LINK_ROCE)
         delayed->path.traffic_class |= ECN_CONGESTED;
     else if (match_has(match, FAULT_ECN))
