@@ -12,7 +12,7 @@
 static struct timer_fd timer = {.watch.fd = -1};
 static struct list waiting;
 
-static void run_retries(void)
+static void run_retries(struct timer_fd *expired)
 {
     struct list due = waiting;
 

@@ -9,11 +9,13 @@
 
 static void timer_ready(struct watch *watch)
 {
+    struct timer_fd *timer = CONTAINER_OF(watch, struct timer_fd, watch);
+
     sys_read(watch->fd, &(uint64_t){0}, sizeof(uint64_t));
-    CONTAINER_OF(watch, struct timer_fd, watch)->expired();
+    timer->expired(timer);
 }
 
-int timer_fd_open(struct timer_fd *timer, void (*expired)(void))
+int timer_fd_open(struct timer_fd *timer, void (*expired)(struct timer_fd *timer))
 {
     int fd = descriptor_adopt(timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC));
 

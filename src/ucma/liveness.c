@@ -45,7 +45,7 @@ struct peer {
     struct table_node by_port;
 };
 
-void liveness_init(struct liveness *liveness, struct cm *cm, void (*timer_expired)(void))
+void liveness_init(struct liveness *liveness, struct cm *cm, void (*timer_expired)(struct timer_fd *timer))
 {
     *liveness = (struct liveness){.cm = cm, .timer = {{.fd = -1}, timer_expired}, .next_pass = NEVER};
     liveness->peers_by_port.seed = sys_random();

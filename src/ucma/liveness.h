@@ -18,7 +18,7 @@ struct liveness {
     struct table peers_by_port;
 };
 
-void liveness_init(struct liveness *liveness, struct cm *cm, void (*timer_expired)(void));
+void liveness_init(struct liveness *liveness, struct cm *cm, void (*timer_expired)(struct timer_fd *timer));
 
 /* Closes everything. */
 void liveness_destroy(struct liveness *liveness);

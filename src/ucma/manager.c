@@ -65,7 +65,7 @@ void manager_schedule(void)
     timer_fd_set(&timer, deadline);
 }
 
-static void run_timers(void)
+static void run_timers(struct timer_fd *expired)
 {
     uint64_t now = clock_now();
 
@@ -76,7 +76,7 @@ static void run_timers(void)
     manager_schedule();
 }
 
-static void check_liveness(void)
+static void check_liveness(struct timer_fd *expired)
 {
     liveness_expire(&liveness, clock_now());
     manager_schedule();

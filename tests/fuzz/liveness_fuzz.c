@@ -101,8 +101,9 @@ static void make_connection(struct user *user, const struct far_end *end)
         cm_confirm(user->connection);
 }
 
-static void run_pass(void)
+static void run_pass(struct timer_fd *timer)
 {
+    (void)timer;
     struct path inward = cm_reverse_path(&outward);
 
     liveness_expire(&liveness, clock_now());
@@ -145,7 +146,7 @@ static void step(struct far_end *end, uint32_t action)
     } else if (action == 8) {
         peer_is_silent = true;
     } else {
-        run_pass();
+        run_pass(&liveness.timer);
     }
 }
 
@@ -172,7 +173,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         step(end, take(12));
     }
     for (int i = 0; i < PASSES_TO_END; i++)
-        run_pass();
+        run_pass(&liveness.timer);
     for (const struct user *user = users; user < users + CONNECTIONS; user++)
         REQUIRE(user->ended || !user->must_end);
 

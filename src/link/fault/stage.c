@@ -49,12 +49,11 @@ static void unlock(struct links *links, uint64_t now)
     lock_give(&stage->lock);
 }
 
-static void release_due(struct watch *timer)
+static void release_due(struct timer_fd *timer)
 {
-    struct links *links = CONTAINER_OF(timer, struct links, stage.timer.watch);
+    struct links *links = CONTAINER_OF(timer, struct links, stage.timer);
     struct stage *stage = &links->stage;
 
-    sys_read(timer->fd, &(uint64_t){0}, sizeof(uint64_t));
     lock_take(&stage->lock);
     uint64_t now = clock_now();
     stage->armed_for = NEVER;
@@ -65,12 +64,7 @@ static void release_due(struct watch *timer)
 
 static int start_timer(struct stage *stage)
 {
-    if (stage->timer.watch.fd >= 0)
-        return 0;
-    int error = timer_fd_open(&stage->timer, NULL);
-    /* The timer's own callback has no argument by which to find the links. */
-    stage->timer.watch.ready = release_due;
-    return error;
+    return stage->timer.watch.fd >= 0 ? 0 : timer_fd_open(&stage->timer, release_due);
 }
 
 static bool set_faults(struct links *links, const char *text, uint64_t default_seed, struct fault_error *error)
