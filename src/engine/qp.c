@@ -172,12 +172,14 @@ void engine_qp_dropped(struct qp *qp, const struct diagnosis *why, const struct 
            (struct engine_event){.type = ENGINE_PACKET_DROPPED, .why = why, .path = path, .packet = packet});
 }
 
-bool engine_qp_peer_is_behind(struct qp *qp)
+enum silence_cause engine_qp_explain_silence(struct qp *qp)
 {
     const struct engine_qp *eqp = engine_qp_of(qp);
 
-    return !port_is_down(eqp->port) && link_peer_is_behind(&eqp->route, &qp->path, qp->attr.dest_qp_num,
-                                                           qp->requester.heard_at, worker_now(eqp->worker));
+    if (port_is_down(eqp->port))
+        return SILENCE_UNEXPLAINED;
+    return link_explain_silence(&eqp->route, &qp->path, qp->attr.dest_qp_num, qp->requester.heard_at,
+                                worker_now(eqp->worker));
 }
 
 void engine_qp_migrated(struct qp *qp)

@@ -85,12 +85,12 @@ void engine_qp_post_and_unlock(struct engine_qp *eqp, uint32_t count, struct cal
 /* The engine's part of a QP's transport_ops. The QP's owner supplies the rest: completions, events and SRQs. */
 #define ENGINE_TRANSPORT_OPS                                                                                           \
     .emit = engine_qp_emit, .count = engine_qp_count, .failed = engine_qp_failed, .dropped = engine_qp_dropped,        \
-    .peer_is_behind = engine_qp_peer_is_behind, .migrated = engine_qp_migrated
+    .explain_silence = engine_qp_explain_silence, .migrated = engine_qp_migrated
 
 int engine_qp_emit(struct qp *qp, const struct path *path, const struct packet *run, const struct span *payload);
 void engine_qp_count(struct qp *qp, enum counter counter, uint32_t amount);
 void engine_qp_failed(struct qp *qp, const struct send_wqe *request, const struct packet *packet);
 void engine_qp_dropped(struct qp *qp, const struct diagnosis *why, const struct path *path,
                        const struct packet *packet);
-bool engine_qp_peer_is_behind(struct qp *qp);
+enum silence_cause engine_qp_explain_silence(struct qp *qp);
 void engine_qp_migrated(struct qp *qp);

@@ -287,7 +287,7 @@ int fabric_call(struct broker_message *message)
     return call(message, NULL);
 }
 
-void fabric_entrust_capture(int fd)
+void fabric_share_capture(int fd)
 {
     if (self.connected)
         broker_send(self.connection, &(struct broker_message){.request = BROKER_KEEP_CAPTURE}, fd);

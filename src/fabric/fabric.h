@@ -37,7 +37,7 @@ const char *fabric_port_conflict(void);
 void fabric_pass_on(const struct datagram *datagram);
 
 /* Gives the broker a copy of the capture file, which this process may be killed in the middle of writing. */
-void fabric_entrust_capture(int fd);
+void fabric_share_capture(int fd);
 
 /* The rest is for the connection manager. */
 

@@ -299,14 +299,14 @@ bool link_flush_all(struct links *links, const struct timespec *limit)
     return flush(links, ALL_TX_QUEUES, limit);
 }
 
-bool link_peer_is_behind(const struct link_route *route, const struct path *path, uint32_t dest_qp, uint64_t heard_at,
-                         uint64_t now)
+enum silence_cause link_explain_silence(const struct link_route *route, const struct path *path, uint32_t dest_qp,
+                                        uint64_t heard_at, uint64_t now)
 {
     struct link_channel *channel = link_current_channel(route);
 
-    if (!channel || !channel->link->ops->peer_is_behind)
-        return false;
-    return channel->link->ops->peer_is_behind(channel, route, path, qpn_slot(dest_qp), heard_at, now);
+    if (!channel || !channel->link->ops->explain_silence)
+        return SILENCE_UNEXPLAINED;
+    return channel->link->ops->explain_silence(channel, route, path, qpn_slot(dest_qp), heard_at, now);
 }
 
 unsigned link_receive(struct links *links, uint64_t now)

@@ -113,9 +113,9 @@ bool link_has_unflushed(const struct links *links);
 /* Sends every thread's batches, and returns whether there were any. Gives up at `limit`, a real time or NULL. */
 bool link_flush_all(struct links *links, const struct timespec *limit);
 
-/* Receiver. As transport_ops.peer_is_behind, for a QP that has had no answer since `heard_at`. */
-bool link_peer_is_behind(const struct link_route *route, const struct path *path, uint32_t dest_qp, uint64_t heard_at,
-                         uint64_t now);
+/* Receiver. As transport_ops.explain_silence, for a QP that has had no answer since `heard_at`. */
+enum silence_cause link_explain_silence(const struct link_route *route, const struct path *path, uint32_t dest_qp,
+                                        uint64_t heard_at, uint64_t now);
 
 /* Receiver. Takes a bounded number of packets from the rings and the sockets in recent use, and returns how many. */
 unsigned link_receive(struct links *links, uint64_t now);

@@ -109,8 +109,8 @@ struct link_ops {
     bool (*admit_staged)(struct link_channel *channel, const struct packet *packet);
     bool (*send_staged)(struct link_channel *channel, struct link_route *route, const struct staged_packet *staged);
 
-    bool (*peer_is_behind)(struct link_channel *channel, const struct link_route *route, const struct path *path,
-                           uint8_t slot, uint64_t heard_at, uint64_t now);
+    enum silence_cause (*explain_silence)(struct link_channel *channel, const struct link_route *route,
+                                          const struct path *path, uint8_t slot, uint64_t heard_at, uint64_t now);
     /* Gives runs to `links->receiver`, or frames to link_receive_frame. */
     unsigned (*receive)(struct link *link, uint64_t now);
     int (*prepare_sleep)(struct link *link, struct pollfd *fds, bool listening, uint64_t until);

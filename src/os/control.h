@@ -9,7 +9,7 @@
 #include "base/list.h"
 #include "os/event_loop.h"
 
-/* Recursive, and first in the lock order. The thread cannot be cancelled while it holds the lock. */
+/* Recursive; docs/architecture.md gives the order of locks. The thread cannot be cancelled while it holds the lock. */
 void control_lock(void);
 bool control_try_lock(void);
 /* The holder may be waiting for the broker, or for a lock that a thread held when a signal made it call exit. */

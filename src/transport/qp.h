@@ -24,6 +24,13 @@ struct completion {
 
 enum { EMIT_FAULT = -1 };
 
+/* What the host knows of why no answer has come. Only the first of these spends a retry. */
+enum silence_cause {
+    SILENCE_UNEXPLAINED,
+    SILENCE_UNREAD,   /* the peer is alive, and what was sent has yet to be read; so nothing is sent again */
+    SILENCE_OVERFLOW, /* a socket on this host has been dropping packets, where an adapter would have paused the link */
+};
+
 struct transport_ops {
     /*
      * Sends a run whose payload is in `payload`, and returns how many of its packets were taken. Fewer than all
@@ -45,8 +52,7 @@ struct transport_ops {
     /* The protection domain of that SRQ, or 0 if the QP may not use it. */
     uint32_t (*shared_domain)(struct qp *qp, uint32_t srq_number);
 
-    /* Whether the peer is known to be alive and not yet to have read what we sent. Silence is no loss then. */
-    bool (*peer_is_behind)(struct qp *qp);
+    enum silence_cause (*explain_silence)(struct qp *qp);
     /* The QP has moved to its alternate path. */
     void (*migrated)(struct qp *qp);
     /* Writes file-backed memory to its file. */

@@ -241,12 +241,15 @@ void qp_expire(struct qp *qp, uint64_t now)
 
     if (requester->probes < UINT8_MAX)
         requester->probes++;
-    if (qp->ops->peer_is_behind(qp)) {
+    enum silence_cause silence = qp->ops->explain_silence(qp);
+    if (silence == SILENCE_UNREAD) {
         start_retry_timer(qp, now);
         start_probe_timer(qp, now);
         return;
     }
-    if (now >= requester->retry_at && !spend_retry(qp, now))
+    if (silence == SILENCE_OVERFLOW)
+        start_retry_timer(qp, now);
+    else if (now >= requester->retry_at && !spend_retry(qp, now))
         return;
     if (now >= requester->heard_at + CHARGE_LIFETIME) {
         requester->charged_from = requester->next;

@@ -118,17 +118,18 @@ static bool flush(struct link *link, unsigned tx_queues, const struct timespec *
 }
 
 /* As with shared memory, the sender of runs can see whether its last has been read. `position` is when that arrives. */
-static bool peer_is_behind(struct link_channel *base, const struct link_route *route, const struct path *path,
-                           uint8_t slot, uint64_t heard_at, uint64_t now)
+static enum silence_cause explain_silence(struct link_channel *base, const struct link_route *route,
+                                          const struct path *path, uint8_t slot, uint64_t heard_at, uint64_t now)
 {
     const struct channel *channel = channel_of(base);
     const struct requester *requester = &node_of_route(route)->eqp.qp.requester;
 
     if (!channel->carries_runs)
-        return false;
+        return SILENCE_UNEXPLAINED;
     /* Nor can a peer answer a run of which it has only been sent the start. */
     bool is_cut = world.clean && !channel->shared && requester->next < requester->run_end;
-    return is_cut || heap_first_due(&channel->transfers) <= route->position;
+    bool is_unread = is_cut || heap_first_due(&channel->transfers) <= route->position;
+    return is_unread ? SILENCE_UNREAD : SILENCE_UNEXPLAINED;
 }
 
 /* False if the receiver holds it back. */
@@ -182,7 +183,7 @@ static unsigned receive(struct link *link, uint64_t now)
 }
 
 #define COMMON_OPS                                                                                                     \
-    .find_channel = find_channel, .capacity = capacity, .send = send_run, .peer_is_behind = peer_is_behind,            \
+    .find_channel = find_channel, .capacity = capacity, .send = send_run, .explain_silence = explain_silence,          \
     .receive = receive
 
 static const struct link_ops shared_ops = {COMMON_OPS, .shared = true}, network_ops = {COMMON_OPS, .flush = flush};

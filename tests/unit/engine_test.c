@@ -161,17 +161,18 @@ static struct test_qp *qp_with_a_deferred_ack(void)
 static void a_flush_sends_a_deferred_ack_unless_a_lock_stays_taken(void **state)
 {
     struct test_qp *qp = qp_with_a_deferred_ack();
-    struct timespec now = clock_timespec(clock_read(CLOCK_REALTIME));
+    struct timespec soon = clock_real_time_after(MILLISECONDS(5));
 
     worker_lock(WORKER);
-    worker_flush(WORKER, &now);
+    worker_flush(WORKER, &soon);
     worker_release(WORKER);
     lock_take(&qp->eqp.lock);
-    worker_flush(WORKER, &now);
+    soon = clock_real_time_after(MILLISECONDS(5));
+    worker_flush(WORKER, &soon);
     lock_give(&qp->eqp.lock);
     assert_int_equal(fixture.sent_count, 1);
 
-    worker_flush(WORKER, &now);
+    worker_flush(WORKER, NULL);
     assert_int_equal(LAST_SENT.packet.opcode, OPCODE_ACKNOWLEDGE);
     test_qp_destroy(qp);
 }

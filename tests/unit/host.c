@@ -52,9 +52,9 @@ static uint32_t shared_domain(struct qp *qp, uint32_t srq_number)
     return qp->shares_receives || srq_number == HOST_SRQ_NUMBER ? HOST_PD : 0;
 }
 
-static bool peer_is_behind(struct qp *qp)
+static enum silence_cause explain_silence(struct qp *qp)
 {
-    return endpoint_of(qp)->peer_is_behind;
+    return endpoint_of(qp)->silence;
 }
 
 static void on_migrated(struct qp *qp)
@@ -77,7 +77,7 @@ static const struct transport_ops ops = {
     .dropped = on_dropped,
     .take_shared_receive = take_shared_receive,
     .shared_domain = shared_domain,
-    .peer_is_behind = peer_is_behind,
+    .explain_silence = explain_silence,
     .migrated = on_migrated,
     .persist = persist,
 };

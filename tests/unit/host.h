@@ -32,7 +32,7 @@ struct endpoint {
     int (*emit)(struct endpoint *endpoint, const struct path *path, const struct packet *run,
                 const struct span *payload);
     bool (*complete)(struct endpoint *endpoint, const struct completion *completion);
-    bool peer_is_behind;
+    enum silence_cause silence;
 
     unsigned events[IBV_EVENT_WQ_FATAL + 1];
     enum cause failure, drop; /* the latest of each */

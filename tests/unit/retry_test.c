@@ -73,10 +73,21 @@ static void progress_refills_the_retries(void **state)
 
 static void a_peer_that_is_behind_costs_nothing(void **state)
 {
-    script.endpoint.peer_is_behind = true;
+    script.endpoint.silence = SILENCE_UNREAD;
     post(IBV_WR_SEND, 1);
     wait_for(100 * TIMEOUT);
     EXPECT_SOME(1);
+}
+
+static void a_socket_that_overflows_costs_resends_but_no_retry(void **state)
+{
+    script.endpoint.silence = SILENCE_OVERFLOW;
+    post(IBV_WR_SEND, 1);
+    wait_for(20 * TIMEOUT);
+    assert_int_equal(QP->state, IBV_QPS_RTS);
+    assert_int_equal(QP->requester.retries, 0);
+    assert_true(script.sent_count > 1);
+    IGNORE_SENT();
 }
 
 static void a_peer_at_another_psn_is_named_as_the_cause(void **state)
@@ -173,6 +184,7 @@ int main(void)
         SCRIPTED(timeout_0_never_gives_up),
         SCRIPTED(progress_refills_the_retries),
         SCRIPTED(a_peer_that_is_behind_costs_nothing),
+        SCRIPTED(a_socket_that_overflows_costs_resends_but_no_retry),
         SCRIPTED(a_peer_at_another_psn_is_named_as_the_cause),
         SCRIPTED(an_rnr_nak_waits_its_coded_time_whatever_rxe_sends_next),
         SCRIPTED(rnr_retry_counts_and_7_is_forever),

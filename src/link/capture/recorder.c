@@ -50,7 +50,7 @@ void recorder_add_address(struct links *links, const struct gid *address)
         return;
     pcapng_claim(&links->recorder.file, member_key(address, fabric_slot()));
     if (links->recorder.file.regular)
-        fabric_entrust_capture(links->recorder.file.probe);
+        fabric_share_capture(links->recorder.file.probe);
 }
 
 bool recorder_is_shared_with(const struct links *links, const struct gid *address, uint32_t qp_number)

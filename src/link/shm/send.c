@@ -189,13 +189,14 @@ bool shm_is_connected(const struct link_channel *channel)
     return ring_writer_is_open(&sender_of(channel)->writer);
 }
 
-bool shm_peer_is_behind(struct link_channel *channel, const struct link_route *route, const struct path *path,
-                        uint8_t slot, uint64_t heard_at, uint64_t now)
+enum silence_cause shm_explain_silence(struct link_channel *channel, const struct link_route *route,
+                                       const struct path *path, uint8_t slot, uint64_t heard_at, uint64_t now)
 {
     struct shm_sender *sender = sender_of(channel);
 
     /* The hang-up may be unread, or the program may have closed the socket behind our back. */
-    return ring_is_unread(&sender->writer, route->position) && !local_is_hung_up(sender->watch.fd);
+    bool is_unread = ring_is_unread(&sender->writer, route->position) && !local_is_hung_up(sender->watch.fd);
+    return is_unread ? SILENCE_UNREAD : SILENCE_UNEXPLAINED;
 }
 
 static void wake_reader(struct ring_writer *writer)

@@ -72,8 +72,8 @@ int shm_send(struct link_channel *channel, struct link_route *route, const struc
              const struct span *payload);
 bool shm_admit_staged(struct link_channel *channel, const struct packet *packet);
 bool shm_send_staged(struct link_channel *channel, struct link_route *route, const struct staged_packet *staged);
-bool shm_peer_is_behind(struct link_channel *channel, const struct link_route *route, const struct path *path,
-                        uint8_t slot, uint64_t heard_at, uint64_t now);
+enum silence_cause shm_explain_silence(struct link_channel *channel, const struct link_route *route,
+                                       const struct path *path, uint8_t slot, uint64_t heard_at, uint64_t now);
 
 /* receive.c */
 

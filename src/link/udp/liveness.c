@@ -23,10 +23,16 @@ void liveness_serve(struct link *link, int connection, const void *body, size_t 
         descriptor_close(connection);
 }
 
-void liveness_answer_deferred(struct liveness *liveness)
+void liveness_answer_deferred(struct udp_link *udp, uint64_t now)
 {
-    while (liveness->deferred_count)
-        descriptor_close(liveness->deferred[--liveness->deferred_count]);
+    struct liveness *liveness = &udp->liveness;
+
+    while (liveness->deferred_count) {
+        int connection = liveness->deferred[--liveness->deferred_count];
+        if (udp_has_overflowed(udp, now))
+            local_send(connection, "", 1, -1);
+        descriptor_close(connection);
+    }
 }
 
 /* Returns a connection, or -1 if the slot has no process that can answer. */
@@ -49,23 +55,34 @@ static int send_probe(uint8_t slot)
 
 static void end_probe(struct watch *watch)
 {
-    event_loop_close_watch(CONTAINER_OF(watch, struct liveness_probe, watch)->loop, watch);
+    struct liveness_probe *probe = CONTAINER_OF(watch, struct liveness_probe, watch);
+
+    if (watch->fd >= 0)
+        probe->overflowed = local_receive(watch->fd, &(char){0}, 1, NULL) == 1;
+    event_loop_close_watch(probe->loop, watch);
 }
 
-bool liveness_is_unanswered(struct udp_link *udp, uint8_t slot, uint64_t now)
+static void renew_probe(struct liveness_probe *probe, uint8_t slot, uint64_t now)
+{
+    end_probe(&probe->watch);
+    probe->sent_at = now;
+    probe->watch.fd = send_probe(slot);
+    if (event_loop_add(probe->loop, &probe->watch, EPOLLIN)) {
+        end_probe(&probe->watch);
+        probe->overflowed = false;
+    }
+}
+
+enum silence_cause liveness_probe(struct udp_link *udp, uint8_t slot, uint64_t now)
 {
     struct liveness_probe *probe = &udp->liveness.sent[slot];
 
     if (!probe->loop)
         *probe = (struct liveness_probe){.watch = {-1, end_probe}, .loop = &udp->link.links->loop};
-    if (now < probe->sent_at + ANSWER_TIME)
-        return false;
-    if (probe->watch.fd >= 0 && !local_is_hung_up(probe->watch.fd))
-        return true;
-    end_probe(&probe->watch);
-    probe->sent_at = now;
-    probe->watch.fd = send_probe(slot);
-    if (event_loop_add(probe->loop, &probe->watch, EPOLLIN))
-        end_probe(&probe->watch);
-    return false;
+    if (now >= probe->sent_at + ANSWER_TIME) {
+        if (probe->watch.fd >= 0 && !local_is_hung_up(probe->watch.fd))
+            return SILENCE_UNREAD;
+        renew_probe(probe, slot, now);
+    }
+    return probe->overflowed ? SILENCE_OVERFLOW : SILENCE_UNEXPLAINED;
 }

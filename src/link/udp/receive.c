@@ -1,6 +1,7 @@
 /* Reads datagrams, splits those that the kernel has merged, and checks each frame once. */
 #include <assert.h>
 #include <errno.h>
+#include <linux/sock_diag.h>
 #include <netinet/in.h>
 #include <netinet/udp.h>
 
@@ -15,6 +16,10 @@
 
 /* Sockets that have not been found empty for this long hold a backlog. */
 #define BACKLOG_TIME MILLISECONDS(10)
+
+/* A drop counts for as long as all of a QP's retries may take. The kernel is not asked again for each QP. */
+#define OVERFLOW_TIME MILLISECONDS(500)
+#define DROPS_INTERVAL MILLISECONDS(10)
 
 /* Fills in what the IP and UDP headers said, and returns the size of the datagram's frames. */
 static uint32_t read_headers(const struct rx_batch *rx, struct datagram *datagram, struct mmsghdr *message)
@@ -159,7 +164,7 @@ unsigned udp_receive(struct link *link, uint64_t now)
     }
     if (!more) {
         udp->unread_since = 0;
-        liveness_answer_deferred(&udp->liveness);
+        liveness_answer_deferred(udp, now);
     } else if (!udp->unread_since) {
         udp->unread_since = now;
     }
@@ -169,6 +174,30 @@ unsigned udp_receive(struct link *link, uint64_t now)
 bool udp_has_backlog(const struct udp_link *udp, uint64_t now)
 {
     return udp->unread_since && now >= udp->unread_since + BACKLOG_TIME;
+}
+
+static uint32_t count_drops(const struct udp_link *udp)
+{
+    uint32_t drops = 0;
+
+    for (unsigned i = 0; i < udp->socket_count; i++) {
+        uint32_t info[SK_MEMINFO_VARS] = {0};
+        syscall(SYS_getsockopt, (int)udp->sockets[i].fd, SOL_SOCKET, SO_MEMINFO, info, &(socklen_t){sizeof info});
+        drops += info[SK_MEMINFO_DROPS];
+    }
+    return drops;
+}
+
+bool udp_has_overflowed(struct udp_link *udp, uint64_t now)
+{
+    if (now >= udp->drops.read_at + DROPS_INTERVAL) {
+        uint32_t count = count_drops(udp);
+        if (count != udp->drops.count)
+            udp->drops.rose_at = now;
+        udp->drops.count = count;
+        udp->drops.read_at = now;
+    }
+    return udp->drops.rose_at && now < udp->drops.rose_at + OVERFLOW_TIME;
 }
 
 /* Without `listening`, it lists only the sockets that udp_receive will have stopped reading by `until`. */

@@ -8,8 +8,8 @@ enum { MAX_CAPACITY = 2 << 20 };
 
 /* Shorter silences are most likely loss, which a resend repairs. */
 #define PROBE_AFTER MILLISECONDS(20)
-/* Other traffic may keep us behind for ever, and a dead peer must still be found out. */
-#define BACKLOG_TIMEOUT MILLISECONDS(10000)
+/* Other traffic may keep a socket full for ever, and a dead peer must still be found out. */
+#define OVERLOAD_TIMEOUT MILLISECONDS(10000)
 
 /* Mapped, so that buffers cost nothing until they are used. Direct calls avoid memory hooks such as UCX's. */
 struct udp_link *udp_new(uint8_t slot)
@@ -34,17 +34,25 @@ static uint32_t capacity(const struct link_channel *channel)
     return MIN(receive_buffer_window(udp_socket_of(channel)->buffer_size), MAX_CAPACITY);
 }
 
-static bool peer_is_behind(struct link_channel *channel, const struct link_route *route, const struct path *path,
-                           uint8_t slot, uint64_t heard_at, uint64_t now)
+static enum silence_cause explain_silence(struct link_channel *channel, const struct link_route *route,
+                                          const struct path *path, uint8_t slot, uint64_t heard_at, uint64_t now)
 {
     struct udp_link *udp = udp_of(channel->link);
+    bool may_wait = now < heard_at + OVERLOAD_TIMEOUT;
 
     if (now < heard_at + PROBE_AFTER)
-        return false;
+        return SILENCE_UNEXPLAINED;
     /* The answer may lie in our own socket. */
-    if (udp_has_backlog(udp, now) && now < heard_at + BACKLOG_TIMEOUT)
-        return true;
-    return link_find_port(route->links, &path->destination) && liveness_is_unanswered(udp, slot, now);
+    if (may_wait && udp_has_backlog(udp, now))
+        return SILENCE_UNREAD;
+    enum silence_cause at_peer = SILENCE_UNEXPLAINED;
+    if (link_find_port(route->links, &path->destination))
+        at_peer = liveness_probe(udp, slot, now);
+    if (at_peer == SILENCE_UNREAD)
+        return SILENCE_UNREAD;
+    if (may_wait && (at_peer == SILENCE_OVERFLOW || udp_has_overflowed(udp, now)))
+        return SILENCE_OVERFLOW;
+    return SILENCE_UNEXPLAINED;
 }
 
 const struct link_ops udp_ops = {
@@ -58,7 +66,7 @@ const struct link_ops udp_ops = {
     .flush = udp_flush,
     .admit_staged = udp_admit_staged,
     .send_staged = udp_send_staged,
-    .peer_is_behind = peer_is_behind,
+    .explain_silence = explain_silence,
     .receive = udp_receive,
     .prepare_sleep = udp_prepare_sleep,
     .wake = udp_wake,

@@ -79,6 +79,10 @@ struct udp_link {
 
     /* The receiver's. */
     uint64_t unread_since; /* 0 if the last round left the sockets empty */
+    struct {
+        uint32_t count; /* of all the sockets, as the kernel last gave it */
+        uint64_t read_at, rose_at;
+    } drops;
     struct liveness liveness;
     struct rx_batch rx;
 };
@@ -128,5 +132,7 @@ bool udp_send_staged(struct link_channel *channel, struct link_route *route, con
 unsigned udp_receive(struct link *link, uint64_t now);
 /* Whether we have been behind with reading for a while, as on a machine with far more busy threads than cores. */
 bool udp_has_backlog(const struct udp_link *udp, uint64_t now);
+/* Whether a socket has dropped packets lately for want of room. */
+bool udp_has_overflowed(struct udp_link *udp, uint64_t now);
 int udp_prepare_sleep(struct link *link, struct pollfd *fds, bool listening, uint64_t until);
 void udp_wake(struct link *link, const struct pollfd *fds, int count, uint64_t now);

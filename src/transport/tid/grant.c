@@ -217,7 +217,7 @@ static bool is_abandoned(struct qp *qp, struct sink *sink, uint64_t now)
     if (sink->direction != TID_WRITE || !code)
         return false;
     /* The wait starts again while either process is not running: a timer this late means ours. */
-    if (now > sink->probe_at + MIN_TIMEOUT || (sink->stalled && qp->ops->peer_is_behind(qp)))
+    if (now > sink->probe_at + MIN_TIMEOUT || (sink->stalled && qp->ops->explain_silence(qp) != SILENCE_UNEXPLAINED))
         sink->paused_at = now;
     return now - MAX(sink->heard_at, sink->paused_at) > MAX(4096ULL << code, MIN_TIMEOUT) * TIMEOUTS_BEFORE_FATAL;
 }
