@@ -44,12 +44,28 @@ static struct gid gid_of(const union address *address)
     return gid;
 }
 
+static bool interface_has_device(unsigned index)
+{
+    for (unsigned i = 0; i < device_count(); i++)
+        if (device_at(i)->netdev.index == index)
+            return true;
+    return false;
+}
+
 static void explain_missing_device(enum log_level level, const char *action, const struct gid *address, unsigned index)
 {
     static struct log_limit limit;
     char name[IF_NAMESIZE];
 
-    if (log_enabled(level) && log_limit_allows(&limit))
+    if (!log_enabled(level) || !log_limit_allows(&limit))
+        return;
+    if (interface_has_device(index))
+        log_print(level, "cannot %s %s: the device of %s has no GID for it%s", action, gid_text(address).text,
+                  if_indextoname(index, name) ?: "its interface",
+                  gid_is_link_local(address)
+                      ? ", since an interface with other addresses gets no link-local one; use another address"
+                      : "");
+    else
         log_print(level, "cannot %s %s: no device has its interface; add --netdev %s", action, gid_text(address).text,
                   if_indextoname(index, name) ?: "NAME");
 }

@@ -114,6 +114,12 @@ def test_a_gid_keeps_its_index_while_its_address_exists(veth):
     expect("add 10.99.0.1/24", "0=10.99.0.1 1=fd77::1 2=10.99.0.1 3=10.99.0.1 4=10.88.0.1")
 
 
+def test_a_link_local_peer_of_a_device_with_other_addresses_is_explained(veth):
+    veth.client.admin("ip address add fe80::2/64 dev net0 nodad")
+    output = veth.client.run("rping -c -a fe80::1%net0", status=None).output
+    assert "cannot reach fe80::1: the device of net0 has no GID for it" in output and "add --netdev" not in output
+
+
 def test_a_link_local_gid_stays_when_another_address_comes(network):
     host = network.host("--netdev net0")
     network.cable(host, "net0", ["fe80::1/64"], network.host(), "net0", [])
