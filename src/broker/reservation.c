@@ -76,19 +76,34 @@ static bool has_variable(const char *process, const char *assignment)
     return found;
 }
 
+/* A process that has moved to another network namespace keeps its variables, but has no claim on the broker there. */
+static char *own_assignment(void)
+{
+    static char assignment[sizeof RESERVATION_VARIABLE "=65535:18446744073709551615"];
+
+    snprintf(assignment, sizeof assignment, RESERVATION_VARIABLE "=%u:%ju", settings()->port,
+             (uintmax_t)network_namespace("self"));
+    return assignment;
+}
+
+void reservation_mark_environment(void)
+{
+    putenv(own_assignment());
+}
+
 bool reservation_renew(void)
 {
-    char assignment[sizeof RESERVATION_VARIABLE "=65535"];
+    const char *assignment = own_assignment();
     ino_t own_namespace = network_namespace("self");
     DIR *processes = was_reserved ? opendir("/proc") : NULL;
     pid_t found = 0;
 
     if (!processes)
         return false;
-    snprintf(assignment, sizeof assignment, RESERVATION_VARIABLE "=%u", settings()->port);
     for (const struct dirent *entry; !found && (entry = readdir(processes));) {
         pid_t pid = (pid_t)strtol(entry->d_name, NULL, 10);
-        if (pid && pid != getpid() && network_namespace(entry->d_name) == own_namespace &&
+        /* A parent that has adopted the broker may be waiting for it to end. */
+        if (pid && pid != getpid() && pid != getppid() && network_namespace(entry->d_name) == own_namespace &&
             has_variable(entry->d_name, assignment))
             found = pid;
     }

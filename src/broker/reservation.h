@@ -6,6 +6,9 @@
 
 #include <stdbool.h>
 
+/* Puts RESERVATION_VARIABLE into the caller's environment, by which `reservation_renew` will know its descendants. */
+void reservation_mark_environment(void);
+
 /* Takes over a pidfd, which is -1 where the kernel has none. */
 void reservation_add(int pidfd);
 

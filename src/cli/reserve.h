@@ -6,6 +6,6 @@
 /*
  * Starts the broker if there is none, and has it stay while this process or any that it starts is alive. Returns false,
  * after saying why, only if the fabric is closed to us. Any other failure is left to the program, which may need no
- * broker.
+ * broker. `arguments` are those of this process.
  */
-bool reserve_broker(void);
+bool reserve_broker(char **arguments);

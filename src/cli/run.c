@@ -109,7 +109,7 @@ static int run(int argc, char **argv)
     if (!found && **program)
         refuse_detached_value(program[-1], *program);
     /* In `--pcap PROGRAM ARGUMENT` the file's name has been forgotten, and the program must not be emptied. */
-    if (!launch_prepare() || (found && !(reserve_broker() && launch_begin_capture())))
+    if (!launch_prepare() || (found && !(reserve_broker(argv) && launch_begin_capture())))
         return EXIT_NOT_PREPARED;
     if (found) {
         spec_choose_seed();

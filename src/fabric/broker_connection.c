@@ -11,6 +11,8 @@
 #define BROKER_TIMEOUT MILLISECONDS(15000)
 /* A broker that has no clients makes way for another user or version, and this is how long it gets. */
 #define MAKE_WAY_TIME MILLISECONDS(500)
+/* A program that has yet to run may need no broker, so a stopped one delays it only this long. */
+#define AHEAD_TIMEOUT MILLISECONDS(1000)
 #define RETRY_PAUSE MILLISECONDS(5)
 
 enum { MAX_STARTS = 5 };
@@ -33,10 +35,10 @@ int broker_send(int connection, struct broker_message *message, int passed)
     return error == ECONNRESET ? EPIPE : error;
 }
 
-static int await_reply(int connection, struct broker_message *message, int *passed)
+static int await_reply(int connection, struct broker_message *message, int *passed, uint64_t timeout)
 {
     static struct log_limit limit;
-    uint64_t deadline = clock_now() + BROKER_TIMEOUT;
+    uint64_t deadline = clock_now() + timeout;
 
     while (wait_for(connection, POLLIN, deadline)) {
         struct broker_message reply = {0};
@@ -66,18 +68,23 @@ static int await_reply(int connection, struct broker_message *message, int *pass
     return ETIMEDOUT;
 }
 
-int broker_call(int connection, struct broker_message *message, int *passed)
+static int call_within(int connection, struct broker_message *message, int *passed, uint64_t timeout)
 {
     /* Only the pauses are counted: time that the process spends in a debugger is not the broker's. */
-    for (uint64_t paused = 0; paused < BROKER_TIMEOUT; paused += RETRY_PAUSE) {
+    for (uint64_t paused = 0; paused < timeout; paused += RETRY_PAUSE) {
         int error = broker_send(connection, message, -1);
         if (!error)
-            error = await_reply(connection, message, passed);
+            error = await_reply(connection, message, passed, timeout);
         if (error != EAGAIN)
             return error;
         wait_idly(RETRY_PAUSE);
     }
     return ETIMEDOUT;
+}
+
+int broker_call(int connection, struct broker_message *message, int *passed)
+{
+    return call_within(connection, message, passed, BROKER_TIMEOUT);
 }
 
 static void explain(enum log_level level, int error, const struct ucred *broker)
@@ -113,14 +120,16 @@ struct handshake {
     struct broker_message *hello;
     int *passed;
     broker_starter *start;
-    enum log_level level, refusal_level; /* the second is for a broker that refuses us or is silent */
+    enum log_level level, refusal_level; /* the second is for a broker that refuses us */
+    bool is_ahead;                       /* a slow broker will still read what is queued for it */
 };
 
 /* Returns the connection, or closes it and returns minus an errno. */
 static int send_hello(int connection, const struct handshake *handshake, const struct ucred *broker)
 {
-    int error = broker_call(connection, handshake->hello, handshake->passed);
-    if (!error)
+    int error = call_within(connection, handshake->hello, handshake->passed,
+                            handshake->is_ahead ? AHEAD_TIMEOUT : BROKER_TIMEOUT);
+    if (!error || (error == ETIMEDOUT && handshake->is_ahead))
         return connection;
     descriptor_close(connection);
     /* We may trust a broker that does not trust us. It hangs up. */
@@ -165,8 +174,7 @@ static int connect_with_hello(const struct handshake *handshake)
         if (result >= 0)
             return result;
         if (starts == MAX_STARTS || !worth_retrying(-result, clock_now() - start)) {
-            bool is_brokers_doing = is_refusal(-result) || result == -ETIMEDOUT;
-            explain(is_brokers_doing ? handshake->refusal_level : handshake->level, -result, &broker);
+            explain(is_refusal(-result) ? handshake->refusal_level : handshake->level, -result, &broker);
             return is_refusal(-result) ? -EACCES : result;
         }
     }
@@ -175,7 +183,7 @@ static int connect_with_hello(const struct handshake *handshake)
 int broker_connect(struct broker_message *hello, int *passed, enum log_level level)
 {
     if (!trust_problem())
-        return connect_with_hello(&(struct handshake){hello, passed, broker_start, level, level});
+        return connect_with_hello(&(struct handshake){hello, passed, broker_start, level, level, false});
     log_print(level, "%s", trust_problem());
     return -EINVAL;
 }
@@ -183,5 +191,5 @@ int broker_connect(struct broker_message *hello, int *passed, enum log_level lev
 int broker_connect_ahead(broker_starter *start)
 {
     struct broker_message hello = {.request = BROKER_SYNC};
-    return connect_with_hello(&(struct handshake){&hello, NULL, start, LOG_DEBUG, LOG_ERROR});
+    return connect_with_hello(&(struct handshake){&hello, NULL, start, LOG_DEBUG, LOG_ERROR, true});
 }

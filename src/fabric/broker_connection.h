@@ -10,7 +10,7 @@
  */
 int broker_connect(struct broker_message *hello, int *passed, enum log_level level);
 
-/* The same without joining, for a program that has yet to run. Only silence and a refusal (-EACCES) are logged. */
+/* The same without joining, for a program that has yet to run. Only a refusal (-EACCES) is logged. */
 int broker_connect_ahead(broker_starter *start);
 
 /* Sends a request that has no answer. `passed` may be -1. Returns 0 or an errno, which is EPIPE for a dead broker. */

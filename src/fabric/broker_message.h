@@ -18,8 +18,8 @@ enum { FIRST_SLOT = 1, LAST_SLOT = 254 };
 
 #define BROKER_NAME "broker"
 
-/* Holds the port in the processes that `uroce run` has reserved the broker for. */
-#define RESERVATION_VARIABLE "UROCE_RESERVED_PORT"
+/* Names the port and the network namespace, in the processes that `uroce run` has reserved their broker for. */
+#define RESERVATION_VARIABLE "UROCE_RESERVED_BROKER"
 
 /*
  * Socket names that a client holds, for a new broker to see even if the client is stopped: one for its slot, and one

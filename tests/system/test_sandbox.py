@@ -1,6 +1,9 @@
 """Sandboxes that forbid new processes, or that lack the socket options which share the port."""
+import os
+import signal
 import subprocess
 import time
+from pathlib import Path
 
 import pytest
 
@@ -34,6 +37,28 @@ def test_broker_that_is_only_reserved_makes_way_for_another_user(host):
     host.start("sandboxed plain", stdin=subprocess.PIPE).wait_for("^sandboxed")
     assert brokers(host)
     host.run("member", user=1)
+
+
+def test_nested_run_in_another_network_namespace_ends_under_a_parent_that_waits_for_all(host):
+    waits_for_all = "perl -e 'fork or exec q(uroce run true); 1 while wait > 0'"
+    host.run(["unshare", "--net", "--pid", "--fork", "--mount-proc", "sh", "-c", f"exec {waits_for_all}"], user=0)
+    host.run("unshare --net strace -f -o /dev/null uroce run true", user=0)
+
+
+def test_broker_of_process_1_does_not_pass_for_the_program(host):
+    host.start("unshare --pid --fork uroce run sandboxed plain", device=False, user=0,
+               stdin=subprocess.PIPE).wait_for("^sandboxed")
+    [broker] = brokers(host)
+    assert "sandboxed" not in Path(f"/proc/{broker}/cmdline").read_text()
+
+
+def test_stopped_broker_does_not_keep_a_program_from_starting(host):
+    host.start("sandboxed plain", stdin=subprocess.PIPE).wait_for("^sandboxed")
+    [broker] = brokers(host)
+    os.kill(broker, signal.SIGSTOP)
+    echo = host.run("echo started")
+    os.kill(broker, signal.SIGCONT)
+    assert (echo.stdout, echo.stderr) == ("started\n", "")
 
 
 def test_qemu_listens_for_a_migration_in_its_sandbox(host):
