@@ -59,7 +59,7 @@ class Measures:
         """Unlike the typical latency, the mean shows the rounds in which a thread slept or lost its core."""
         loops = [self.host.start(["timeout", str(TIMEOUT), "sh", "-c", "while :; do :; done"]) for _ in range(spinners)]
         try:
-            return {"": self.perftest(options, f"ib_{operation}_lat", 8, 10_000, self.local, flags=flags)[0][5]}
+            return {"": self.perftest(options, f"ib_{operation}_lat", 8, 4000, self.local, flags=flags)[0][5]}
         finally:
             for loop in loops:
                 stop(loop)

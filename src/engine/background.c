@@ -31,14 +31,10 @@ void background_store_hits(struct worker *worker, unsigned before, unsigned afte
 struct idle_decision background_run(struct worker *worker)
 {
     struct background *background = &worker->background;
-    struct idle_input input = {.event = IDLE_BACKGROUND_ROUND, .started = worker_now(worker), .round = EMPTY_ROUND};
+    struct idle_input input = {.event = IDLE_BACKGROUND_ROUND, .started = worker_now(worker)};
 
     background->work_pending = false;
-    /* While the program polls we would be no faster, and might lose the core while holding the lock. */
-    input.polls = background_poll_state(worker);
-    if (!idle_program_is_polling(&input.polls, input.started))
-        input.round = worker_run(worker, input.started, ACK_DELAY);
-
+    input.round = worker_run(worker, input.started, ACK_DELAY);
     input.now = worker->ops->recent(worker);
     input.polls = background_poll_state(worker);
     input.polls.polled = atomic_exchange(&background->polled, false);

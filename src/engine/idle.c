@@ -12,8 +12,7 @@
 #define MAX_LINK_WAIT MILLISECONDS(2)
 
 #define MIN_YIELD_AFTER MICROSECONDS(2)
-#define YIELD_AFTER MICROSECONDS(50)
-#define MAX_YIELD_AFTER MICROSECONDS(500)
+#define MAX_YIELD_AFTER MICROSECONDS(50)
 /* A yield that is over sooner found nobody else on the core. */
 #define EMPTY_YIELD MICROSECONDS(4)
 #define TIME_SLICE MILLISECONDS(1)
@@ -25,21 +24,11 @@ enum { MAX_HITS_NEEDED = 64, MAX_SPIN_SKIPS = 64 };
 /* One slow yield may be the machine's doing. It takes two with few quick ones between. */
 enum { SLOW_YIELD = 8, CORE_IS_TAKEN = SLOW_YIELD + 1 };
 
-static bool polled_recently(const struct poll_state *polls, uint64_t now)
-{
-    return now < polls->last_poll + RECENT_POLL;
-}
-
-bool idle_program_is_polling(const struct poll_state *polls, uint64_t now)
-{
-    return polls->standing_by && polls->hits && polled_recently(polls, now);
-}
-
 /* Judges from one of the background thread's rounds whether the program would have done that work itself. */
 static void count_hits(struct poll_state *polls, const struct idle_state *state, const struct idle_input *input)
 {
     const struct round *round = &input->round;
-    bool in_loop = polled_recently(polls, input->started);
+    bool in_loop = input->started < polls->last_poll + RECENT_POLL;
 
     if (polls->standing_by) {
         /* A request lay waiting while the program, it seems, watched its memory. */
@@ -123,7 +112,7 @@ static void after_background_round(struct idle_decision *decision, struct idle_s
         decision->until = input->now + state->lease;
         return;
     }
-    /* The round that ends a stand-by may have been left out, so another follows at once. */
+    /* During a stand-by, pollers do not report what they leave undone. So another round follows its end at once. */
     if (!stays_awake(state, input) && !input->polls.standing_by) {
         decision->action = IDLE_SLEEP;
         decision->until = listen_until(state, input);
@@ -136,7 +125,7 @@ static void after_background_round(struct idle_decision *decision, struct idle_s
 
 static uint64_t yield_after(const struct idle_state *state)
 {
-    return state->yield_after ? state->yield_after : YIELD_AFTER;
+    return state->yield_after ? state->yield_after : MAX_YIELD_AFTER;
 }
 
 static void after_poll(struct idle_decision *decision, struct idle_state *state, const struct idle_input *input)
@@ -174,7 +163,7 @@ static void after_yield(struct idle_state *state, const struct idle_input *input
     uint64_t length = input->now - input->started;
 
     if (length >= TIME_SLICE) {
-        state->yield_after = MIN(yield_after(state) * 2, YIELD_AFTER);
+        state->yield_after = MIN(yield_after(state) * 2, MAX_YIELD_AFTER);
         state->slow_yields = MIN(state->slow_yields + SLOW_YIELD, CORE_IS_TAKEN);
         if (state->slow_yields == CORE_IS_TAKEN)
             state->naps_until = input->now + NAPPING_TIME;

@@ -1,6 +1,6 @@
 /*
  * The idle policy: what a thread does after a round. It is one function of that thread's state, the round and the time,
- * and makes no call of its own. docs/performance.md gives the measure that defends each rule.
+ * and makes no call of its own. docs/performance.md gives what each rule is worth.
  *
  * The background thread has two ways of sleeping. While it listens, every packet wakes it. While the program polls, it
  * stands by instead: packets do not wake it, and it sleeps for a short time, the lease, to find whether the polling has
@@ -65,6 +65,3 @@ struct idle_decision {
 };
 
 struct idle_decision idle_decide(struct idle_state *state, const struct idle_input *input);
-
-/* Whether the program is sure to run the next round, so that the background thread can leave it out. */
-bool idle_program_is_polling(const struct poll_state *polls, uint64_t now);

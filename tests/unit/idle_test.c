@@ -120,7 +120,6 @@ static void the_thread_stands_by_for_a_polling_program_and_looks_in_every_millis
     reach_stand_by();
     for (int i = 0; i < 10; i++) {
         poll_round(nothing);
-        assert_true(idle_program_is_polling(&polls, now));
         struct idle_decision decision = background_round(nothing);
         assert_true(polls.standing_by && decision.action == IDLE_SLEEP);
         assert_in_range(decision.until - now, 1, MILLISECONDS(1));
@@ -132,7 +131,6 @@ static void the_stand_by_ends_with_the_polling(void **state)
 {
     reach_stand_by();
     now += MILLISECONDS(1);
-    assert_false(idle_program_is_polling(&polls, now));
     assert_int_equal(background_round(nothing).action, IDLE_CONTINUE);
     assert_false(polls.standing_by);
     assert_int_equal(background_round(nothing).until, NEVER);
@@ -172,6 +170,12 @@ static void a_poller_that_shares_its_core_with_another_yields_sooner(void **stat
     assert_true(poll_in_vain(IDLE_YIELD) < first / 2);
 }
 
+static void one_slow_yield_starts_no_naps(void **state)
+{
+    give_up_core(IDLE_YIELDED, MILLISECONDS(3));
+    poll_in_vain(IDLE_YIELD);
+}
+
 static void beside_a_thread_that_keeps_the_core_a_poller_naps_for_a_while(void **state)
 {
     for (int i = 0; i < 2; i++)
@@ -198,6 +202,7 @@ int main(void)
         TEST(the_thread_spins_briefly_after_a_write_to_a_passive_program),
         TEST(a_poller_yields_only_after_a_while_with_nothing),
         TEST(a_poller_that_shares_its_core_with_another_yields_sooner),
+        TEST(one_slow_yield_starts_no_naps),
         TEST(beside_a_thread_that_keeps_the_core_a_poller_naps_for_a_while),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
