@@ -98,8 +98,7 @@ def watch_gids(host):
     def expect(change, table):
         if change:
             host.admin(f"ip address {change} dev net0")
-        program.wait_until(lambda: program.stdout.replace("::ffff:", "").endswith(f"{table} \n"), table)
-        assert program.stdout.replace("::ffff:", "").splitlines()[-1] == f"{table} "
+        program.wait_until(lambda: program.stdout.replace("::ffff:", "").splitlines()[-1:] == [f"{table} "], table)
     return expect
 
 
