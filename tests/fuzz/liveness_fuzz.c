@@ -4,6 +4,7 @@
  * then it must, provided that its TCP connection ended without a word. No descriptor may outlive the listener.
  */
 #include <arpa/inet.h>
+#include <errno.h>
 
 #include "cm/answers.h"
 #include "input.h"
@@ -66,7 +67,8 @@ static void open_socket(struct far_end *end, bool is_peers)
     setsockopt(end->fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
     REQUIRE(bind(end->fd, (struct sockaddr *)&name, size) == 0);
     size = gid_to_sockaddr(&name, &outward.source, listening_port, 0);
-    REQUIRE(connect(end->fd, (struct sockaddr *)&name, size) == 0);
+    /* libFuzzer's alarm may interrupt it. */
+    REQUIRE(TEMP_FAILURE_RETRY(connect(end->fd, (struct sockaddr *)&name, size)) == 0);
     watch_dispatch();
 }
 
@@ -172,8 +174,11 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         struct far_end *end = &sockets[take(SOCKETS)];
         step(end, take(12));
     }
-    for (int i = 0; i < PASSES_TO_END; i++)
+    for (int i = 0; i < PASSES_TO_END; i++) {
+        /* A busy kernel may deliver a segment after the call that sent it has returned. */
+        watch_dispatch();
         run_pass(&liveness.timer);
+    }
     for (const struct user *user = users; user < users + CONNECTIONS; user++)
         REQUIRE(user->ended || !user->must_end);
 
