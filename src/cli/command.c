@@ -25,6 +25,9 @@ static const struct shared_option {
     {"fault", required_argument, " SPEC", "inject faults"},
     {"pcap", required_argument, " FILE", "capture packets into this file"},
     {"check", optional_argument, "[=strict]", "report misuse of the verbs API"},
+    {"check-skip", required_argument, " KINDS", "leave these kinds of finding out"},
+    {"check-suppress", required_argument, " FILE", "leave out the findings that this file lists"},
+    {"check-report", required_argument, " FILE", "collect every process's findings in this file, as JSON lines"},
     {"log", required_argument, " LEVEL", "off, error, warn (the default), info, debug or trace"},
 };
 

@@ -17,7 +17,8 @@ struct command {
     int (*main)(int argc, char **argv); /* argv[0] is the command's name */
 };
 
-#define ALL_SETTINGS "netdev wire port group link extensions quirks fault pcap check log"
+#define ALL_SETTINGS                                                                                                   \
+    "netdev wire port group link extensions quirks fault pcap check check-skip check-suppress check-report log"
 
 /*
  * As getopt_long, for the command's own options: returns the next one's value, or -1 with `optind` at the first other

@@ -136,6 +136,24 @@ static bool parse_fault(struct settings *settings, const char *value)
     return settings->fault != NULL;
 }
 
+static bool parse_check_skip(struct settings *settings, const char *value)
+{
+    settings->check_skip = strdup(value);
+    return settings->check_skip != NULL;
+}
+
+static bool parse_check_suppress(struct settings *settings, const char *value)
+{
+    settings->check_suppress = strdup(value);
+    return settings->check_suppress != NULL;
+}
+
+static bool parse_check_report(struct settings *settings, const char *value)
+{
+    settings->check_report = strdup(value);
+    return settings->check_report != NULL;
+}
+
 static bool parse_pcap(struct settings *settings, const char *value)
 {
     settings->pcap = strdup(value);
@@ -164,6 +182,9 @@ const struct setting setting_table[] = {
     {"UROCE_EXTENSIONS", "extensions", "on or off", parse_extensions},
     {"UROCE_QUIRKS", "quirks", "on or off", parse_quirks},
     {"UROCE_CHECK", "check", "on, off or strict", parse_check},
+    {"UROCE_CHECK_SKIP", "check-skip", "a list of kinds, shorter than 4096 bytes", parse_check_skip},
+    {"UROCE_CHECK_SUPPRESS", "check-suppress", "a file name, shorter than 4096 bytes", parse_check_suppress},
+    {"UROCE_CHECK_REPORT", "check-report", "a file name, shorter than 4096 bytes", parse_check_report},
     {"UROCE_FAULT", "fault", "a list of faults, shorter than 4096 bytes", parse_fault},
     {"UROCE_PCAP", "pcap", "a file name, shorter than 4096 bytes", parse_pcap},
     {"UROCE_RCVBUF", NULL, "a number of bytes", parse_receive_buffer},

@@ -13,18 +13,21 @@ enum check_mode { CHECK_OFF, CHECK_ON, CHECK_STRICT };
 struct settings {
     char netdevs[MAX_DEVICES][IF_NAMESIZE]; /* UROCE_NETDEV, comma-separated; "lo" by default */
     unsigned netdev_count;
-    bool wire;               /* UROCE_WIRE */
-    uint16_t port;           /* UROCE_PORT */
-    enum log_level log;      /* UROCE_LOG; LOG_WARN by default */
-    enum link_format link;   /* UROCE_LINK */
-    bool extensions;         /* UROCE_EXTENSIONS; on by default */
-    bool quirks;             /* UROCE_QUIRKS; on by default */
-    enum check_mode check;   /* UROCE_CHECK */
-    const char *fault;       /* UROCE_FAULT, or NULL */
-    const char *pcap;        /* UROCE_PCAP, or NULL */
-    const char *group;       /* UROCE_GROUP, or NULL; fabric/trust.h looks it up */
-    unsigned receive_buffer; /* UROCE_RCVBUF: stands in for a lower net.core.rmem_max and wmem_max; 0 if unset */
-    char error[256];         /* why a variable was refused, or empty; no device is offered then */
+    bool wire;                  /* UROCE_WIRE */
+    uint16_t port;              /* UROCE_PORT */
+    enum log_level log;         /* UROCE_LOG; LOG_WARN by default */
+    enum link_format link;      /* UROCE_LINK */
+    bool extensions;            /* UROCE_EXTENSIONS; on by default */
+    bool quirks;                /* UROCE_QUIRKS; on by default */
+    enum check_mode check;      /* UROCE_CHECK */
+    const char *check_skip;     /* UROCE_CHECK_SKIP, or NULL */
+    const char *check_suppress; /* UROCE_CHECK_SUPPRESS, or NULL */
+    const char *check_report;   /* UROCE_CHECK_REPORT, or NULL */
+    const char *fault;          /* UROCE_FAULT, or NULL */
+    const char *pcap;           /* UROCE_PCAP, or NULL */
+    const char *group;          /* UROCE_GROUP, or NULL; fabric/trust.h looks it up */
+    unsigned receive_buffer;    /* UROCE_RCVBUF: stands in for a lower net.core.rmem_max and wmem_max; 0 if unset */
+    char error[256];            /* why a variable was refused, or empty; no device is offered then */
 };
 
 /* Reads the environment on the first call. Thread-safe. */
