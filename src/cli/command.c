@@ -20,6 +20,7 @@ static const struct shared_option {
     {"port", required_argument, " N", "UDP port (4791); another number is a separate fabric"},
     {"group", required_argument, " GROUP", "share the fabric with the members of this Unix group, and trust them"},
     {"link", required_argument, " roce|ib|opa", "the link layer that programs see (roce)"},
+    {"adapter", required_argument, " MODEL", "imitate connectx, e810, thor or rxe; portable is the least of them all"},
     {"extensions", required_argument, " on|off", "negotiate protocol extensions with uroce peers (on)"},
     {"quirks", required_argument, " on|off", "work around what UCX, libfabric and Open MPI assume (on)"},
     {"fault", required_argument, " SPEC", "inject faults"},
@@ -95,14 +96,34 @@ static _Noreturn void print_help(const struct command *command)
     exit(EXIT_SUCCESS);
 }
 
-static void list_options(const struct command *command, struct option *out)
+/* Scripts may use these abbreviations, which were unambiguous until a later option began the same way. */
+static const struct {
+    const char *text, *option;
+} abbreviations[] = {{"n", "netdev"},  {"c", "check"},    {"ch", "check"},
+                     {"che", "check"}, {"chec", "check"}, {"g", "github"}};
+
+static struct option *add_abbreviations(const struct option *first, struct option *end)
 {
+    struct option *out = end;
+
+    for (const struct option *option = first; option < end; option++)
+        for (size_t i = 0; i < ARRAY_SIZE(abbreviations); i++)
+            if (strcmp(abbreviations[i].option, option->name) == 0)
+                *out++ = (struct option){abbreviations[i].text, option->has_arg, NULL, option->val};
+    return out;
+}
+
+static void list_options(const struct command *command, struct option *options)
+{
+    struct option *out = options;
+
     for (const struct option *own = command->options; own && own->name; own++)
         *out++ = *own;
     for (int i = 0; i < (int)ARRAY_SIZE(shared_options); i++)
         if (takes(command, shared_options[i].name))
             *out++ =
                 (struct option){shared_options[i].name, shared_options[i].has_argument, NULL, FIRST_SHARED_OPTION + i};
+    out = add_abbreviations(options, out);
     *out++ = (struct option){"help", no_argument, NULL, 'h'};
     *out = (struct option){0};
 }

@@ -18,7 +18,8 @@ struct command {
 };
 
 #define ALL_SETTINGS                                                                                                   \
-    "netdev wire port group link extensions quirks fault pcap check check-skip check-suppress check-report log"
+    "netdev wire port group link adapter extensions quirks fault pcap check check-skip check-suppress check-report "   \
+    "log"
 
 /*
  * As getopt_long, for the command's own options: returns the next one's value, or -1 with `optind` at the first other

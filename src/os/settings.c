@@ -106,6 +106,15 @@ static bool parse_link(struct settings *settings, const char *value)
     return format >= 0;
 }
 
+static bool parse_adapter(struct settings *settings, const char *value)
+{
+    int adapter =
+        find_keyword(value, (const char *const[]){"none", "connectx", "e810", "thor", "rxe", "portable", NULL});
+    if (adapter >= 0)
+        settings->adapter = adapter;
+    return adapter >= 0;
+}
+
 static bool parse_extensions(struct settings *settings, const char *value)
 {
     return parse_switch(value, &settings->extensions);
@@ -179,6 +188,7 @@ const struct setting setting_table[] = {
     {"UROCE_PORT", "port", "a number from 1 to 65535", parse_port},
     {"UROCE_GROUP", "group", "the name or number of a Unix group", parse_group},
     {"UROCE_LINK", "link", "roce, ib or opa", parse_link},
+    {"UROCE_ADAPTER", "adapter", "connectx, e810, thor, rxe, portable or none", parse_adapter},
     {"UROCE_EXTENSIONS", "extensions", "on or off", parse_extensions},
     {"UROCE_QUIRKS", "quirks", "on or off", parse_quirks},
     {"UROCE_CHECK", "check", "on, off or strict", parse_check},

@@ -8,6 +8,15 @@
 enum { MAX_DEVICES = 8 };
 
 enum log_level { LOG_OFF, LOG_ERROR, LOG_WARN, LOG_INFO, LOG_DEBUG, LOG_TRACE };
+enum adapter {
+    ADAPTER_NONE,
+    ADAPTER_CONNECTX,
+    ADAPTER_E810,
+    ADAPTER_THOR,
+    ADAPTER_RXE,
+    ADAPTER_PORTABLE,
+    ADAPTER_COUNT
+};
 enum check_mode { CHECK_OFF, CHECK_ON, CHECK_STRICT };
 
 struct settings {
@@ -17,6 +26,7 @@ struct settings {
     uint16_t port;              /* UROCE_PORT */
     enum log_level log;         /* UROCE_LOG; LOG_WARN by default */
     enum link_format link;      /* UROCE_LINK */
+    enum adapter adapter;       /* UROCE_ADAPTER; verbs/profile.h says what it means */
     bool extensions;            /* UROCE_EXTENSIONS; on by default */
     bool quirks;                /* UROCE_QUIRKS; on by default */
     enum check_mode check;      /* UROCE_CHECK */
