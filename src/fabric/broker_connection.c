@@ -120,8 +120,8 @@ struct handshake {
     struct broker_message *hello;
     int *passed;
     broker_starter *start;
-    enum log_level level, refusal_level; /* the second is for a broker that refuses us */
-    bool is_ahead;                       /* a slow broker will still read what is queued for it */
+    enum log_level level;
+    bool is_ahead; /* a refusal is an error at any level, and a slow broker will still read what is queued for it */
 };
 
 /* Returns the connection, or closes it and returns minus an errno. */
@@ -174,7 +174,7 @@ static int connect_with_hello(const struct handshake *handshake)
         if (result >= 0)
             return result;
         if (starts == MAX_STARTS || !worth_retrying(-result, clock_now() - start)) {
-            explain(is_refusal(-result) ? handshake->refusal_level : handshake->level, -result, &broker);
+            explain(is_refusal(-result) && handshake->is_ahead ? LOG_ERROR : handshake->level, -result, &broker);
             return is_refusal(-result) ? -EACCES : result;
         }
     }
@@ -183,7 +183,7 @@ static int connect_with_hello(const struct handshake *handshake)
 int broker_connect(struct broker_message *hello, int *passed, enum log_level level)
 {
     if (!trust_problem())
-        return connect_with_hello(&(struct handshake){hello, passed, broker_start, level, level, false});
+        return connect_with_hello(&(struct handshake){hello, passed, broker_start, level, false});
     log_print(level, "%s", trust_problem());
     return -EINVAL;
 }
@@ -191,5 +191,5 @@ int broker_connect(struct broker_message *hello, int *passed, enum log_level lev
 int broker_connect_ahead(broker_starter *start)
 {
     struct broker_message hello = {.request = BROKER_SYNC};
-    return connect_with_hello(&(struct handshake){&hello, NULL, start, LOG_DEBUG, LOG_ERROR, true});
+    return connect_with_hello(&(struct handshake){&hello, NULL, start, LOG_DEBUG, true});
 }
