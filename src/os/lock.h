@@ -57,6 +57,17 @@ static inline void lock_give(struct lock *lock)
         lock_wake(lock);
 }
 
+/* For a lock that is held while the program's own code runs. Signals are not deferred, and any thread may give it. */
+static inline void lock_take_for_program(struct lock *lock)
+{
+    lock_take(lock);
+}
+
+static inline void lock_give_for_program(struct lock *lock)
+{
+    lock_give(lock);
+}
+
 /* For a forked child, in which the holder does not exist. */
 static inline void lock_reset(struct lock *lock)
 {
