@@ -18,7 +18,7 @@
 #include "os/settings.h"
 #include "os/sys.h"
 
-enum { READ_BUDGET = 64, OWN_BUFFER = 2 << 20, ASSUMED_HOP_LIMIT = 64 };
+enum { READ_BUDGET = 64, OWN_BUFFER = 2 << 20, MAX_QUEUED_DATAGRAMS = 1 << 14, ASSUMED_HOP_LIMIT = 64 };
 
 static struct list groups;
 
@@ -100,14 +100,13 @@ static int create_store(const struct scoped_address *address)
 }
 
 /* This socket never asks for UDP_GRO, so the kernel splits batches for it. */
-static void own_socket_ready(struct watch *watch)
+static void read_own_socket(const struct group *group, unsigned budget)
 {
-    const struct group *group = CONTAINER_OF(watch, struct group, own_socket);
     struct broker_datagram datagram = {.destination = group->address.gid, .hop_limit = ASSUMED_HOP_LIMIT};
 
-    for (int i = 0; i < READ_BUDGET; i++) {
+    for (unsigned i = 0; i < budget; i++) {
         struct sockaddr_storage sender;
-        ssize_t size = recvfrom(watch->fd, datagram.frame, sizeof datagram.frame, MSG_TRUNC | MSG_DONTWAIT,
+        ssize_t size = recvfrom(group->own_socket.fd, datagram.frame, sizeof datagram.frame, MSG_TRUNC | MSG_DONTWAIT,
                                 (struct sockaddr *)&sender, &(socklen_t){sizeof sender});
         if (size < 0)
             return;
@@ -116,6 +115,18 @@ static void own_socket_ready(struct watch *watch)
         if (size <= MAX_FRAME_SIZE)
             router_route(&datagram, (size_t)size);
     }
+}
+
+static void own_socket_ready(struct watch *watch)
+{
+    read_own_socket(CONTAINER_OF(watch, struct group, own_socket), READ_BUDGET);
+}
+
+void groups_pass_on(void)
+{
+    LIST_EACH (struct group, group, &groups, node)
+        if (!group->steered)
+            read_own_socket(group, MAX_QUEUED_DATAGRAMS);
 }
 
 static void close_group(struct group *group)

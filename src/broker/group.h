@@ -36,6 +36,9 @@ int group_socket(struct group *group, uint8_t slot);
 /* Sends a frame from the broker's socket, in a packet with an IPv4 Identification of 0. */
 void group_send(const struct group *group, const struct gid *destination, uint8_t *frame, size_t size);
 
+/* Passes on what waits in the sockets of the groups that the kernel does not steer. */
+void groups_pass_on(void);
+
 void groups_forget(uint8_t slot);
 
 /* Closes the groups that have had no user for `linger`, and returns the next deadline. */

@@ -67,6 +67,7 @@ static int answer(struct client *client, struct broker_message *message, int *gi
     case BROKER_BIND:
         return bind_port(client, &message->binding);
     case BROKER_SYNC:
+        groups_pass_on();
         return 0;
     default:
         return EINVAL;

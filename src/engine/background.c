@@ -90,6 +90,12 @@ void background_wake_for_work(struct worker *worker)
     background_wake_by(worker, 0);
 }
 
+void background_take_over(struct worker *worker, struct round round)
+{
+    if (round.unsent || round.again_at != NEVER)
+        background_wake_for_work(worker);
+}
+
 void background_listen(struct worker *worker)
 {
     if (worker->background.hits)

@@ -34,6 +34,9 @@ static inline bool background_stands_by(const struct worker *worker)
 void background_wake_by(struct worker *worker, uint64_t deadline);
 void background_wake_for_work(struct worker *worker);
 
+/* For a thread that has run one round and will run no more: sees to what that has left undone. */
+void background_take_over(struct worker *worker, struct round round);
+
 /* Ends a stand-by. */
 void background_listen(struct worker *worker);
 

@@ -3,6 +3,7 @@
 
 #include <errno.h>
 
+#include "engine/hold.h"
 #include "engine/peer.h"
 #include "engine/ready.h"
 #include "engine/scheduler.h"
@@ -58,14 +59,40 @@ void engine_qp_remove(struct engine_qp *eqp)
     lock_take(&eqp->lock);
     assert(!eqp->groups);
     qp_respond(&eqp->qp, true);
+    link_settle(&eqp->route);
     report(eqp, (struct engine_event){.type = ENGINE_QP_REMOVED});
     qp_reset(&eqp->qp);
     peer_disconnect(eqp);
     timers_remove(eqp);
     ready_remove(eqp);
+    hold_discard(eqp);
     table_remove(&worker->qps, &eqp->by_number);
     timers_reserve(&worker->timers, worker->qps.count);
     lock_give(&eqp->lock);
+    worker_unlock(worker);
+}
+
+bool engine_qp_must_drain(struct engine_qp *eqp, enum ibv_qp_state to)
+{
+    const struct qp *qp = &eqp->qp;
+
+    lock_take(&eqp->lock);
+    bool is_reliable = qp->service == SERVICE_RC || qp->service == SERVICE_XRC;
+    bool starts_receiving = qp->state == IBV_QPS_INIT && to == IBV_QPS_RTR;
+    /* A response to the last connection's request would pass for one to the next's. */
+    bool may_get_stale_response = qp->state == IBV_QPS_RTR && to == IBV_QPS_RTS && eqp->has_been_reset;
+    /* A request whose ACK has come must not be flushed. */
+    bool flushes_requests = to == IBV_QPS_ERR && qp->sq.oldest != qp->sq.posted;
+    lock_give(&eqp->lock);
+    return starts_receiving || (is_reliable && (may_get_stale_response || flushes_requests));
+}
+
+void engine_qp_drain(struct engine_qp *eqp)
+{
+    struct worker *worker = eqp->worker;
+
+    worker_lock(worker);
+    worker_drain(worker);
     worker_unlock(worker);
 }
 
@@ -97,10 +124,17 @@ void engine_qp_modify(struct engine_qp *eqp, const struct ibv_qp_attr *attr, int
                       const struct path *alternate)
 {
     qp_modify(&eqp->qp, attr, mask, path, alternate);
-    if (eqp->qp.state == IBV_QPS_RESET)
+    if (eqp->qp.state == IBV_QPS_RESET) {
+        eqp->has_been_reset = true;
         peer_disconnect(eqp);
-    else
+    } else {
         engine_qp_transmit(eqp, worker_now(eqp->worker));
+    }
+    /* The program may now tell its peer to start afresh, and no packet of ours may arrive after that. */
+    if (eqp->qp.state == IBV_QPS_RESET || eqp->qp.state == IBV_QPS_ERR) {
+        link_settle(&eqp->route);
+        hold_discard(eqp);
+    }
 }
 
 void engine_qp_transmit(struct engine_qp *eqp, uint64_t now)

@@ -3,6 +3,7 @@
 
 #include "base/heap.h"
 #include "base/table.h"
+#include "engine/wait_queues.h"
 #include "link/link.h"
 #include "os/lock.h"
 
@@ -10,14 +11,13 @@ struct caller;
 struct peer;
 struct worker;
 
-enum wait_kind { WAIT_TO_RESPOND, WAIT_TO_REQUEST, WAIT_TO_GRANT, WAIT_KINDS };
-
-/* Where QPs wait their turn to send: those of one peer, or those that wait for the TID budget. */
-struct wait_queues {
-    struct list_node node;
-    struct list queues[WAIT_KINDS];
-    _Atomic unsigned lengths[WAIT_KINDS]; /* also read without the scheduler's lock */
-    _Atomic unsigned cut_runs;            /* QPs that wait to send the rest of a run; likewise */
+/* See hold.h. */
+struct held_packets {
+    struct list packets;
+    struct list_node node; /* in the worker's `holders` */
+    size_t bytes;
+    uint64_t since; /* when the QP ran out of receives; 0 once it has had one again */
+    bool paused;
 };
 
 struct engine_qp {
@@ -29,6 +29,7 @@ struct engine_qp {
     struct link_route route; /* for UD, that of the last packet */
     struct peer *peer, *alternate_peer;
     uint64_t armed_for; /* the timers hold the QP for this time or earlier; NEVER if they do not */
+    bool has_been_reset;
     bool waiting[WAIT_KINDS];
     bool has_cut_run; /* it counts in its queues' `cut_runs` */
     struct {
@@ -42,8 +43,8 @@ struct engine_qp {
     struct table_node by_number;
     struct list_node ready;
     uint64_t ack_deferred_at; /* 0 unless an ACK has been left for a reply to carry */
-    uint64_t holding_since;   /* 0 unless a packet waits for a receive */
     unsigned groups;          /* multicast groups that it is attached to */
+    struct held_packets held;
 
     /* The scheduler's lock covers these. */
     struct wait_queues *queues, own_queues; /* a QP without a peer waits alone */
@@ -63,6 +64,14 @@ int engine_qp_add(struct engine_qp *eqp, struct worker *worker);
 
 /* Sends what the QP owes. Afterwards no thread touches it or its buffers. Takes both locks. */
 void engine_qp_remove(struct engine_qp *eqp);
+
+/*
+ * An adapter takes a packet as it arrives, in the state that the QP then has. So before some changes of state, all that
+ * has reached this host must be taken. The first says whether this is one, and the second does it. Both take their own
+ * locks, and neither waits for a peer.
+ */
+bool engine_qp_must_drain(struct engine_qp *eqp, enum ibv_qp_state to);
+void engine_qp_drain(struct engine_qp *eqp);
 
 /* These need the worker's lock and the QP's. */
 

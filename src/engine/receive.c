@@ -1,4 +1,5 @@
 /* Takes an arriving packet to its QP. All of it runs under the worker's lock. */
+#include "engine/hold.h"
 #include "engine/multicast.h"
 #include "engine/ready.h"
 #include "engine/scheduler.h"
@@ -6,36 +7,7 @@
 #include "link/capture/recorder.h"
 #include "link/fault/stage.h"
 
-/* How long a UC or UD packet waits for a program that is behind with its completions to post a receive. */
-#define MAX_HOLD MILLISECONDS(20)
-#define HOLD_RECHECK MICROSECONDS(100)
-
 enum { SMALL_WRITE = 512 };
-
-/*
- * An adapter delivers while the program reposts, but we may deliver a whole queue's worth before the program runs
- * again. That would drop what it is about to make room for.
- */
-static bool should_hold(struct engine_qp *eqp, const struct packet *packet, uint64_t now)
-{
-    struct worker *worker = eqp->worker;
-    bool takes_receive =
-        opcode_table[packet->opcode].operation == OPERATION_SEND || opcode_has(packet->opcode, HAS_IMMEDIATE);
-    enum receive_supply supply = RECEIVE_POSTED;
-
-    if (takes_receive && !eqp->qp.responder.has_receive)
-        supply = worker->ops->receive_supply(eqp);
-    if (supply == RECEIVE_POSTED)
-        eqp->holding_since = 0;
-    if (supply != RECEIVE_EXPECTED)
-        return false;
-    if (!eqp->holding_since)
-        eqp->holding_since = now;
-    if (now >= eqp->holding_since + MAX_HOLD)
-        return false;
-    round_repeat_by(&worker->round, now + HOLD_RECHECK);
-    return true;
-}
 
 static void count_packet(struct engine_qp *eqp, const struct packet *packet)
 {
@@ -50,15 +22,11 @@ static void count_packet(struct engine_qp *eqp, const struct packet *packet)
         round->small_writes++;
 }
 
-/* False if the packet is held back. */
-static bool deliver_locked(struct engine_qp *eqp, struct arrival *arrival, uint64_t now)
+void receive_locked(struct engine_qp *eqp, struct arrival *arrival, uint64_t now)
 {
     struct qp *qp = &eqp->qp;
     struct packet *packet = &arrival->packet;
-    bool is_unreliable = qp->service == SERVICE_UD || qp->service == SERVICE_UC;
 
-    if (is_unreliable && packet->dest_qp != QPN_MULTICAST && should_hold(eqp, packet, now))
-        return false;
     count_packet(eqp, packet);
     qp_receive(qp, &arrival->path, packet, arrival->known_opcode, now);
 
@@ -68,15 +36,16 @@ static bool deliver_locked(struct engine_qp *eqp, struct arrival *arrival, uint6
     if (qp->responder.acks_owed || qp_has_requests(qp) || qp_has_grants(qp))
         ready_add(eqp);
     timers_update(eqp);
-    return true;
 }
 
-static bool deliver(struct engine_qp *eqp, struct arrival *arrival, uint64_t now)
+static void deliver(struct engine_qp *eqp, struct arrival *arrival, uint64_t now)
 {
+    bool is_unreliable = eqp->qp.type == IBV_QPT_UD || eqp->qp.type == IBV_QPT_UC;
+
     lock_take(&eqp->lock);
-    bool taken = deliver_locked(eqp, arrival, now);
+    if (!is_unreliable || !hold_packet(eqp, arrival, now))
+        receive_locked(eqp, arrival, now);
     lock_give(&eqp->lock);
-    return taken;
 }
 
 static void deliver_to_groups(struct worker *worker, const struct arrival *arrival, uint64_t now)
@@ -100,7 +69,7 @@ static void drop(struct worker *worker, const struct arrival *arrival, struct di
     worker->ops->report(worker, &event);
 }
 
-static bool dispatch(struct worker *worker, struct arrival *arrival, uint64_t now)
+static void dispatch(struct worker *worker, struct arrival *arrival, uint64_t now)
 {
     uint32_t number = arrival->known_opcode ? packet_qpn(&arrival->packet) : arrival->packet.dest_qp;
 
@@ -108,17 +77,17 @@ static bool dispatch(struct worker *worker, struct arrival *arrival, uint64_t no
         drop(worker, arrival,
              (struct diagnosis){
                  .cause = CAUSE_LINK_FORMAT, .actual = arrival->path.format, .expected = worker->config.format});
-        return true;
+        return;
     }
     if (number == QPN_MULTICAST) {
         deliver_to_groups(worker, arrival, now);
-        return true;
+        return;
     }
     struct engine_qp *eqp = worker_find_qp(worker, number);
     if (eqp && eqp->port == arrival->port && !gid_is_multicast(&arrival->path.destination))
-        return deliver(eqp, arrival, now);
-    drop(worker, arrival, (struct diagnosis){.cause = CAUSE_NONE});
-    return true;
+        deliver(eqp, arrival, now);
+    else
+        drop(worker, arrival, (struct diagnosis){.cause = CAUSE_NONE});
 }
 
 static bool is_next_request(const struct qp *qp, const struct packet *request)
@@ -151,33 +120,27 @@ static bool apply_faults(struct engine_qp *eqp, struct packet *request, uint64_t
 }
 
 /* As dispatch, with the capture and faults. */
-static bool dispatch_through_stage(struct worker *worker, struct arrival *arrival, uint64_t now)
+static void dispatch_through_stage(struct worker *worker, struct arrival *arrival, uint64_t now)
 {
     struct links *links = &worker->links;
     const struct packet *run = &arrival->packet;
 
-    /* These alone may be held back and offered again, and nothing answers them. */
-    if (opcode_is_unreliable(run->opcode)) {
-        struct arrival copy = *arrival;
-        bool taken = dispatch(worker, &copy, now);
-        if (taken)
-            recorder_arrived(links, arrival);
-        return taken;
-    }
     recorder_arrived(links, arrival);
 
-    bool is_request = arrival->known_opcode && !opcode_has(run->opcode, IS_RESPONSE);
+    bool is_request =
+        arrival->known_opcode && !opcode_has(run->opcode, IS_RESPONSE) && !opcode_is_unreliable(run->opcode);
     struct engine_qp *eqp =
         is_request && stage_has_request_faults(links) ? worker_find_qp(worker, packet_qpn(run)) : NULL;
-    if (!eqp)
-        return dispatch(worker, arrival, now);
+    if (!eqp) {
+        dispatch(worker, arrival, now);
+        return;
+    }
     for (uint32_t i = 0; i < packet_count(run); i++) {
         struct arrival single = *arrival;
         packet_narrow(&single.packet, i, 1);
         if (apply_faults(eqp, &single.packet, now))
             dispatch(worker, &single, now);
     }
-    return true;
 }
 
 bool worker_receive(struct links *links, struct arrival *arrival, uint64_t now)
@@ -187,5 +150,9 @@ bool worker_receive(struct links *links, struct arrival *arrival, uint64_t now)
     assert(lock_is_held(&worker->lock));
     if (port_is_down(arrival->port))
         return true;
-    return stage_is_on(links) ? dispatch_through_stage(worker, arrival, now) : dispatch(worker, arrival, now);
+    if (stage_is_on(links))
+        dispatch_through_stage(worker, arrival, now);
+    else
+        dispatch(worker, arrival, now);
+    return true;
 }

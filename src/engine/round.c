@@ -1,4 +1,5 @@
 #include "engine/background.h"
+#include "engine/hold.h"
 #include "engine/ready.h"
 #include "engine/scheduler.h"
 #include "engine/timers.h"
@@ -13,13 +14,10 @@ static bool timers_are_due(const struct worker *worker, uint64_t now)
     return now >= earliest && (!worker->round.packets || now >= earliest + MAX_TIMER_DELAY);
 }
 
-struct round worker_run(struct worker *worker, uint64_t now, uint64_t ack_delay)
+static struct round finish_round(struct worker *worker, uint64_t now, uint64_t ack_delay)
 {
     struct round *round = &worker->round;
 
-    assert(lock_is_held(&worker->lock));
-    *round = EMPTY_ROUND;
-    round->packets = link_receive(&worker->links, now);
     ready_run(worker, now, ack_delay);
     if (timers_are_due(worker, now))
         timers_run(worker, now);
@@ -29,6 +27,28 @@ struct round worker_run(struct worker *worker, uint64_t now, uint64_t ack_delay)
     if (round->packets)
         background_end_naps(worker);
     return *round;
+}
+
+struct round worker_run(struct worker *worker, uint64_t now, uint64_t ack_delay)
+{
+    assert(lock_is_held(&worker->lock));
+    worker->round = EMPTY_ROUND;
+    if (worker->holders.first)
+        hold_run(worker, now);
+    worker->round.packets += link_receive(&worker->links, now);
+    return finish_round(worker, now, ack_delay);
+}
+
+void worker_drain(struct worker *worker)
+{
+    uint64_t now = worker_now(worker);
+
+    assert(lock_is_held(&worker->lock));
+    link_flush_all(&worker->links, NULL);
+    worker->round = EMPTY_ROUND;
+    hold_run(worker, now);
+    worker->round.packets += link_drain(&worker->links, now);
+    background_take_over(worker, finish_round(worker, now, 0));
 }
 
 void worker_flush(struct worker *worker, const struct timespec *limit)

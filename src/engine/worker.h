@@ -40,13 +40,6 @@ struct worker_config {
     uint64_t number_secret, tid_secret;
 };
 
-struct scheduler {
-    struct lock lock;
-    struct list busy;            /* the wait_queues in which someone waits */
-    _Atomic unsigned busy_count; /* also read without the lock, to skip an empty scheduler */
-    struct wait_queues grants;   /* all QPs grant TID data out of one budget, whoever their peers are */
-};
-
 struct timers {
     struct lock lock;
     struct heap heap;
@@ -86,8 +79,10 @@ struct worker {
     _Atomic unsigned lock_waiters;
 
     /* The lock covers these. */
-    struct round round; /* the one in progress */
-    struct list ready;  /* QPs that have received something, and may have something to send */
+    struct round round;  /* the one in progress */
+    struct list ready;   /* QPs that have received something, and may have something to send */
+    struct list holders; /* QPs whose packets wait for a receive */
+    size_t held_bytes;
     struct table qps, peers;
     struct list groups;
     unsigned group_count;
@@ -152,11 +147,17 @@ static inline struct worker *worker_of(struct links *links)
 /* The links' receiver. */
 bool worker_receive(struct links *links, struct arrival *arrival, uint64_t now);
 
+/* Gives a packet to a locked QP, without holding it. */
+void receive_locked(struct engine_qp *eqp, struct arrival *arrival, uint64_t now);
+
 /* round.c */
 
 /* Needs the lock. An ACK may wait `ack_delay` for a reply; with more than 0, somebody must be sure to run another
  * round. */
 struct round worker_run(struct worker *worker, uint64_t now, uint64_t ack_delay);
+
+/* Needs the lock. A round that takes every packet which had reached this host, or lay in a batch, before the call. */
+void worker_drain(struct worker *worker);
 
 /* Sends deferred ACKs and batched packets. It may have interrupted a lock's holder, so it gives up at `limit`. */
 void worker_flush(struct worker *worker, const struct timespec *limit);

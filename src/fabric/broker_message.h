@@ -37,7 +37,7 @@ enum broker_request {
     BROKER_GET_STORE,    /* gives the descriptor that keeps the sockets of `address` open */
     BROKER_GET_SOCKET,   /* gives the slot's socket for `address` */
     BROKER_BIND,         /* makes or replaces `binding`; a port of 0 is filled in */
-    BROKER_SYNC,         /* does nothing: its answer shows that everything before it has been done */
+    BROKER_SYNC,         /* its answer shows that earlier requests are done, and earlier datagrams passed on */
 
     /* These are not answered. */
     BROKER_RESTORE_STORE, /* carries the store of `address` */

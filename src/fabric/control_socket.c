@@ -277,6 +277,33 @@ void control_socket_read_notices(void)
     lock_give(&self.lock);
 }
 
+static bool has_sent(const struct client *client, enum control_request request)
+{
+    struct message message;
+
+    lock_take(&self.lock);
+    bool found = client->serial && peek(client, &message) >= 0 && message.request == request;
+    lock_give(&self.lock);
+    return found;
+}
+
+void control_socket_serve(enum control_request request)
+{
+    /* More callers may wait than there are entries, and each that is served makes room for another. */
+    for (int served = 0, before = -1; served > before && served < SOMAXCONN;) {
+        before = served;
+        lock_take(&self.lock);
+        accept_waiting();
+        lock_give(&self.lock);
+        for (struct client *client = self.clients; client < self.clients + MAX_CLIENTS; client++) {
+            if (has_sent(client, request)) {
+                client_ready(&client->watch);
+                served++;
+            }
+        }
+    }
+}
+
 int control_socket_connect(uint8_t slot, enum control_request request)
 {
     int fd = local_connect(settings()->port, slot_name(slot, true).text, NULL);

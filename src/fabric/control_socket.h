@@ -50,6 +50,9 @@ void control_socket_handle_notices(void (*take)(const void *body, size_t size));
  */
 void control_socket_open(uint8_t slot);
 
+/* Hands every such request that has been sent so far to its handler, without waiting for the background thread. */
+void control_socket_serve(enum control_request request);
+
 /* For a handler that is short of descriptors or memory: gives up the slot's name, and all who wait, for a while. */
 void control_socket_back_off(void);
 

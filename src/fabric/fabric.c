@@ -23,6 +23,7 @@ static struct membership {
     uint8_t slot;
     bool connected, rejoining;
     bool failure_logged; /* the latest rejoin failed, and the log has the reason */
+    bool is_unsteered;   /* the broker reads the socket of some address */
     int connection;
     struct watch channel; /* also shows the broker's death */
     struct held_socket sockets[MAX_SOCKETS];
@@ -146,18 +147,31 @@ static void dispatch(const struct broker_datagram *message, size_t frame_size)
         manager->receive(&datagram, message->listener);
 }
 
-static void channel_ready(struct watch *watch)
+/* False if the broker has gone. */
+static bool read_channel(unsigned budget)
 {
-    for (int i = 0; i < RECEIVE_BUDGET && self.connected; i++) {
+    for (unsigned i = 0; i < budget && self.connected; i++) {
         struct broker_datagram message;
         ssize_t size = local_receive(self.channel.fd, &message, sizeof message, NULL);
-        if (size < 0 && errno == EAGAIN)
-            return;
         if (size <= 0)
-            rejoin();
-        else if (size >= BROKER_DATAGRAM_HEAD + BTH_SIZE)
+            return size < 0 && errno == EAGAIN;
+        if (size >= BROKER_DATAGRAM_HEAD + BTH_SIZE)
             dispatch(&message, (size_t)size - BROKER_DATAGRAM_HEAD);
     }
+    return true;
+}
+
+static void channel_ready(struct watch *watch)
+{
+    if (!read_channel(RECEIVE_BUDGET))
+        rejoin();
+}
+
+void fabric_take_datagrams(void)
+{
+    if (self.is_unsteered && self.connected)
+        broker_call(self.connection, &(struct broker_message){.request = BROKER_SYNC}, NULL);
+    read_channel(MAX_STALE_PACKETS);
 }
 
 static void forget_membership(void)
@@ -231,8 +245,10 @@ static int fetch_socket(struct held_socket *held)
         descriptor_close(held->store);
         return error;
     }
-    if (!fabric_socket_is_steered(held->socket))
+    if (!fabric_socket_is_steered(held->socket)) {
+        self.is_unsteered = true;
         return 0;
+    }
     /* What waits there was sent to the slot's last owner. */
     for (int i = 0; i < MAX_STALE_PACKETS; i++)
         if (sys_recvmsg(held->socket, &(struct msghdr){0}, MSG_DONTWAIT) < 0 && errno == EAGAIN)

@@ -36,6 +36,12 @@ const char *fabric_port_conflict(void);
 /* Hands a datagram for another slot or for QP 1 to the broker. It is dropped if the broker is busy. */
 void fabric_pass_on(const struct datagram *datagram);
 
+/*
+ * Delivers the datagrams that have been passed on to this process so far. Where the broker reads the sockets, it first
+ * has the broker empty them.
+ */
+void fabric_take_datagrams(void);
+
 /* Gives the broker a copy of the capture file, which this process may be killed in the middle of writing. */
 void fabric_share_capture(int fd);
 

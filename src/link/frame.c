@@ -17,7 +17,7 @@ struct udp_fields link_udp_fields(unsigned index)
     return (struct udp_fields){settings()->port, settings()->port, (uint16_t)index};
 }
 
-bool link_receive_frame(struct links *links, struct port *port, struct datagram *datagram, uint64_t now)
+void link_receive_frame(struct links *links, struct port *port, struct datagram *datagram, uint64_t now)
 {
     struct arrival arrival;
     struct frame_layout layout;
@@ -30,16 +30,16 @@ bool link_receive_frame(struct links *links, struct port *port, struct datagram 
     if (result != PARSE_OK && result != PARSE_UNKNOWN_OPCODE) {
         recorder_received(links, datagram);
         port_count(port, COUNTER_DROPPED_PACKETS, 1);
-        return true;
+        return;
     }
     if (!icrc_check(&arrival.path, &datagram->udp, datagram->frame, &layout)) {
         recorder_received(links, datagram);
         port_count(port, COUNTER_BAD_ICRC, 1);
         if (arrival.path.format == LINK_ROCE)
             nat_examine(links, datagram, &layout, arrival.packet.dest_qp);
-        return true;
+        return;
     }
-    return links->receiver(links, &arrival, now);
+    links->receiver(links, &arrival, now);
 }
 
 void link_receive_datagram(struct links *links, const struct datagram *datagram, uint64_t now)

@@ -299,6 +299,17 @@ bool link_flush_all(struct links *links, const struct timespec *limit)
     return flush(links, ALL_TX_QUEUES, limit);
 }
 
+void link_settle(struct link_route *route)
+{
+    struct link_channel *channel = link_current_channel(route);
+
+    if (!channel)
+        return;
+    flush(route->links, 1U << route->tx_queue, NULL);
+    if (channel->link->ops->settle)
+        channel->link->ops->settle(channel, route);
+}
+
 enum silence_cause link_explain_silence(const struct link_route *route, const struct path *path, uint32_t dest_qp,
                                         uint64_t heard_at, uint64_t now)
 {
@@ -318,6 +329,21 @@ unsigned link_receive(struct links *links, uint64_t now)
     EACH_LINK_WITH (receive, link, links)
         taken += link->ops->receive(link, now);
     return taken;
+}
+
+unsigned link_drain(struct links *links, uint64_t now)
+{
+    unsigned taken = 0;
+
+    EACH_LINK_WITH (drain, link, links)
+        taken += link->ops->drain(link, now);
+    return taken;
+}
+
+void link_pause(struct links *links, uint32_t qp_number, bool paused)
+{
+    EACH_LINK_WITH (pause, link, links)
+        link->ops->pause(link, qp_number, paused);
 }
 
 int link_prepare_sleep(struct links *links, struct pollfd fds[LINK_MAX_DESCRIPTORS], bool listening, uint64_t until)

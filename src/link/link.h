@@ -16,7 +16,7 @@
 
 enum { LINK_MAX_DESCRIPTORS = 260, LINK_MAX_ADDRESSES = LINK_MAX_DESCRIPTORS - 1 };
 
-/* Returns false to be offered the same packet again later, which holds up those behind it. */
+/* Always returns true. */
 typedef bool link_receiver(struct links *links, struct arrival *arrival, uint64_t now);
 
 struct local_address {
@@ -113,12 +113,21 @@ bool link_has_unflushed(const struct links *links);
 /* Sends every thread's batches, and returns whether there were any. Gives up at `limit`, a real time or NULL. */
 bool link_flush_all(struct links *links, const struct timespec *limit);
 
+/* Returns once all that any thread has sent on the route has left this process. It does not wait for the peer. */
+void link_settle(struct link_route *route);
+
 /* Receiver. As transport_ops.explain_silence, for a QP that has had no answer since `heard_at`. */
 enum silence_cause link_explain_silence(const struct link_route *route, const struct path *path, uint32_t dest_qp,
                                         uint64_t heard_at, uint64_t now);
 
 /* Receiver. Takes a bounded number of packets from the rings and the sockets in recent use, and returns how many. */
 unsigned link_receive(struct links *links, uint64_t now);
+
+/* Receiver. Takes all that was in any ring or socket before the call. It ends even if more keeps coming. */
+unsigned link_drain(struct links *links, uint64_t now);
+
+/* Receiver. Asks those who send to a UC or UD QP to wait, or lets them go on. Only shared memory can ask. */
+void link_pause(struct links *links, uint32_t qp_number, bool paused);
 
 /* Receiver. Takes a datagram that another process has passed on. */
 void link_receive_datagram(struct links *links, const struct datagram *datagram, uint64_t now);

@@ -42,6 +42,7 @@ struct link_route {
     /* In order of preference, and then NULL. Packets take the first that is connected. */
     struct link_channel *channels[LINK_MAX_LINKS];
     uint64_t position; /* for a shared link: the end of what was last sent on this route */
+    bool saw_pause;    /* for a shared link: the last unreliable packet's destination was paused */
     uint8_t tx_queue;
     enum { ACK_NOT_HELD, ACK_AWAITED, ACK_HELD } ack_state;
     uint8_t ack[ACK_SIZE];
@@ -100,6 +101,8 @@ struct link_ops {
                 const struct packet *run, const struct span *payload);
     /* Sends the batches of the TX queues in the mask, and returns whether there were any. `limit` may be NULL. */
     bool (*flush)(struct link *link, unsigned tx_queues, const struct timespec *limit);
+    /* The part of link_settle that `flush` does not do. */
+    void (*settle)(struct link_channel *channel, const struct link_route *route);
 
     /*
      * For the fault stage, which records a packet between these two calls. The first says whether the packet is sure to
@@ -113,6 +116,8 @@ struct link_ops {
                                           const struct path *path, uint8_t slot, uint64_t heard_at, uint64_t now);
     /* Gives runs to `links->receiver`, or frames to link_receive_frame. */
     unsigned (*receive)(struct link *link, uint64_t now);
+    unsigned (*drain)(struct link *link, uint64_t now);
+    void (*pause)(struct link *link, uint32_t qp_number, bool paused);
     int (*prepare_sleep)(struct link *link, struct pollfd *fds, bool listening, uint64_t until);
     void (*wake)(struct link *link, const struct pollfd *fds, int count, uint64_t now);
 
@@ -125,8 +130,8 @@ struct link_ops {
     void (*after_fork_in_parent)(struct link *link);
 };
 
-/* Receiver. Checks a frame and gives it to the receiver. False if that wants it again later. Corrects the IP ID. */
-bool link_receive_frame(struct links *links, struct port *port, struct datagram *datagram, uint64_t now);
+/* Receiver. Checks a frame and gives it to the receiver. Corrects the IP ID. */
+void link_receive_frame(struct links *links, struct port *port, struct datagram *datagram, uint64_t now);
 
 /* Parses the route's held ACK into `ack` and returns that, or NULL if none is held. The caller must send it. */
 const struct packet *link_take_held_ack(struct link_route *route, struct packet *ack);

@@ -2,6 +2,7 @@
 
 #include "diag/check/check.h"
 #include "diag/explain.h"
+#include "engine/background.h"
 #include "engine/thread.h"
 #include "fabric/control_socket.h"
 #include "link/fault/stage.h"
@@ -144,7 +145,7 @@ static void take_passed_on(const struct datagram *datagram)
 
     worker_lock(worker);
     link_receive_datagram(&worker->links, datagram, now);
-    worker_run(worker, now, 0);
+    background_take_over(worker, worker_run(worker, now, 0));
     worker_unlock(worker);
 }
 
@@ -190,6 +191,15 @@ int adapter_join(void)
     if (!error)
         control_socket_open(config.slot);
     return error;
+}
+
+void adapter_before_transition(struct engine_qp *eqp, enum ibv_qp_state to)
+{
+    if (!engine_qp_must_drain(eqp, to))
+        return;
+    fabric_take_datagrams();
+    control_socket_serve(CONTROL_OFFER_RING);
+    engine_qp_drain(eqp);
 }
 
 void device_flush(void)

@@ -16,5 +16,8 @@ int adapter_start(void);
 /* Also joins the fabric. */
 int adapter_join(void);
 
+/* Comes before a QP is moved to a state, to take the packets that reached this host first. Needs the control lock. */
+void adapter_before_transition(struct engine_qp *eqp, enum ibv_qp_state to);
+
 /* Takes the control lock itself. Nothing watches the interfaces of a forked child until its adapter has started. */
 void adapter_refresh_if_stopped(void);

@@ -1,6 +1,6 @@
 /*
- * The UDP link's receiver, with the input as its sender: batches of frames, which reach it as merged datagrams. The
- * input also says when the receiver defers a frame. In a round without damage every frame must be taken once and
+ * The UDP link's receiver, with the input as its sender: batches of frames, which reach it as merged datagrams. In a
+ * round without damage every frame must be taken once and
  * whole, and in order but for an ACK behind a lone request, which comes first.
  */
 #include <netinet/in.h>
@@ -58,8 +58,6 @@ static bool receive(struct links *from, struct arrival *arrival, uint64_t now)
         return true;
     REQUIRE(!packet->length ||
             (packet->payload > datagram->frame && packet->payload + packet->length < datagram->frame + datagram->size));
-    if (packet->opcode != OPCODE_ACKNOWLEDGE && take(4) == 1)
-        return false;
     round_now.ended = packet->psn == LAST_PSN;
     if (round_now.ended || round_now.damaged)
         return true;
@@ -151,7 +149,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
                                                   .polled_until = 1};
         sender = open_socket(SENDER_PORT, settings()->port);
     }
-    receiver.rx.count = receiver.rx.next = receiver.rx.offset = 0;
+    receiver.rx.count = 0;
     input = (struct input){data, size};
     for (int rounds = 0; rounds < MAX_ROUNDS && input.left; rounds++)
         play_round();

@@ -46,8 +46,7 @@ static unsigned receive(struct link *link, uint64_t now)
         eventfd_read(fixture.eventfd, &count);
     for (; fixture.read < fixture.arrived; fixture.read++) {
         struct arrival copy = fixture.arrivals[fixture.read % FIXTURE_PACKETS];
-        if (!link->links->receiver(link->links, &copy, now))
-            break;
+        link->links->receiver(link->links, &copy, now);
     }
     return fixture.read - first;
 }
@@ -70,12 +69,19 @@ static void leave_group(struct link *link, struct port *port, const struct gid *
     fixture.groups_joined--;
 }
 
+static void pause_qp(struct link *link, uint32_t qp_number, bool paused)
+{
+    fixture.paused_qp = paused ? qp_number : 0;
+}
+
 static const struct link_ops link_ops = {.join_group = join_group,
                                          .leave_group = leave_group,
                                          .find_channel = find_channel,
                                          .capacity = capacity,
                                          .send = keep_packet,
                                          .receive = receive,
+                                         .drain = receive,
+                                         .pause = pause_qp,
                                          .prepare_sleep = prepare_sleep};
 
 enum receive_supply fixture_receive_supply(struct engine_qp *eqp)
@@ -180,6 +186,8 @@ int test_qp_modify(struct test_qp *qp, struct ibv_qp_attr attr, int mask, const 
 {
     struct modify_refusal refusal;
 
+    if (mask & IBV_QP_STATE && engine_qp_must_drain(&qp->eqp, attr.qp_state))
+        engine_qp_drain(&qp->eqp);
     worker_lock(WORKER);
     lock_take(&qp->eqp.lock);
     assert_true(qp_may_modify(&qp->eqp.qp, &attr, mask, &refusal));
@@ -191,9 +199,8 @@ int test_qp_modify(struct test_qp *qp, struct ibv_qp_attr attr, int mask, const 
     return error;
 }
 
-struct test_qp *test_qp_connect(enum ibv_qp_type type, uint8_t host)
+void test_qp_raise(struct test_qp *qp, uint8_t host, enum ibv_qp_state state)
 {
-    struct test_qp *qp = test_qp_create(type);
     struct path path = path_to(host);
     struct ibv_qp_attr attr = {.path_mtu = IBV_MTU_1024,
                                .qkey = FIXTURE_QKEY,
@@ -206,12 +213,19 @@ struct test_qp *test_qp_connect(enum ibv_qp_type type, uint8_t host)
                                .retry_cnt = 7};
 
     qp->eqp.qp.mtu = 1024;
-    for (attr.qp_state = IBV_QPS_INIT; attr.qp_state <= IBV_QPS_RTS; attr.qp_state++) {
+    for (attr.qp_state = qp->eqp.qp.state + 1; attr.qp_state <= state; attr.qp_state++) {
         struct modify_refusal missing = {0};
         qp_may_modify(&qp->eqp.qp, &attr, IBV_QP_STATE, &missing);
         int mask = IBV_QP_STATE | missing.attributes;
         assert_int_equal(test_qp_modify(qp, attr, mask, mask & IBV_QP_AV ? &path : NULL, NULL), 0);
     }
+}
+
+struct test_qp *test_qp_connect(enum ibv_qp_type type, uint8_t host)
+{
+    struct test_qp *qp = test_qp_create(type);
+
+    test_qp_raise(qp, host, IBV_QPS_RTS);
     return qp;
 }
 

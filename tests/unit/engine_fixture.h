@@ -41,6 +41,7 @@ extern struct fixture {
     _Atomic unsigned sent_count;
     int join_error; /* for the link to answer with */
     unsigned groups_joined;
+    uint32_t paused_qp;
 
     unsigned drops;
     enum cause drop_cause; /* of the latest */
@@ -68,6 +69,8 @@ struct path path_from(uint8_t host);
 struct test_qp *test_qp_create(enum ibv_qp_type type);
 /* Leaves it in RTS, with PEER_QP at 10.0.0.`host` as its peer and 0 as both first PSNs. */
 struct test_qp *test_qp_connect(enum ibv_qp_type type, uint8_t host);
+/* The same from its present state, up to `state`. */
+void test_qp_raise(struct test_qp *qp, uint8_t host, enum ibv_qp_state state);
 void test_qp_destroy(struct test_qp *qp);
 
 /* Returns as engine_qp_set_peers. */

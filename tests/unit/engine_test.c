@@ -4,6 +4,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "engine/hold.h"
 #include "engine/multicast.h"
 #include "engine/peer.h"
 #include "engine_fixture.h"
@@ -131,16 +132,110 @@ static void a_datagram_waits_for_a_receive_but_not_for_ever(void **state)
 
     fixture.supply = RECEIVE_EXPECTED;
     struct round round = deliver(arrival_for(qp, UD_SEND, 0));
-    assert_int_equal(round.packets, 0);
+    assert_int_equal(qp->completions + fixture.drops, 0);
     assert_in_range(round.again_at, virtual_time + 1, virtual_time + MILLISECONDS(1));
     test_qp_post_receive(qp);
     run_round(0);
     assert_int_equal(qp->completions, 1);
 
-    assert_int_equal(deliver(arrival_for(qp, UD_SEND, 1)).packets, 0);
+    deliver(arrival_for(qp, UD_SEND, 1));
+    assert_int_equal(fixture.drops, 0);
     virtual_time += MILLISECONDS(20);
     assert_int_equal(run_round(0).packets, 1);
     assert_int_equal(fixture.drop_cause, CAUSE_NO_RECEIVE);
+    test_qp_destroy(qp);
+}
+
+static void move(struct test_qp *qp, enum ibv_qp_state state)
+{
+    assert_int_equal(test_qp_modify(qp, (struct ibv_qp_attr){.qp_state = state}, IBV_QP_STATE, NULL, NULL), 0);
+}
+
+static void a_held_packet_delays_only_its_own_qp(void **state)
+{
+    struct test_qp *full = test_qp_connect(IBV_QPT_UC, 2), *other = test_qp_connect(IBV_QPT_UD, 2);
+
+    fixture.supply = RECEIVE_EXPECTED;
+    test_qp_post_receive(other);
+    fixture_arrive(arrival_for(full, SERVICE_UC | OPCODE_SEND_ONLY, 0));
+    fixture_arrive(arrival_for(full, SERVICE_UC | OPCODE_WRITE_ONLY, 1));
+    deliver(arrival_for(other, UD_SEND, 0));
+    assert_int_equal(other->completions, 1);
+    assert_int_equal(full->eqp.counters[COUNTER_RECEIVED_PACKETS], 0);
+
+    test_qp_post_receive(full);
+    assert_int_equal(run_round(0).again_at, NEVER);
+    assert_int_equal(full->completions, 1);
+    assert_int_equal(full->eqp.qp.responder.expected_psn, 2);
+    test_qp_destroy(full);
+    test_qp_destroy(other);
+}
+
+static void held_packets_pause_the_sender_and_are_bounded(void **state)
+{
+    struct test_qp *qp = test_qp_connect(IBV_QPT_UD, 2);
+    struct arrival arrival = arrival_for(qp, UD_SEND, 0);
+    unsigned sent = 0;
+
+    fixture.supply = RECEIVE_EXPECTED;
+    arrival.packet.length = 1024;
+    for (; !fixture.drops; sent++) {
+        assert_int_equal(fixture.paused_qp, WORKER->held_bytes >= PAUSE_HELD_BYTES ? qp->eqp.qp.number : 0);
+        assert_in_range(sent, 0, MAX_HELD_BYTES / arrival.packet.length);
+        deliver(arrival);
+    }
+    assert_in_range(WORKER->held_bytes, MAX_HELD_BYTES - 2 * arrival.packet.length, MAX_HELD_BYTES);
+
+    while (WORKER->held_bytes) {
+        test_qp_post_receive(qp);
+        assert_int_equal(run_round(0).packets, 1);
+    }
+    assert_int_equal(qp->completions, sent - 1);
+    assert_int_equal(fixture.paused_qp, 0);
+    test_qp_destroy(qp);
+}
+
+static void held_packets_go_with_the_connection(void **state)
+{
+    struct test_qp *qp = test_qp_connect(IBV_QPT_UD, 2);
+
+    fixture.supply = RECEIVE_EXPECTED;
+    deliver(arrival_for(qp, UD_SEND, 0));
+    move(qp, IBV_QPS_RESET);
+    assert_int_equal(WORKER->held_bytes, 0);
+    deliver(arrival_for(qp, UD_SEND, 1));
+    assert_int_equal(fixture.drop_cause, CAUSE_QP_STATE);
+    test_qp_destroy(qp);
+
+    qp = test_qp_connect(IBV_QPT_UD, 2);
+    deliver(arrival_for(qp, UD_SEND, 0));
+    test_qp_destroy(qp);
+    assert_null(WORKER->holders.first);
+}
+
+static void a_response_that_came_before_rts_completes_nothing(void **state)
+{
+    struct test_qp *qp = test_qp_connect(IBV_QPT_RC, 2);
+
+    test_qp_post_send(qp);
+    move(qp, IBV_QPS_RESET);
+    test_qp_raise(qp, 2, IBV_QPS_RTR);
+    fixture_arrive(arrival_for(qp, OPCODE_ACKNOWLEDGE, 0));
+    test_qp_raise(qp, 2, IBV_QPS_RTS);
+    test_qp_post_send(qp);
+    run_round(0);
+    assert_int_equal(qp->completions, 0);
+    test_qp_destroy(qp);
+}
+
+static void a_request_whose_ack_has_come_is_not_flushed(void **state)
+{
+    struct test_qp *qp = test_qp_connect(IBV_QPT_RC, 2);
+
+    test_qp_post_send(qp);
+    fixture_arrive(arrival_for(qp, OPCODE_ACKNOWLEDGE, 0));
+    move(qp, IBV_QPS_ERR);
+    assert_int_equal(qp->completions, 1);
     test_qp_destroy(qp);
 }
 
@@ -433,7 +528,7 @@ static void a_datagram_is_held_under_faults_too(void **state)
 
     set_faults("rnr=100%");
     fixture.supply = RECEIVE_EXPECTED;
-    assert_int_equal(deliver(arrival_for(qp, UD_SEND, 0)).packets, 0);
+    deliver(arrival_for(qp, UD_SEND, 0));
     test_qp_post_receive(qp);
     run_round(0);
     assert_int_equal(qp->completions, 1);
@@ -483,6 +578,11 @@ int main(void)
         WITH_WORKER(a_bad_qkey_is_counted_on_the_port),
         WITH_WORKER(a_port_that_is_down_neither_sends_nor_receives),
         WITH_WORKER(a_datagram_waits_for_a_receive_but_not_for_ever),
+        WITH_WORKER(a_held_packet_delays_only_its_own_qp),
+        WITH_WORKER(held_packets_pause_the_sender_and_are_bounded),
+        WITH_WORKER(held_packets_go_with_the_connection),
+        WITH_WORKER(a_response_that_came_before_rts_completes_nothing),
+        WITH_WORKER(a_request_whose_ack_has_come_is_not_flushed),
         WITH_WORKER(a_flush_sends_a_deferred_ack_unless_a_lock_stays_taken),
         WITH_WORKER(destroying_a_qp_sends_its_deferred_ack),
         WITH_WORKER(qps_to_one_peer_share_it_until_they_are_reset),

@@ -1,6 +1,7 @@
 /* The receiving end of the shared-memory link. All of it needs the worker's lock. */
 #include <errno.h>
 #include <fcntl.h>
+#include <limits.h>
 #include <stdlib.h>
 
 #include "base/list.h"
@@ -18,7 +19,6 @@ struct inbound {
     struct shm_link *shm;
     struct port *port;  /* of the destination address */
     struct watch watch; /* closed once the writer has gone; what it wrote is still read */
-    bool deferring;
     struct list_node node;
 };
 
@@ -136,8 +136,7 @@ bool shm_decode(struct arrival *arrival, const uint8_t *record, uint32_t size)
     return true;
 }
 
-/* False if the receiver defers the record. */
-static bool take_record(struct inbound *inbound, const uint8_t *record, uint32_t size, uint64_t now)
+static void take_record(struct inbound *inbound, const uint8_t *record, uint32_t size, uint64_t now)
 {
     struct links *links = inbound->shm->link.links;
     struct arrival arrival;
@@ -145,7 +144,7 @@ static bool take_record(struct inbound *inbound, const uint8_t *record, uint32_t
     if (!inbound->port)
         inbound->port = link_find_port(links, &inbound->path.destination);
     if (!inbound->port)
-        return true;
+        return;
     arrival.path = inbound->path;
     arrival.port = inbound->port;
     if (size > sizeof(struct shm_prefix) + ACK_SIZE &&
@@ -158,30 +157,29 @@ static bool take_record(struct inbound *inbound, const uint8_t *record, uint32_t
             links->receiver(links, &arrival, now);
     }
     bool valid = shm_decode(&arrival, record, size);
-    if (valid && !arrival.damaged)
-        return links->receiver(links, &arrival, now);
+    if (valid && !arrival.damaged) {
+        links->receiver(links, &arrival, now);
+        return;
+    }
     if (valid)
         recorder_arrived(links, &arrival);
     port_count(arrival.port, valid ? COUNTER_BAD_ICRC : COUNTER_DROPPED_PACKETS, 1);
-    return true;
 }
 
-static unsigned drain(struct inbound *inbound, uint64_t now)
+static unsigned read_ring(struct inbound *inbound, unsigned most_records, uint64_t most_bytes, uint64_t now)
 {
     struct ring_reader *reader = &inbound->reader;
     uint64_t start = reader->position;
     unsigned taken = 0;
 
-    for (uint32_t size; taken < TURN_RECORDS && reader->position - start < TURN_SIZE; taken++) {
+    for (uint32_t size; taken < most_records && reader->position - start < most_bytes; taken++) {
         const uint8_t *record = ring_peek(reader, &size);
         if (!record) {
             if (inbound->watch.fd < 0 || reader->broken)
                 discard(inbound);
             break;
         }
-        inbound->deferring = !take_record(inbound, record, size, now);
-        if (inbound->deferring)
-            break;
+        take_record(inbound, record, size, now);
         ring_consume(reader);
     }
     return taken;
@@ -191,8 +189,22 @@ unsigned shm_receive(struct link *link, uint64_t now)
 {
     unsigned taken = 0;
     LIST_EACH (struct inbound, inbound, &shm_of(link)->inbound, node)
-        taken += drain(inbound, now);
+        taken += read_ring(inbound, TURN_RECORDS, TURN_SIZE, now);
     return taken;
+}
+
+unsigned shm_drain(struct link *link, uint64_t now)
+{
+    unsigned taken = 0;
+    LIST_EACH (struct inbound, inbound, &shm_of(link)->inbound, node)
+        taken += read_ring(inbound, UINT_MAX, RING_SIZE, now);
+    return taken;
+}
+
+void shm_pause(struct link *link, uint32_t qp_number, bool paused)
+{
+    LIST_EACH (struct inbound, inbound, &shm_of(link)->inbound, node)
+        ring_set_paused(inbound->reader.ring, qp_number, paused);
 }
 
 int shm_prepare_sleep(struct link *link, struct pollfd *fds, bool listening, uint64_t until)
@@ -201,9 +213,8 @@ int shm_prepare_sleep(struct link *link, struct pollfd *fds, bool listening, uin
     uint32_t size;
 
     LIST_EACH (struct inbound, inbound, &shm_of(link)->inbound, node) {
-        bool wants_waking = listening && !inbound->deferring;
-        ring_set_asleep(&inbound->reader, wants_waking);
-        if (wants_waking && ring_peek(&inbound->reader, &size))
+        ring_set_asleep(&inbound->reader, listening);
+        if (listening && ring_peek(&inbound->reader, &size))
             has_records = true;
     }
     return has_records ? -1 : 0;

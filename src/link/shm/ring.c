@@ -138,6 +138,20 @@ bool ring_is_unread(struct ring_writer *writer, uint64_t position)
     return position <= position_of(writer->state) && read_consumed(writer) < position;
 }
 
+bool ring_may_be_unpublished(struct ring_writer *writer, uint64_t position)
+{
+    return (writer->state & STATE_LOW_MASK) >= STATE_USER && ring_is_unread(writer, position);
+}
+
+bool ring_is_paused(struct ring_writer *writer, uint32_t qp_number)
+{
+    if (!enter(writer))
+        return false;
+    bool paused = ring_shows_pause(writer->ring, qp_number);
+    leave(writer);
+    return paused;
+}
+
 const uint8_t *ring_peek(struct ring_reader *reader, uint32_t *size)
 {
     /* A correct writer leaves few gaps in a row. Bounding them bounds the time that any writer can cost us. */
@@ -156,6 +170,12 @@ const uint8_t *ring_peek(struct ring_reader *reader, uint32_t *size)
         ring_consume(reader);
     }
     return NULL;
+}
+
+void ring_set_paused(struct ring *ring, uint32_t qp_number, bool paused)
+{
+    if (paused || ring_shows_pause(ring, qp_number))
+        atomic_store_explicit(&ring->paused[qp_number % RING_PAUSED_QPS], paused ? qp_number : 0, memory_order_relaxed);
 }
 
 void ring_set_asleep(struct ring_reader *reader, bool asleep)

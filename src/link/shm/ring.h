@@ -13,11 +13,15 @@ enum { RING_SIZE = 512 << 10, RING_ALIGNMENT = 64, RING_MAX_RECORD = RING_SIZE /
 /* The last of the ring is kept for records no larger than an ACK, so that a process can send those before it exits. */
 enum { RING_URGENT_SIZE = 20, RING_HEADROOM = 16 << 10 };
 
+enum { RING_PAUSED_QPS = 512 };
+
 struct ring {
     /* The reader's: everything before this position may be overwritten. */
     _Alignas(128) _Atomic uint64_t consumed;
     /* Set by the reader before it sleeps, and cleared by the writer that takes on waking it. */
     _Alignas(128) _Atomic uint32_t reader_asleep;
+    /* The reader's: the numbers of its QPs that want no unreliable packets for now, each at its remainder. */
+    _Alignas(128) _Atomic uint32_t paused[RING_PAUSED_QPS];
     _Alignas(4096) uint8_t bytes[RING_SIZE];
 };
 
@@ -65,6 +69,17 @@ void ring_commit(struct ring_writer *writer, const struct ring_reservation *rese
 /* Whether the ring is open and the reader has yet to reach `position`. */
 bool ring_is_unread(struct ring_writer *writer, uint64_t position);
 
+/* Whether a record before `position` may be out of the reader's reach, behind one that another thread is writing. */
+bool ring_may_be_unpublished(struct ring_writer *writer, uint64_t position);
+
+/* The first needs a reservation. A stale answer costs only time or memory, so there is no ordering. */
+static inline bool ring_shows_pause(const struct ring *ring, uint32_t qp_number)
+{
+    return atomic_load_explicit(&ring->paused[qp_number % RING_PAUSED_QPS], memory_order_relaxed) == qp_number;
+}
+
+bool ring_is_paused(struct ring_writer *writer, uint32_t qp_number);
+
 struct ring_reader {
     struct ring *ring;
     uint64_t salt, position, next_position;
@@ -80,6 +95,9 @@ static inline void ring_consume(struct ring_reader *reader)
     /* Release: our reads of the record come before its reuse. */
     atomic_store_explicit(&reader->ring->consumed, reader->position, memory_order_release);
 }
+
+/* Of two QPs with one remainder, only the later is paused. */
+void ring_set_paused(struct ring *ring, uint32_t qp_number, bool paused);
 
 /* Says whether the reader wants waking. After `true`, look at the ring once more before sleeping. */
 void ring_set_asleep(struct ring_reader *reader, bool asleep);

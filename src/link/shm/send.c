@@ -13,6 +13,7 @@
 #include "os/descriptor.h"
 #include "os/netdev.h"
 #include "os/sys.h"
+#include "os/thread.h"
 
 /* Long enough to spread a record's cost, and short enough that the two copies overlap. */
 enum { RECORD_PAYLOAD = 32 << 10 };
@@ -189,6 +190,13 @@ bool shm_is_connected(const struct link_channel *channel)
     return ring_writer_is_open(&sender_of(channel)->writer);
 }
 
+/* If the reader has stopped, the ring fills and the other threads leave it. */
+void shm_settle(struct link_channel *channel, const struct link_route *route)
+{
+    while (ring_may_be_unpublished(&sender_of(channel)->writer, route->position))
+        thread_yield();
+}
+
 enum silence_cause shm_explain_silence(struct link_channel *channel, const struct link_route *route,
                                        const struct path *path, uint8_t slot, uint64_t heard_at, uint64_t now)
 {
@@ -251,6 +259,7 @@ static int write_record(struct shm_sender *sender, struct link_route *route, con
         memcpy(record + head_size + run->length, route->ack, ACK_SIZE);
         route->ack_state = ACK_NOT_HELD;
     }
+    route->saw_pause = opcode_is_unreliable(run->opcode) && ring_shows_pause(sender->writer.ring, run->dest_qp);
     ring_commit(&sender->writer, &reservation, readable, wake_reader);
     return readable ? 1 : EMIT_FAULT;
 }
@@ -296,8 +305,9 @@ int shm_send(struct link_channel *channel, struct link_route *route, const struc
              const struct span *payload)
 {
     struct shm_sender *sender = sender_of(channel);
+    bool is_paused = route->saw_pause && ring_is_paused(&sender->writer, run->dest_qp);
+    int taken = is_paused ? 0 : write_run(sender, route, path, run, payload);
 
-    int taken = write_run(sender, route, path, run, payload);
     if (opcode_is_unreliable(run->opcode) && has_been_full_too_long(sender, taken == 0))
         return (int)packet_count(run);
     return taken;

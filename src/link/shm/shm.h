@@ -72,6 +72,7 @@ int shm_send(struct link_channel *channel, struct link_route *route, const struc
              const struct span *payload);
 bool shm_admit_staged(struct link_channel *channel, const struct packet *packet);
 bool shm_send_staged(struct link_channel *channel, struct link_route *route, const struct staged_packet *staged);
+void shm_settle(struct link_channel *channel, const struct link_route *route);
 enum silence_cause shm_explain_silence(struct link_channel *channel, const struct link_route *route,
                                        const struct path *path, uint8_t slot, uint64_t heard_at, uint64_t now);
 
@@ -81,6 +82,8 @@ void shm_serve(struct link *link, int connection, const void *body, size_t size,
 /* Takes rings again, if a shortage has stopped that. Needs the control lock. */
 void shm_resume_offers(struct shm_link *shm);
 unsigned shm_receive(struct link *link, uint64_t now);
+unsigned shm_drain(struct link *link, uint64_t now);
+void shm_pause(struct link *link, uint32_t qp_number, bool paused);
 /* Decodes a record whose bytes may be changing. `arrival->path` already has the ring's addresses. */
 bool shm_decode(struct arrival *arrival, const uint8_t *record, uint32_t size);
 int shm_prepare_sleep(struct link *link, struct pollfd *fds, bool listening, uint64_t until);

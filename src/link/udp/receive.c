@@ -1,5 +1,4 @@
 /* Reads datagrams, splits those that the kernel has merged, and checks each frame once. */
-#include <assert.h>
 #include <errno.h>
 #include <linux/sock_diag.h>
 #include <netinet/in.h>
@@ -58,7 +57,7 @@ static void take_trailing_ack(struct udp_link *udp, struct datagram ack, struct 
                               uint64_t now)
 {
     const struct rx_batch *rx = &udp->rx;
-    const uint8_t *first = rx->bytes[rx->next];
+    const uint8_t *first = ack.frame;
     struct path path = ack.path;
     struct packet reply, last;
     struct frame_layout layout;
@@ -77,30 +76,32 @@ static void take_trailing_ack(struct udp_link *udp, struct datagram ack, struct 
     message->msg_len = frame_size;
 }
 
-/* Adds the frames taken to `*taken`. False if the receiver defers one. */
-static bool deliver_batch(struct udp_link *udp, unsigned *taken, uint64_t now)
+/* Returns how many frames there were. */
+static unsigned deliver_batch(struct udp_link *udp, uint64_t now)
 {
     struct rx_batch *rx = &udp->rx;
+    unsigned taken = 0;
 
-    for (; rx->next < rx->count; rx->next++, rx->offset = 0) {
-        struct mmsghdr *message = &rx->messages[rx->next];
+    for (unsigned i = 0; i < rx->count; i++) {
+        struct mmsghdr *message = &rx->messages[i];
         struct datagram datagram;
         uint32_t frame_size = read_headers(rx, &datagram, message);
         bool for_group = gid_is_multicast(&datagram.path.destination);
 
+        datagram.frame = rx->bytes[i];
         take_trailing_ack(udp, datagram, message, frame_size, now);
-        for (; rx->offset < message->msg_len; rx->offset += frame_size) {
-            datagram.frame = rx->bytes[rx->next] + rx->offset;
-            datagram.size = MIN(frame_size, message->msg_len - rx->offset);
+        for (uint32_t offset = 0; offset < message->msg_len; offset += frame_size) {
+            datagram.frame = rx->bytes[i] + offset;
+            datagram.size = MIN(frame_size, message->msg_len - offset);
             if (datagram.size > BTH_SIZE && datagram.frame[FRAME_SLOT_OFFSET] != udp->slot && !for_group)
                 pass_on(rx->socket->port, &datagram);
-            else if (!link_receive_frame(udp->link.links, rx->socket->port, &datagram, now))
-                return false;
+            else
+                link_receive_frame(udp->link.links, rx->socket->port, &datagram, now);
             datagram.udp.ip_id++;
-            ++*taken;
+            taken++;
         }
     }
-    return true;
+    return taken;
 }
 
 /* As recvmmsg, which a sandbox may refuse. */
@@ -123,7 +124,6 @@ static bool read_batch(struct rx_batch *rx, const struct udp_socket *socket)
     /* After a silence one datagram is likely, and looking for a second would only delay it. */
     unsigned wanted = rx->count ? RX_DATAGRAMS : 1;
 
-    assert(rx->next == rx->count && rx->offset == 0);
     for (unsigned i = 0; i < wanted; i++) {
         rx->storage[i].bytes = (struct iovec){rx->bytes[i], RX_DATAGRAM_SIZE};
         rx->messages[i].msg_hdr = (struct msghdr){.msg_name = &rx->storage[i].source,
@@ -138,7 +138,6 @@ static bool read_batch(struct rx_batch *rx, const struct udp_socket *socket)
     errno = saved_errno;
     rx->socket = socket;
     rx->count = count > 0 ? (unsigned)count : 0;
-    rx->next = 0;
     return count > 0;
 }
 
@@ -150,8 +149,7 @@ unsigned udp_receive(struct link *link, uint64_t now)
     unsigned count = udp_socket_count(udp), taken = 0;
     bool more = false;
 
-    bool delivered = deliver_batch(udp, &taken, now);
-    for (struct udp_socket *socket = sockets; delivered && socket < sockets + count; socket++) {
+    for (struct udp_socket *socket = sockets; socket < sockets + count; socket++) {
         bool has_sent = atomic_load_explicit(&socket->has_sent, memory_order_relaxed);
         if (has_sent)
             atomic_store_explicit(&socket->has_sent, false, memory_order_relaxed);
@@ -160,7 +158,7 @@ unsigned udp_receive(struct link *link, uint64_t now)
         if (read_batch(rx, socket) || has_sent)
             socket->polled_until = now + POLLED_TIME;
         more |= rx->count == RX_DATAGRAMS;
-        delivered = deliver_batch(udp, &taken, now);
+        taken += deliver_batch(udp, now);
     }
     if (!more) {
         udp->unread_since = 0;
@@ -168,6 +166,34 @@ unsigned udp_receive(struct link *link, uint64_t now)
     } else if (!udp->unread_since) {
         udp->unread_since = now;
     }
+    return taken;
+}
+
+/* Linux charges each datagram its length and more than this, and lets one datagram overfill the buffer. */
+enum { LEAST_DATAGRAM_OVERHEAD = 256 };
+
+static unsigned drain_socket(struct udp_link *udp, struct udp_socket *socket, uint64_t now)
+{
+    struct rx_batch *rx = &udp->rx;
+    unsigned taken = 0;
+
+    for (uint64_t charged = 0; charged <= socket->buffer_size && read_batch(rx, socket);) {
+        for (unsigned i = 0; i < rx->count; i++)
+            charged += rx->messages[i].msg_len + LEAST_DATAGRAM_OVERHEAD;
+        socket->polled_until = now + POLLED_TIME;
+        taken += deliver_batch(udp, now);
+    }
+    return taken;
+}
+
+unsigned udp_drain(struct link *link, uint64_t now)
+{
+    struct udp_link *udp = udp_of(link);
+    unsigned count = udp_socket_count(udp), taken = 0;
+
+    for (struct udp_socket *socket = udp->sockets; socket < udp->sockets + count; socket++)
+        if (socket->fd >= 0 && socket->receives)
+            taken += drain_socket(udp, socket, now);
     return taken;
 }
 
@@ -206,14 +232,13 @@ int udp_prepare_sleep(struct link *link, struct pollfd *fds, bool listening, uin
     const struct udp_link *udp = udp_of(link);
     const struct udp_socket *sockets = udp->sockets;
     unsigned count = udp_socket_count(udp);
-    bool deferring = udp->rx.next < udp->rx.count;
 
     /* A probe waits for the next round, which nothing else may bring about. */
     if (listening && udp->liveness.deferred_count)
         return -1;
     /* Entries keep their places, and poll skips those that are negative. */
     for (unsigned i = 0; i < count; i++) {
-        bool is_watched = sockets[i].receives && !deferring && (listening || sockets[i].polled_until <= until);
+        bool is_watched = sockets[i].receives && (listening || sockets[i].polled_until <= until);
         fds[i] = (struct pollfd){.fd = is_watched ? sockets[i].fd : -1, .events = POLLIN};
     }
     return (int)count;

@@ -68,6 +68,7 @@ const struct link_ops udp_ops = {
     .send_staged = udp_send_staged,
     .explain_silence = explain_silence,
     .receive = udp_receive,
+    .drain = udp_drain,
     .prepare_sleep = udp_prepare_sleep,
     .wake = udp_wake,
     .request = CONTROL_PROBE,

@@ -54,11 +54,10 @@ struct tx_queue {
     uint8_t bytes[TX_FLUSH_BYTES + MAX_DATAGRAM];
 };
 
-/* What the last system call brought. It outlasts a call only while the receiver defers a packet. */
+/* What the last system call brought. */
 struct rx_batch {
     const struct udp_socket *socket;
-    unsigned count, next;
-    uint32_t offset; /* of the next frame in datagram `next` */
+    unsigned count;
     struct mmsghdr messages[RX_DATAGRAMS];
     struct {
         struct sockaddr_in6 source;
@@ -130,6 +129,7 @@ bool udp_send_staged(struct link_channel *channel, struct link_route *route, con
 /* receive.c */
 
 unsigned udp_receive(struct link *link, uint64_t now);
+unsigned udp_drain(struct link *link, uint64_t now);
 /* Whether we have been behind with reading for a while, as on a machine with far more busy threads than cores. */
 bool udp_has_backlog(const struct udp_link *udp, uint64_t now);
 /* Whether a socket has dropped packets lately for want of room. */
