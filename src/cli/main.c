@@ -7,6 +7,8 @@
 
 extern const struct command run_command;
 extern const struct command env_command;
+extern const struct command lab_command;
+extern const struct command on_command;
 extern const struct command demo_command;
 extern const struct command stat_command;
 extern const struct command top_command;
@@ -16,11 +18,16 @@ extern const struct command doctor_command;
 extern const struct command transfer_command;
 extern const struct command connect_command;
 extern const struct command broker_command;
+extern const struct command lab_exec_command;
+extern const struct command lab_ssh_command;
+extern const struct command lab_sysfs_command;
 
 /* clang-format off */
 static const struct command *const commands[] = {
     &run_command,
     &env_command,
+    &lab_command,
+    &on_command,
     &demo_command,
     &stat_command,
     &top_command,
@@ -30,6 +37,9 @@ static const struct command *const commands[] = {
     &transfer_command,
     &connect_command,
     &broker_command,
+    &lab_exec_command,
+    &lab_ssh_command,
+    &lab_sysfs_command,
 };
 /* clang-format on */
 

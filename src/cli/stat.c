@@ -91,8 +91,9 @@ static json_t *json_of_process(const struct surveyed_process *process)
                                         json_of_text(device->netdev), "state", device->down ? "down" : "active",
                                         "counters", json_of_counters(device->counters)));
     }
-    return json_pack("{si ss si ss so? so so}", "pid", process->pid, "name", process->name, "port",
-                     process->socket.port, "status", process_status_name(process->status), "faults",
+    return json_pack("{si ss so* si ss so? so so}", "pid", process->pid, "name", process->name, "host",
+                     process->host ? json_sprintf("host%u", process->host) : NULL, "port", process->socket.port,
+                     "status", process_status_name(process->status), "faults",
                      answered && report->faults[0] ? json_of_text(report->faults) : NULL, "bytes_per_second",
                      json_of_rates(&process->rates), "devices", devices);
 }
@@ -142,7 +143,8 @@ const struct command stat_command = {
     .summary = "List the processes that use a device, and their QPs",
     .help =
         "  --json                print JSON, with every counter\n\n"
-        "It lists your processes on every fabric of this network namespace, unless --port or UROCE_PORT names one.\n",
+        "It lists your processes on every fabric of this network namespace, unless --port or UROCE_PORT names one.\n"
+        "In a lab it lists those of every host.\n",
     .options = (const struct option[]){{"json", no_argument, NULL, 'j'}, {0}},
     .settings = "port group",
     .main = show,

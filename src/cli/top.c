@@ -220,7 +220,8 @@ const struct command top_command = {
     .summary = "Watch processes, QPs, rates and resends live",
     .help =
         "\nKeys: q quits, s changes the order, f folds the QPs away, and the arrows and page keys scroll.\n"
-        "It shows your processes on every fabric of this network namespace, unless --port or UROCE_PORT names one.\n",
+        "It shows your processes on every fabric of this network namespace, unless --port or UROCE_PORT names one.\n"
+        "In a lab it shows those of every host.\n",
     .settings = "port group",
     .main = top,
 };

@@ -3,6 +3,7 @@
 #include <infiniband/verbs.h>
 #include <stdio.h>
 
+#include "cli/lab/names.h"
 #include "cli/trace/text.h"
 #include "transport/qp.h"
 #include "wire/describe.h"
@@ -90,6 +91,8 @@ struct row row_of_process(const struct surveyed_process *process)
     char text[200];
 
     add(&row, "%d %s", process->pid, process->name);
+    if (process->host)
+        add(&row, " on host%u", process->host);
     if (process->socket.port != ROCE_PORT)
         add(&row, "  --port %u", process->socket.port);
     if (process->status != PROCESS_ANSWERED) {
@@ -174,6 +177,6 @@ struct row row_of_unlisted(const struct survey *survey)
         add(&row, "Not shown: %u of other users' processes, such as %d; run this as their user.", survey->other_users,
             survey->other_users_pid);
     else if (!survey->count)
-        add(&row, "No process in this network namespace has a uroce device open.");
+        add(&row, "No process in this %s has a uroce device open.", lab_view() ? "lab" : "network namespace");
     return row;
 }

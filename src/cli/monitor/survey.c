@@ -9,6 +9,8 @@
 #include <sys/resource.h>
 
 #include "cli/command.h"
+#include "cli/lab/names.h"
+#include "cli/lab/processes.h"
 #include "cli/trace/text.h"
 #include "fabric/local.h"
 #include "os/clock.h"
@@ -51,8 +53,8 @@ bool survey_has_process(const struct survey *survey, pid_t pid)
         return complain("process %d belongs to another user; run this as that user", pid);
     if (kill(pid, 0) < 0 && errno == ESRCH)
         return complain("there is no process %d", pid);
-    return complain("process %d has no uroce device open in this network namespace; 'uroce stat' lists those that have",
-                    pid);
+    return complain("process %d has no uroce device open in this %s; 'uroce stat' lists those that have", pid,
+                    lab_view() ? "lab" : "network namespace");
 }
 
 static void *resize(void *array, size_t count, size_t size)
@@ -84,12 +86,12 @@ static void read_name_and_state(struct surveyed_process *process)
 }
 
 /* False if nobody listens there any more. */
-static bool add_process(struct survey *survey, struct survey_scope scope, const struct listener *socket)
+static bool add_process(struct survey *survey, struct survey_scope scope, unsigned host, const struct listener *socket)
 {
-    struct surveyed_process process = {.socket = *socket, .name = "?"};
+    struct surveyed_process process = {.host = host, .socket = *socket, .name = "?"};
     struct ucred owner;
 
-    process.fd = inspection_connect(socket, &owner);
+    process.fd = host_connect_to_process(host, socket, &owner);
     int error = process.fd < 0 ? errno : 0;
     if (error == ECONNREFUSED || (scope.pid && owner.pid != scope.pid)) {
         descriptor_close(process.fd);
@@ -110,23 +112,35 @@ static bool add_process(struct survey *survey, struct survey_scope scope, const 
 
 static int compare_processes(const void *a, const void *b)
 {
-    return ((const struct surveyed_process *)a)->pid - ((const struct surveyed_process *)b)->pid;
+    const struct surveyed_process *left = a, *right = b;
+    return (int)left->host - (int)right->host ?: left->pid - right->pid;
 }
 
 /* Returns 0, an errno, or ESTALE if a socket had gone before it could be reached. */
-static int add_processes(struct survey *survey, struct survey_scope scope)
+static int add_host(struct survey *survey, struct survey_scope scope, unsigned host)
 {
     struct listeners listeners;
 
-    int error = inspection_find(&listeners);
+    int error = host_find_processes(host, &listeners);
     if (error)
         return error;
     for (size_t i = 0; i < listeners.count; i++) {
         bool is_wanted = !scope.port || listeners.items[i].port == scope.port;
-        if (is_wanted && !add_process(survey, scope, &listeners.items[i]))
+        if (is_wanted && !add_process(survey, scope, host, &listeners.items[i]))
             error = ESTALE;
     }
     free(listeners.items);
+    return error;
+}
+
+static int add_processes(struct survey *survey, struct survey_scope scope)
+{
+    int error = 0;
+
+    if (!lab_view())
+        return add_host(survey, scope, 0);
+    for (unsigned host = 1; host <= lab_view()->hosts; host++)
+        error = add_host(survey, scope, host) ?: error;
     return error;
 }
 
@@ -269,18 +283,32 @@ static void work_out_rates(struct surveyed_process *process, const struct survey
     }
 }
 
+/* The host at the other end of a connected QP, or -1 if the survey does not reach it. */
+static int host_of_peer(const struct surveyed_process *process, const struct qp_report *qp)
+{
+    unsigned host, rail;
+
+    if (qp->peer_is_local)
+        return (int)process->host;
+    return process->host && lab_locate(&qp->peer_address, &host, &rail) ? (int)host : -1;
+}
+
 static void find_peers(struct surveyed_process *process, const struct survey *survey)
 {
-    const struct surveyed_process *by_slot[UINT8_MAX + 1] = {0};
+    /* One more than the position in the survey. It is all zero between calls. */
+    static uint32_t by_slot[LAB_MAX_HOSTS + 1][UINT8_MAX + 1];
 
     for (size_t i = 0; i < survey->count; i++)
         if (survey->processes[i].socket.port == process->socket.port)
-            by_slot[survey->processes[i].report.slot] = &survey->processes[i];
+            by_slot[survey->processes[i].host][survey->processes[i].report.slot] = (uint32_t)i + 1;
     for (struct surveyed_qp *qp = process->qps; qp < process->qps + process->qp_count; qp++) {
-        const struct surveyed_process *peer = by_slot[qpn_slot(qp->report.peer_number)];
-        if (qp->report.connected && qp->report.peer_is_local && peer && find_qp(peer, qp->report.peer_number))
-            qp->peer_pid = peer->pid;
+        int host = qp->report.connected ? host_of_peer(process, &qp->report) : -1;
+        uint32_t position = host < 0 ? 0 : by_slot[host][qpn_slot(qp->report.peer_number)];
+        if (position && find_qp(&survey->processes[position - 1], qp->report.peer_number))
+            qp->peer_pid = survey->processes[position - 1].pid;
     }
+    for (size_t i = 0; i < survey->count; i++)
+        by_slot[survey->processes[i].host][survey->processes[i].report.slot] = 0;
 }
 
 /* Hangs up, and leaves out those that ended meanwhile. */
@@ -293,7 +321,8 @@ static void finish(struct survey *survey)
         descriptor_close(process->fd);
         process->fd = -1;
         /* One that is short of descriptors hangs up too, but still listens. */
-        int again = process->status == PROCESS_GONE ? inspection_connect(&process->socket, NULL) : -1;
+        int again =
+            process->status == PROCESS_GONE ? host_connect_to_process(process->host, &process->socket, NULL) : -1;
         descriptor_close(again);
         if (process->status == PROCESS_ASKED || again >= 0)
             process->status = PROCESS_SILENT;

@@ -1,4 +1,4 @@
-/* Finds this user's processes in the network namespace, and asks them how they are. */
+/* Finds this user's processes in the network namespace, or on all the hosts of a lab, and asks them how they are. */
 #pragma once
 
 #include <sys/types.h>
@@ -27,7 +27,8 @@ struct surveyed_qp {
 };
 
 struct surveyed_process {
-    pid_t pid; /* 0 if it is in another PID namespace */
+    pid_t pid;     /* 0 if it is in another PID namespace */
+    unsigned host; /* in a lab; otherwise 0 */
     struct listener socket;
     char name[64]; /* with anything unprintable escaped, under the locale */
     int fd;
@@ -43,7 +44,7 @@ struct surveyed_process {
 };
 
 struct survey {
-    struct surveyed_process *processes; /* in order of their IDs */
+    struct surveyed_process *processes; /* in order of their hosts and IDs */
     size_t count;
     unsigned other_users;  /* processes of other users */
     pid_t other_users_pid; /* the last of them */
