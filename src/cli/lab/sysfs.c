@@ -34,7 +34,7 @@ bool sysfs_copy_exists(void)
 void sysfs_copy_write(void)
 {
     pid_t child;
-    int status;
+    int status = 0;
 
     errno = posix_spawn(&child, LAB_UROCE, NULL, NULL, (char *[]){"uroce", "lab-sysfs", NULL}, environ);
     require(!errno && waitpid(child, &status, 0) == child, "start uroce on a host");
