@@ -35,7 +35,7 @@ static bool is_set(int fd, size_t offset)
     return flag;
 }
 
-bool lab_explain_silence(const struct gid *source, const struct gid *destination, char *text, size_t size)
+bool lab_explain_silence(const struct gid *source, const struct gid *destination, char text[LAB_CAUSE_SIZE])
 {
     unsigned host, peer, rail;
 
@@ -48,9 +48,10 @@ bool lab_explain_silence(const struct gid *source, const struct gid *destination
     bool down = is_set(fd, offsetof(struct lab_state, down[peer][rail]));
     sys_close(fd);
     if (cut)
-        snprintf(text, size, "a partition separates host%u from host%u. 'uroce fault heal' ends it", host, peer);
+        snprintf(text, LAB_CAUSE_SIZE, "a partition separates host%u from host%u. 'uroce fault heal' ends it", host,
+                 peer);
     else if (down)
-        snprintf(text, size, "the port of host%u on rail%u is down. 'uroce fault host%u port up' restores it", peer,
-                 rail, peer);
+        snprintf(text, LAB_CAUSE_SIZE, "the port of host%u on rail%u is down. 'uroce fault host%u port up' restores it",
+                 peer, rail, peer);
     return cut || down;
 }

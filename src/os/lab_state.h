@@ -22,5 +22,7 @@ int lab_open_state(void);
 /* False if no lab has this address. */
 bool lab_locate(const struct gid *address, unsigned *host, unsigned *rail);
 
+enum { LAB_CAUSE_SIZE = 128 };
+
 /* If a fault of the lab keeps packets from going between two addresses, writes the cause and its cure. */
-bool lab_explain_silence(const struct gid *source, const struct gid *destination, char *text, size_t size);
+bool lab_explain_silence(const struct gid *source, const struct gid *destination, char text[LAB_CAUSE_SIZE]);
