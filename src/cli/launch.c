@@ -13,6 +13,7 @@
 #include "cli/command.h"
 #include "cli/machine.h"
 #include "cli/spec.h"
+#include "diag/check/suppress.h"
 #include "link/capture/pcapng.h"
 #include "os/log.h"
 
@@ -97,16 +98,17 @@ static bool preload_library(void)
 }
 
 /* Children may change directory. */
-static bool make_capture_path_absolute(void)
+static bool make_path_absolute(const char *option, const char *path)
 {
-    const char *path = settings()->pcap;
-    if (!path || path[0] == '/')
+    if (path[0] == '/')
         return true;
     char directory[PATH_MAX];
     if (!getcwd(directory, sizeof directory))
-        return complain("cannot find the current directory: %m; give --pcap an absolute path");
+        return complain("cannot find the current directory: %m; give --%s an absolute path", option);
+    if (strlen(directory) + strlen(path) + 1 >= PATH_MAX)
+        return complain("the whole path for --%s would be too long; use another folder", option);
     char *absolute = format_text("%s/%s", directory, path);
-    setenv("UROCE_PCAP", absolute, true);
+    setenv(setting_of_option(option)->variable, absolute, true);
     free(absolute);
     return true;
 }
@@ -160,7 +162,51 @@ bool launch_begin_capture(void)
     if (errno)
         return complain("--pcap: cannot write %s: %m", path);
     fcntl(file.fd, F_SETFD, 0);
-    return make_capture_path_absolute();
+    return make_path_absolute("pcap", path);
+}
+
+static bool check_filters(void)
+{
+    struct suppressions suppressions = {0};
+    struct text problem = {0};
+    const char *path = settings()->check_suppress;
+
+    if (settings()->check_skip && !finding_kinds_parse(settings()->check_skip, &(uint32_t){0}, &problem))
+        return complain("--check-skip: %s", problem.bytes);
+    if (path && !suppressions_read(&suppressions, path, &problem))
+        return complain("--check-suppress: %s", problem.bytes);
+    suppressions_free(&suppressions);
+    return !path || make_path_absolute("check-suppress", path);
+}
+
+/* The file is never emptied, because the other end of a test, or another rank, may be a run of its own. */
+static bool begin_report(const char *path)
+{
+    struct stat status = {0};
+
+    if (strcmp(path, "-") == 0)
+        return complain("--check-report cannot use standard output, which is the program's; name a file");
+    if (stat(path, &status) == 0 && S_ISREG(status.st_mode) && is_program(path))
+        return complain("--check-report would write into the program %s; put a name for the report before it", path);
+    /* Opening and closing a pipe would end its reader. */
+    if (!S_ISFIFO(status.st_mode)) {
+        int fd = open(path, O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0666);
+        if (fd < 0)
+            return complain("--check-report: cannot write %s: %m", path);
+        close(fd);
+    }
+    return make_path_absolute("check-report", path);
+}
+
+static bool prepare_check(void)
+{
+    const struct settings *given = settings();
+
+    if (!check_filters())
+        exit(EXIT_USAGE);
+    if (!setting_is_given("UROCE_CHECK") && (given->check_skip || given->check_suppress || given->check_report))
+        setenv("UROCE_CHECK", "on", true);
+    return !given->check_report || begin_report(given->check_report);
 }
 
 bool launch_prepare(void)
@@ -170,7 +216,7 @@ bool launch_prepare(void)
     for (unsigned i = 0; i < settings()->netdev_count; i++)
         if (!check_interface(settings()->netdevs[i]))
             return false;
-    return preload_library();
+    return prepare_check() && preload_library();
 }
 
 void launch_each_variable(void (*visit)(const char *name, const char *value))

@@ -4,7 +4,6 @@
 #include <unistd.h>
 
 #include "diag/check/report.h"
-#include "os/settings.h"
 
 enum { MAX_GROUPS = 20 };
 
@@ -24,7 +23,7 @@ static _Atomic bool any_made;
 
 void leaks_note_creation(struct object *object)
 {
-    object->origin = settings()->check ? malloc(sizeof *object->origin) : NULL;
+    object->origin = check_looks_for(FINDING_LEAK) ? malloc(sizeof *object->origin) : NULL;
     if (!object->origin)
         return;
     *object->origin = (struct origin){site_here(), getpid(), false};
@@ -57,17 +56,18 @@ static bool only_serves(struct context *context)
 static void report(const struct group *group, bool at_exit)
 {
     const struct object *object = group->first;
+    struct finding finding = {FINDING_LEAK, {{"created", &object->origin->site}}, object->class};
     struct text text = {0};
 
     /* librdmacm keeps a protection domain for each device, which the program cannot free. */
     if (object->class->kind == OBJECT_PD && strstr(site_module(&object->origin->site), "librdmacm"))
         return;
-    if (!finding_is_new(object->class, &object->origin->site))
+    if (!finding_is_new(&finding))
         return;
     text_add_count(&text, group->count, object->class->name);
     text_add(&text, " %s left at %s. Destroy what is no longer needed.", group->count == 1 ? "was" : "were",
              at_exit ? "exit" : "ibv_close_device");
-    finding_print(&text, "created", &object->origin->site, NULL, NULL);
+    finding_report(&finding, &text);
 }
 
 static bool belongs(const struct object *object, const struct group *group)

@@ -17,6 +17,7 @@ struct checks {
     struct key_table *keys;
     uint32_t pd;
     bool inherited;
+    struct site_cache sites; /* the queue's lock covers it */
 
     /* The QP's lock covers these. */
     struct send_record *sends; /* one for each slot */

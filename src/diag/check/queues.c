@@ -160,11 +160,11 @@ void note_send_use(struct checks *checks, uint32_t lkey, uint32_t index)
 
 static void report_overlap(const struct buffer *fresh, const struct buffer *old)
 {
-    static const char kind;
+    struct finding finding = {.kind = FINDING_OVERLAPPING_RECEIVES, .places = {{"posted", &fresh->site}, {"the other", &old->site}}};
     uintptr_t start = MAX(fresh->start, old->start);
     struct text text = {0};
 
-    if (!finding_is_new(&kind, &fresh->site))
+    if (!finding_is_new(&finding))
         return;
     text_add(&text, "the receive with ");
     text_add_id(&text, fresh->wr_id);
@@ -173,7 +173,7 @@ static void report_overlap(const struct buffer *fresh, const struct buffer *old)
     text_add(&text, " in ");
     text_add_count(&text, MIN(fresh->end, old->end) - start, "byte");
     text_add(&text, " at 0x%" PRIxPTR ", so one message can overwrite the other. Give each its own memory.", start);
-    finding_print(&text, "posted", &fresh->site, "the other", &old->site);
+    finding_report(&finding, &text);
 }
 
 /* Returns whether `fresh` overlaps another by mistake, which it then copies to `old`. */
@@ -245,7 +245,8 @@ static void check_receive(struct checks *checks, const struct ibv_recv_wr *wr, c
 
 void check_receives(struct checks *checks, const struct ibv_recv_wr *first, const struct ibv_recv_wr *end)
 {
-    struct site site = site_here();
+    struct site site = site_here_cached(&checks->sites);
+
     for (const struct ibv_recv_wr *wr = first; wr != end; wr = wr->next)
         check_receive(checks, wr, &site);
 }
@@ -264,17 +265,17 @@ void check_receive_taken(struct checks *checks)
 
 static void report_deregistration(uint32_t lkey, const struct text *work, const struct site *posted)
 {
-    static const char kind;
     struct site site = site_here();
+    struct finding finding = {.kind = FINDING_EARLY_DEREG, .places = {{"deregistered", &site}, {"posted", posted}}};
     struct text text = {0};
 
-    if (!finding_is_new(&kind, &site))
+    if (!finding_is_new(&finding))
         return;
     text_add(&text,
              "the region with lkey 0x%x is deregistered while %s still uses it. Poll the completion, or destroy "
              "the queue, first.",
              lkey, work->bytes);
-    finding_print(&text, "deregistered", &site, "posted", posted);
+    finding_report(&finding, &text);
 }
 
 /* Work on a queue that nothing can reach any more is only waiting to be thrown away. */

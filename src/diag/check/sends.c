@@ -37,17 +37,17 @@ static bool checksum(const struct qp *qp, const struct send_wqe *request, uint32
 
 static void verify(const struct qp *qp, const struct send_wqe *request, const struct send_record *record)
 {
-    static const char kind;
-    struct text text = {0};
+    struct finding finding = {.kind = FINDING_CHANGED_BUFFER, .places = {{"posted", &record->site}}};
     uint32_t crc;
 
-    if (!record->has_crc || !checksum(qp, request, &crc) || crc == record->crc || !finding_is_new(&kind, &record->site))
+    if (!record->has_crc || !checksum(qp, request, &crc) || crc == record->crc || !finding_is_new(&finding))
         return;
+    struct text text = {0};
     text_add(&text, "QP 0x%x: the buffer of ", qp->number);
     text_add_request(&text, request);
     text_add(&text, " was changed before its completion was polled. An adapter may read it until then: wait, use "
                     "another buffer, or send inline.");
-    finding_print(&text, "posted", &record->site, NULL, NULL);
+    finding_report(&finding, &text);
 }
 
 static void settle(struct checks *checks, uint32_t end)
@@ -74,16 +74,16 @@ bool send_is_in_use(const struct checks *checks, uint32_t index)
 
 static void report_unsignalled(const struct qp *qp, const struct site *site)
 {
-    static const char kind;
+    struct finding finding = {.kind = FINDING_UNSIGNALED, .places = {{"posted", site}}};
     struct text text = {0};
 
-    if (!finding_is_new(&kind, site))
+    if (!finding_is_new(&finding))
         return;
     text_add(&text,
              "QP 0x%x: all %u slots of the send queue hold unsignalled requests, so none will ever be freed. "
              "Set IBV_SEND_SIGNALED on at least one in %u, and poll it.",
              qp->number, qp->sq.ring.max_wr, qp->sq.ring.max_wr);
-    finding_print(&text, "posted", site, NULL, NULL);
+    finding_report(&finding, &text);
 }
 
 /*
@@ -121,13 +121,13 @@ void check_sends(struct checks *checks, uint32_t count)
 {
     const struct qp *qp = &checks->dqp->engine->qp;
     uint32_t end = qp->sq.posted + count;
-    struct site site = site_here();
+    struct site site = site_here_cached(&checks->sites);
 
     for (uint32_t index = qp->sq.posted; index != end; index++) {
         const struct send_wqe *request = send_queue_at(&qp->sq, index);
         struct send_record *record = send_record_at(checks, index);
         record->site = site;
-        record->has_crc = checksum(qp, request, &record->crc);
+        record->has_crc = check_looks_for(FINDING_CHANGED_BUFFER) && checksum(qp, request, &record->crc);
         exempt_repeated_write(checks, request, index);
         for (unsigned i = 0; i < request->sge_count; i++)
             if (request->sges[i].length)

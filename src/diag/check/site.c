@@ -1,135 +1,125 @@
+/* Taking a site from the stack. */
 #include "diag/check/site.h"
 
 #include <dlfcn.h>
-#include <execinfo.h>
-#include <inttypes.h>
-#include <link.h>
-#include <pthread.h>
-#include <sys/auxv.h>
+#include <gnu/lib-names.h>
+#include <stdatomic.h>
+#include <unwind.h>
 
-#ifdef BACKTRACE_HEADER
-#include BACKTRACE_HEADER
-#endif
-
-enum { MAX_OWN_FRAMES = 10, FRAMES_SHOWN = 3 };
+enum { MAX_FRAMES = 32 };
 
 /* This library's code lies between its ELF header and its zeroed data. */
 extern const char own_start[] __asm__("__ehdr_start") __attribute__((visibility("hidden")));
 static char own_end[1];
 
-struct site site_here(void)
+/* What glibc's backtrace() loads too. That function does not say where on the stack the addresses are. */
+static __typeof__(_Unwind_Backtrace) *_Atomic unwind_backtrace;
+static __typeof__(_Unwind_GetIP) *_Atomic unwind_get_ip;
+static __typeof__(_Unwind_GetCFA) *_Atomic unwind_get_cfa;
+
+static bool load_unwinder(void)
 {
-    void *frames[MAX_OWN_FRAMES + SITE_FRAMES];
-    int count = backtrace(frames, ARRAY_SIZE(frames)), first = 0;
+    static atomic_bool is_missing;
+
+    if (unwind_backtrace || is_missing)
+        return !is_missing;
+    void *library = dlopen(LIBGCC_S_SO, RTLD_NOW);
+    is_missing = !library;
+    if (!library)
+        return false;
+    unwind_get_ip = dlsym(library, "_Unwind_GetIP");
+    unwind_get_cfa = dlsym(library, "_Unwind_GetCFA");
+    unwind_backtrace = dlsym(library, "_Unwind_Backtrace");
+    return true;
+}
+
+struct walk {
+    const void *caller; /* NULL, or the site's first frame */
+    unsigned count, first;
+    void *addresses[MAX_FRAMES];
+    void *const *stacks[MAX_FRAMES]; /* each function's stack pointer as it made its call */
+};
+
+static _Unwind_Reason_Code take_frame(struct _Unwind_Context *context, void *data)
+{
+    struct walk *walk = data;
+    char *address = (char *)unwind_get_ip(context);
+    unsigned index = walk->count++;
+
+    walk->addresses[index] = address;
+    walk->stacks[index] = (void *const *)unwind_get_cfa(context);
+    /* A sanitizer's frame may come among ours. */
+    if (address >= own_start && address < own_end && index <= walk->first + 1)
+        walk->first = index + 1;
+    if (walk->caller && address == walk->caller) {
+        walk->first = index;
+        walk->caller = NULL;
+    }
+    bool has_enough = !walk->caller && walk->count == walk->first + SITE_FRAMES;
+    return has_enough || walk->count == MAX_FRAMES ? _URC_END_OF_STACK : _URC_NO_REASON;
+}
+
+static struct site walk_stack(struct walk *walk)
+{
     struct site site = {0};
 
-    /* A sanitizer's frame may come before ours. */
-    for (int i = 0; i < count && i <= first + 1; i++)
-        if ((const char *)frames[i] >= own_start && (const char *)frames[i] < own_end)
-            first = i + 1;
-    memcpy(site.frames, frames + first, (size_t)MIN(count - first, SITE_FRAMES) * sizeof *frames);
+    if (load_unwinder())
+        unwind_backtrace(take_frame, walk);
+    memcpy(site.frames, walk->addresses + walk->first,
+           MIN(walk->count - walk->first, (unsigned)SITE_FRAMES) * sizeof *site.frames);
     return site;
 }
 
-struct description {
-    struct text *text;
-    unsigned shown;
-    bool has_source, finished;
-    const char *symbol; /* of a frame without source */
-};
-
-static void separate(struct description *description)
+struct site site_here(void)
 {
-    if (description->shown++)
-        text_add(description->text, " < ");
-    description->finished = description->shown == FRAMES_SHOWN;
+    return walk_stack(&(struct walk){0});
 }
 
-static const char *module_of(const void *address, uintptr_t *offset)
+struct site site_from(const void *caller)
 {
-    struct link_map *map;
-    Dl_info info;
-
-    *offset = (uintptr_t)address;
-    if (!dladdr1(address, &info, (void **)&map, RTLD_DL_LINKMAP))
-        return "";
-    *offset -= map->l_addr;
-    return map->l_name[0] ? map->l_name : (const char *)getauxval(AT_EXECFN);
+    return walk_stack(&(struct walk){.caller = caller});
 }
 
-#ifdef BACKTRACE_HEADER
-static void ignore_error(void *data, const char *message, int error)
+/* These two read other functions' frames, which a sanitizer would object to. */
+
+/* Notes where each return address above `stack` lies: in the frame of the function that will return to it. */
+__attribute__((no_sanitize("address", "thread"))) static bool find_slots(struct cached_site *entry,
+                                                                         const struct walk *walk, const void *stack)
 {
-}
-
-/* Called for each function that was inlined at the address, innermost first. */
-static int add_source(void *data, uintptr_t address, const char *file, int line, const char *function)
-{
-    struct description *description = data;
-
-    if (!file || !function)
-        return 0;
-    description->has_source = true;
-    if (strncmp(function, "__libc_start", strlen("__libc_start")) == 0)
-        return description->finished = true;
-    if (strstr(file, "infiniband/verbs.h"))
-        return 0;
-    separate(description);
-    text_add(description->text, "%s (%s:%d)", function, basename(file), line);
-    description->finished |= strcmp(function, "main") == 0;
-    return description->finished;
-}
-
-static void note_symbol(void *data, uintptr_t address, const char *name, uintptr_t start, uintptr_t size)
-{
-    ((struct description *)data)->symbol = name;
-}
-
-static void describe_source(struct description *description, const void *address)
-{
-    static struct backtrace_state *_Atomic state;
-
-    if (!state)
-        state = backtrace_create_state("/proc/thread-self/exe", true, ignore_error, NULL);
-    if (state)
-        backtrace_pcinfo(state, (uintptr_t)address, add_source, ignore_error, description);
-    if (state && !description->has_source)
-        backtrace_syminfo(state, (uintptr_t)address, note_symbol, ignore_error, description);
-}
-#else
-static void describe_source(struct description *description, const void *address)
-{
-}
-#endif
-
-void site_describe(struct text *text, const struct site *site)
-{
-    struct description description = {.text = text};
-    int cancel_state;
-
-    /* libbacktrace opens files, and our caller may hold a queue's lock. */
-    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
-    for (unsigned i = 0; i < SITE_FRAMES && site->frames[i] && !description.finished; i++) {
-        /* The return address may belong to the next line already. */
-        const char *call = (const char *)site->frames[i] - 1;
-        description.has_source = false;
-        description.symbol = NULL;
-        describe_source(&description, call);
-        if (description.has_source)
+    entry->count = 0;
+    for (unsigned i = 1; i < walk->count && walk->addresses[i]; i++) {
+        if ((const void *)walk->stacks[i] <= stack)
             continue;
-        uintptr_t offset;
-        const char *module = module_of(call, &offset);
-        separate(&description);
-        if (description.symbol)
-            text_add(text, "%s (%s+0x%" PRIxPTR ")", description.symbol, module, offset);
-        else
-            text_add(text, "%s+0x%" PRIxPTR, module, offset);
-        description.finished |= description.symbol && strcmp(description.symbol, "main") == 0;
+        void *const *place = walk->stacks[i] - 1;
+        while (place >= walk->stacks[i - 1] && *place != walk->addresses[i])
+            place--;
+        if (place < walk->stacks[i - 1] || entry->count == ARRAY_SIZE(entry->slots))
+            return false;
+        entry->slots[entry->count++] = (struct return_slot){place, walk->addresses[i]};
     }
-    pthread_setcancelstate(cancel_state, NULL);
+    return true;
 }
 
-const char *site_module(const struct site *site)
+/* From the inside out, so that each place is read only if the frames below it are as they were. */
+__attribute__((no_sanitize("address", "thread"))) static bool is_unchanged(const struct cached_site *entry)
 {
-    return basename(module_of(site->frames[0], &(uintptr_t){0}));
+    for (unsigned i = 0; i < entry->count; i++)
+        if (*entry->slots[i].place != entry->slots[i].address)
+            return false;
+    return true;
+}
+
+__attribute__((noinline)) struct site site_here_cached(struct site_cache *cache)
+{
+    const void *stack = __builtin_frame_address(0);
+
+    for (struct cached_site *entry = cache->entries; entry < cache->entries + ARRAY_SIZE(cache->entries); entry++)
+        if (entry->stack == stack && is_unchanged(entry))
+            return entry->site;
+
+    struct cached_site *entry = &cache->entries[cache->next++ % ARRAY_SIZE(cache->entries)];
+    struct walk walk = {0};
+    entry->site = walk_stack(&walk);
+    entry->stack = find_slots(entry, &walk, stack) ? stack : NULL;
+    return entry->site;
 }
