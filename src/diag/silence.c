@@ -6,6 +6,7 @@
 #include "diag/reason.h"
 #include "link/known_cause.h"
 #include "os/clock.h"
+#include "os/lab_state.h"
 
 /* A peer that could never be reached may have stopped sending this long before our own first request. */
 #define CAUSE_LIFETIME MILLISECONDS(10000)
@@ -50,6 +51,11 @@ void silence_describe(struct silence *silence, const struct diag_qp *dqp, const 
     *silence = (struct silence){.is_known = true, .path = qp->path};
     if (port_is_down(dqp->engine->port)) {
         text_add(text, "the port of %s is down. Bring it up", dqp->engine->port->name);
+        return;
+    }
+    char in_lab[LAB_CAUSE_SIZE];
+    if (lab_explain_silence(&qp->path.source, &qp->path.destination, in_lab)) {
+        text_add(text, "%s", in_lab);
         return;
     }
     /* What the peer says now is best. But its absence may only follow from an earlier cause. */
