@@ -134,17 +134,17 @@ static int start_poll(struct ibv_cq_ex *extended, struct ibv_poll_cq_attr *attr)
 
     if (attr && attr->comp_mask)
         return refuse(EINVAL, "ibv_start_poll", "comp_mask is %#x, but must be 0", attr->comp_mask);
-    lock_take(&cq->batch_lock);
+    lock_take_for_program(&cq->batch_lock);
     int error = next_poll(extended);
     if (error)
-        lock_give(&cq->batch_lock);
+        lock_give_for_program(&cq->batch_lock);
     return error;
 }
 
 /* Any thread may end a poll, and some programs end one that never started. `struct lock` allows both. */
 static void end_poll(struct ibv_cq_ex *extended)
 {
-    lock_give(&cq_of_extended(extended)->batch_lock);
+    lock_give_for_program(&cq_of_extended(extended)->batch_lock);
 }
 
 #define READER(type, name, field)                                                                                      \

@@ -58,16 +58,16 @@ static bool receive(struct links *links, struct arrival *arrival, uint64_t now)
     trace_packet(clock_now(), number, "input", &arrival->path, packet, arrival->known_opcode);
     if (vqp && vqp->diag.checks && !is_response)
         check_peer_request(vqp->diag.checks);
-    bool taken = worker_receive(links, arrival, now);
+    worker_receive(links, arrival, now);
     if (vqp && log_enabled(LOG_TRACE)) {
         lock_take(&vqp->engine.lock);
         if (is_response)
             trace_requester(&vqp->engine.qp, "ack");
         else
-            trace_responder(&vqp->engine.qp, taken ? "responder" : "held");
+            trace_responder(&vqp->engine.qp, vqp->engine.held.packets.first ? "held" : "responder");
         lock_give(&vqp->engine.lock);
     }
-    return taken;
+    return true;
 }
 
 bool observe_is_on(void)
