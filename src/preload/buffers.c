@@ -5,7 +5,7 @@
 
 #include "diag/refuse.h"
 #include "preload/hook.h"
-#include "verbs/verbs.h"
+#include "verbs/faults.h"
 
 /* What programs hold as a struct ibv_buf. */
 struct buffer {
@@ -29,7 +29,7 @@ enum { REQUEST_HAS_IOVA = 1, REQUEST_HAS_ADDRESS = 2, REQUEST_HAS_BUFFER = 32 };
 
 EXPORT(void *, ibv_alloc_buf, struct ibv_pd *pd, size_t size, struct buffer **handle)
 {
-    struct buffer *buffer = malloc(sizeof *buffer);
+    struct buffer *buffer = fault_in_call(VERB_ALLOC_BUF, pd) ? NULL : malloc(sizeof *buffer);
     if (!buffer)
         return NULL;
     *buffer = (struct buffer){pd, mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), size};
@@ -64,6 +64,8 @@ static bool holds(const struct buffer *buffer, const struct ibv_pd *pd, const vo
 
 static struct ibv_mr *register_mr(struct ibv_pd *pd, const struct mr_request *request, const char *verb)
 {
+    if (fault_in_call(VERB_REG_MR, pd))
+        return NULL;
     if (request->mask & ~(uint64_t)(REQUEST_HAS_IOVA | REQUEST_HAS_ADDRESS | REQUEST_HAS_BUFFER))
         return REFUSE_NULL(EOPNOTSUPP, verb, "comp_mask may name only an address, an IOVA and a buffer");
     if (!(request->mask & REQUEST_HAS_ADDRESS))

@@ -12,6 +12,7 @@
 #include "ucma/manager.h"
 #include "ucma/multicast.h"
 #include "ucma/rdma_cm.h"
+#include "verbs/faults.h"
 
 /*
  * The program's end has this many seconds as its SO_SNDTIMEO, which means nothing since it never sends. The mark
@@ -100,6 +101,8 @@ int rdma_cm_open(int flags)
     struct event_socket events;
 
     control_on_fork(&on_fork);
+    if (ever_opened && fault_on_device(VERB_CREATE_EVENT_CHANNEL, NULL, NULL))
+        return -1;
     struct cm_channel *channel = calloc(1, sizeof *channel);
     if (!channel)
         return -1;
@@ -118,6 +121,7 @@ int rdma_cm_open(int flags)
     }
     table_insert(&channels, &channel->by_inode, channel->inode);
     list_append(&all_channels, &channel->node);
+    channel->is_probe = !ever_opened;
     ever_opened = true;
     return events.program_fd;
 }
@@ -134,11 +138,11 @@ int rdma_cm_close(int fd, int (*close_function)(int))
     return result;
 }
 
-void channels_each_id(void (*visit)(struct cm_id *id))
+void channels_each_id(void (*visit)(struct cm_id *id, void *data), void *data)
 {
     LIST_EACH (struct cm_channel, channel, &all_channels, node)
         LIST_EACH (struct cm_id, id, &channel->ids, of_channel)
-            visit(id);
+            visit(id, data);
 }
 
 static void signal_channel(const struct cm_channel *channel)

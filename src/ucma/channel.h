@@ -21,7 +21,7 @@ int channel_behind(int fd, struct cm_channel **channel);
 void channel_settle(struct cm_channel *channel, int fd);
 
 /* Calls `visit` for every ID of the process. */
-void channels_each_id(void (*visit)(struct cm_id *id));
+void channels_each_id(void (*visit)(struct cm_id *id, void *data), void *data);
 
 /* Queues an event, for the caller to complete. Logs and returns NULL if there is no memory. */
 struct event *event_post(struct cm_id *id, enum id_event type, int status);

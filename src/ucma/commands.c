@@ -16,6 +16,7 @@
 #include "ucma/rdma_cm.h"
 #include "ucma/route.h"
 #include "ucma/unacknowledged.h"
+#include "verbs/faults.h"
 
 #include <infiniband/ib.h>
 
@@ -60,6 +61,7 @@ enum { MAX_READER_WAITS = 200 };
 
 struct call {
     unsigned waits;
+    bool is_counted, was_failed; /* by the faults */
     int fd;
     struct rdma_ucm_cmd_hdr header;
     union command in;
@@ -313,35 +315,94 @@ static int migrate_id(struct call *call)
 
 #define ON_ID(member) offsetof(union command, member.id)
 #define ON_CHANNEL SIZE_MAX
+#define NO_VERB VERB_COUNT
 
 static const struct handler {
     int (*run)(struct call *call);
     size_t id_offset;
+    enum verb verb; /* the call of librdmacm's that it stands for */
 } handlers[] = {
-    [RDMA_USER_CM_CMD_CREATE_ID] = {create_id, ON_CHANNEL},
-    [RDMA_USER_CM_CMD_DESTROY_ID] = {destroy_id, ON_ID(destroy)},
-    [RDMA_USER_CM_CMD_BIND_IP] = {bind_ip, ON_ID(bind_ip)},
-    [RDMA_USER_CM_CMD_RESOLVE_IP] = {resolve_ip, ON_ID(resolve_ip)},
-    [RDMA_USER_CM_CMD_RESOLVE_ROUTE] = {resolve_route, ON_ID(route)},
-    [RDMA_USER_CM_CMD_QUERY_ROUTE] = {query_whole_route, ON_ID(query)},
-    [RDMA_USER_CM_CMD_CONNECT] = {connect_id, ON_ID(connect)},
-    [RDMA_USER_CM_CMD_LISTEN] = {listen_id, ON_ID(listen)},
-    [RDMA_USER_CM_CMD_ACCEPT] = {accept_id, ON_ID(accept)},
-    [RDMA_USER_CM_CMD_REJECT] = {reject_id, ON_ID(reject)},
-    [RDMA_USER_CM_CMD_DISCONNECT] = {disconnect_id, ON_ID(disconnect)},
-    [RDMA_USER_CM_CMD_INIT_QP_ATTR] = {init_qp_attr, ON_ID(qp)},
-    [RDMA_USER_CM_CMD_GET_EVENT] = {get_event, ON_CHANNEL},
-    [RDMA_USER_CM_CMD_SET_OPTION] = {set_option, ON_ID(option)},
-    [RDMA_USER_CM_CMD_NOTIFY] = {notify, ON_ID(notify)},
-    [RDMA_USER_CM_CMD_JOIN_IP_MCAST] = {join_ip, ON_ID(join_ip)},
-    [RDMA_USER_CM_CMD_LEAVE_MCAST] = {leave, ON_CHANNEL},
-    [RDMA_USER_CM_CMD_MIGRATE_ID] = {migrate_id, ON_CHANNEL},
-    [RDMA_USER_CM_CMD_QUERY] = {query, ON_ID(query)},
-    [RDMA_USER_CM_CMD_BIND] = {bind_any, ON_ID(bind)},
-    [RDMA_USER_CM_CMD_RESOLVE_ADDR] = {resolve_any, ON_ID(resolve)},
-    [RDMA_USER_CM_CMD_JOIN_MCAST] = {join_any, ON_ID(join)},
-    [COMMAND_WRITE_EVENT] = {write_event, ON_ID(write)},
+    [RDMA_USER_CM_CMD_CREATE_ID] = {create_id, ON_CHANNEL, VERB_CREATE_ID},
+    [RDMA_USER_CM_CMD_DESTROY_ID] = {destroy_id, ON_ID(destroy), VERB_DESTROY_ID},
+    [RDMA_USER_CM_CMD_BIND_IP] = {bind_ip, ON_ID(bind_ip), VERB_BIND_ADDR},
+    [RDMA_USER_CM_CMD_RESOLVE_IP] = {resolve_ip, ON_ID(resolve_ip), VERB_RESOLVE_ADDR},
+    [RDMA_USER_CM_CMD_RESOLVE_ROUTE] = {resolve_route, ON_ID(route), VERB_RESOLVE_ROUTE},
+    [RDMA_USER_CM_CMD_QUERY_ROUTE] = {query_whole_route, ON_ID(query), NO_VERB},
+    [RDMA_USER_CM_CMD_CONNECT] = {connect_id, ON_ID(connect), VERB_CONNECT},
+    [RDMA_USER_CM_CMD_LISTEN] = {listen_id, ON_ID(listen), VERB_LISTEN},
+    [RDMA_USER_CM_CMD_ACCEPT] = {accept_id, ON_ID(accept), VERB_ACCEPT},
+    [RDMA_USER_CM_CMD_REJECT] = {reject_id, ON_ID(reject), VERB_REJECT},
+    [RDMA_USER_CM_CMD_DISCONNECT] = {disconnect_id, ON_ID(disconnect), VERB_DISCONNECT},
+    [RDMA_USER_CM_CMD_INIT_QP_ATTR] = {init_qp_attr, ON_ID(qp), VERB_INIT_QP_ATTR},
+    [RDMA_USER_CM_CMD_GET_EVENT] = {get_event, ON_CHANNEL, VERB_GET_CM_EVENT},
+    [RDMA_USER_CM_CMD_SET_OPTION] = {set_option, ON_ID(option), VERB_SET_OPTION},
+    [RDMA_USER_CM_CMD_NOTIFY] = {notify, ON_ID(notify), VERB_NOTIFY},
+    [RDMA_USER_CM_CMD_JOIN_IP_MCAST] = {join_ip, ON_ID(join_ip), VERB_JOIN_MULTICAST},
+    [RDMA_USER_CM_CMD_LEAVE_MCAST] = {leave, ON_CHANNEL, VERB_LEAVE_MULTICAST},
+    [RDMA_USER_CM_CMD_MIGRATE_ID] = {migrate_id, ON_CHANNEL, VERB_MIGRATE_ID},
+    [RDMA_USER_CM_CMD_QUERY] = {query, ON_ID(query), NO_VERB},
+    [RDMA_USER_CM_CMD_BIND] = {bind_any, ON_ID(bind), VERB_BIND_ADDR},
+    [RDMA_USER_CM_CMD_RESOLVE_ADDR] = {resolve_any, ON_ID(resolve), VERB_RESOLVE_ADDR},
+    [RDMA_USER_CM_CMD_JOIN_MCAST] = {join_any, ON_ID(join), VERB_JOIN_MULTICAST},
+    [COMMAND_WRITE_EVENT] = {write_event, ON_ID(write), VERB_WRITE_CM_EVENT},
 };
+
+/* The addresses that a command is about to give its ID, where the ID has none yet. */
+static void find_ends(const struct call *call, const struct device **device, struct gid *peer)
+{
+    union address source = {.ipv6 = {0}}, destination = {.ipv6 = {0}};
+
+    if (call->header.cmd == RDMA_USER_CM_CMD_BIND_IP) {
+        source = address_at(&call->in.bind_ip.addr);
+    } else if (call->header.cmd == RDMA_USER_CM_CMD_BIND) {
+        source = address_at(&call->in.bind.addr);
+    } else if (call->header.cmd == RDMA_USER_CM_CMD_RESOLVE_IP) {
+        source = address_at(&call->in.resolve_ip.src_addr);
+        destination = address_at(&call->in.resolve_ip.dst_addr);
+    } else if (call->header.cmd == RDMA_USER_CM_CMD_RESOLVE_ADDR) {
+        source = address_at(&call->in.resolve.src_addr);
+        destination = address_at(&call->in.resolve.dst_addr);
+    }
+
+    struct gid own = {0};
+    struct route route;
+    if (address_size(&source))
+        gid_from_sockaddr(&own, &source.any);
+    if (address_size(&destination))
+        gid_from_sockaddr(peer, &destination.any);
+    if (address_size(&destination) && gid_is_wildcard(&own) && netdev_route(peer, 0, &route) == 0)
+        own = route.local ? *peer : route.source;
+    *device = *device ?: device_with_gid(&own, NULL);
+}
+
+/* The ID that a command acts on, which two of them name in ways of their own. May be NULL. */
+static const struct cm_id *subject_of(const struct call *call)
+{
+    if (call->header.cmd == RDMA_USER_CM_CMD_MIGRATE_ID)
+        return id_find(call->in.migrate.id);
+    if (call->header.cmd != RDMA_USER_CM_CMD_LEAVE_MCAST)
+        return call->id;
+    const struct membership *membership = multicast_find(call->in.destroy.id);
+    return membership ? membership->id : NULL;
+}
+
+/* A command that waits is executed several times, and counts once. */
+static int inject_fault(struct call *call, const struct cm_id *id, enum verb verb)
+{
+    const struct device *device = id ? id->device : NULL;
+    struct gid peer = id ? id->destination_gid : (struct gid){0};
+
+    if (call->is_counted || call->channel->is_probe || verb == NO_VERB)
+        return 0;
+    call->is_counted = true;
+    if (verb == VERB_ACCEPT && !call->in.accept.conn_param.valid)
+        verb = VERB_ESTABLISH;
+    if (faults_strike(adapter_worker(), FAULT_FAIL))
+        find_ends(call, &device, &peer);
+    int error = fault_on_device(verb, device, gid_is_wildcard(&peer) ? NULL : &peer);
+    call->was_failed = error;
+    return error;
+}
 
 static int execute(struct call *call)
 {
@@ -362,6 +423,12 @@ static int execute(struct call *call)
         if (call->id->channel != call->channel)
             return EINVAL;
     }
+    const struct cm_id *subject = subject_of(call);
+    if (subject && subject->state == ID_REMOVED && handler->verb != VERB_DESTROY_ID)
+        return ENXIO;
+    error = inject_fault(call, subject, handler->verb);
+    if (error)
+        return error;
     error = handler->run(call);
     manager_schedule();
     return error;
@@ -382,7 +449,7 @@ static int await_event(struct call *call)
     long flags = syscall(SYS_fcntl, call->fd, F_GETFL);
     int error;
 
-    while ((error = execute(call)) == EAGAIN) {
+    while ((error = execute(call)) == EAGAIN && !call->was_failed) {
         /* libc's read gives cancellation, EINTR, SA_RESTART and O_NONBLOCK their usual meanings. */
         ssize_t result = read(call->fd, &(char){0}, 1);
         if (result <= 0) {
@@ -391,7 +458,7 @@ static int await_event(struct call *call)
         }
     }
     /* On Linux a call that has begun keeps the file open, so a close by another thread leaves it with no event. */
-    if (error == EBADF && flags >= 0)
+    if (error == EBADF && flags >= 0 && !call->was_failed)
         return flags & O_NONBLOCK ? EAGAIN : (pause(), EINTR);
     return error;
 }
@@ -403,7 +470,7 @@ static int see_through(struct call *call)
 
     if (call->header.cmd == RDMA_USER_CM_CMD_GET_EVENT)
         return await_event(call);
-    while ((error = execute(call)) == EAGAIN && call->header.cmd == RDMA_USER_CM_CMD_DESTROY_ID)
+    while ((error = execute(call)) == EAGAIN && call->header.cmd == RDMA_USER_CM_CMD_DESTROY_ID && !call->was_failed)
         wait_idly(MILLISECONDS(1));
     return error;
 }

@@ -23,15 +23,17 @@ enum id_event {
     EVENT_REJECTED,
     EVENT_ESTABLISHED,
     EVENT_DISCONNECTED,
-    EVENT_MULTICAST_JOIN = 12,
-    EVENT_TIMEWAIT_EXIT = 15,
+    EVENT_DEVICE_REMOVAL,
+    EVENT_MULTICAST_JOIN,
+    EVENT_ADDR_CHANGE = 14,
+    EVENT_TIMEWAIT_EXIT,
     EVENT_USER = 18,
     EVENT_INTERNAL,
 };
 
 enum { DEFAULT_QKEY = 0x01234567, DEFAULT_PACKET_LIFETIME = 16 };
 
-enum id_state { ID_IDLE, ID_BOUND, ID_ADDRESS_RESOLVED, ID_ROUTE_RESOLVED, ID_LISTENING, ID_CONNECTING };
+enum id_state { ID_IDLE, ID_BOUND, ID_ADDRESS_RESOLVED, ID_ROUTE_RESOLVED, ID_LISTENING, ID_CONNECTING, ID_REMOVED };
 
 /* An address as the program wrote it. */
 union address {
@@ -43,7 +45,8 @@ union address {
 struct cm_channel {
     struct watch far_end;
     ino_t inode;
-    pid_t reader; /* the thread that took the last event, or 0 */
+    pid_t reader;  /* the thread that took the last event, or 0 */
+    bool is_probe; /* librdmacm's own, with which it tries AF_IB when it starts */
     struct list ids, events;
     struct table_node by_inode;
     struct list_node node;
@@ -65,6 +68,7 @@ struct cm_id {
     struct cm_binding binding; /* its port is 0 until the broker has it */
     struct device *device;     /* NULL while the source is a wildcard */
     struct gid source_gid, destination_gid;
+    bool address_moved; /* and the program has been told */
     uint32_t flow_label;
     uint8_t mtu; /* a code; 0 until there is a route */
     uint8_t packet_lifetime, service_level;

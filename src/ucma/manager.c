@@ -13,6 +13,7 @@
 #include "os/timer_fd.h"
 #include "ucma/address.h"
 #include "ucma/channel.h"
+#include "ucma/devices.h"
 #include "ucma/incoming.h"
 #include "ucma/liveness.h"
 #include "ucma/unacknowledged.h"
@@ -137,11 +138,16 @@ static void receive(const struct datagram *datagram, uint32_t listener)
     manager_schedule();
 }
 
+static void restore_id(struct cm_id *id, void *unused)
+{
+    address_restore(id);
+}
+
 static void restore(void)
 {
     if (!running)
         return;
-    channels_each_id(address_restore);
+    channels_each_id(restore_id, NULL);
     cm_repeat_records(&machine);
 }
 
@@ -158,6 +164,7 @@ int manager_start(struct device *device)
     cm_init(&machine, &operations, fabric_slot(), sys_random());
     liveness_init(&liveness, &machine, check_liveness);
     fabric_set_manager(&manager);
+    devices_follow();
     armed_for = NEVER;
     running = true;
     return 0;

@@ -4,60 +4,21 @@
 
 #include "diag/check/report.h"
 #include "diag/message.h"
-#include "verbs/adapter.h"
-#include "verbs/cq.h"
+#include "verbs/faults.h"
+#include "verbs/hotplug.h"
 #include "verbs/leaks.h"
-#include "verbs/mr.h"
-#include "verbs/pd.h"
-#include "verbs/qp.h"
-#include "verbs/query.h"
-#include "verbs/srq.h"
+#include "verbs/operations.h"
 #include "verbs/summary.h"
-
-static int query_port(struct ibv_context *context, uint8_t port, struct _compat_ibv_port_attr *attr)
-{
-    return device_query_port(context, port, (struct ibv_port_attr *)attr,
-                             offsetof(struct ibv_port_attr, port_cap_flags2));
-}
-
-static const struct verbs_context operations = {
-    .query_port = device_query_port,
-    .query_device_ex = device_query_ex,
-    .query_rt_values = device_query_clock,
-    .advise_mr = mr_advise,
-    .alloc_dm = dm_alloc,
-    .free_dm = dm_free,
-    .reg_dm_mr = dm_register,
-    .alloc_parent_domain = parent_domain_alloc,
-    .alloc_td = td_alloc,
-    .dealloc_td = td_dealloc,
-    .open_xrcd = xrcd_open,
-    .close_xrcd = xrcd_close,
-    .create_cq_ex = cq_create_ex,
-    .create_qp_ex = verbs_qp_create_ex,
-    .open_qp = verbs_qp_open,
-    .create_srq_ex = srq_create_ex,
-    .get_srq_num = srq_get_number,
-    .sz = sizeof(struct verbs_context),
-    .context = {.ops = {._compat_query_device = device_query,
-                        ._compat_query_port = query_port,
-                        .alloc_mw = mw_alloc,
-                        .bind_mw = post_bind,
-                        .dealloc_mw = mw_dealloc,
-                        .poll_cq = cq_poll,
-                        .req_notify_cq = cq_request_notification,
-                        .post_srq_recv = srq_post,
-                        .post_send = post_send,
-                        .post_recv = post_receive},
-
-                .num_comp_vectors = COMPLETION_VECTORS,
-                .mutex = PTHREAD_MUTEX_INITIALIZER},
-};
 
 struct ibv_context *device_open(struct ibv_device *ibv)
 {
     CONTROL_SCOPE();
-    struct device *device = CONTAINER_OF(ibv, struct device, ibv);
+    struct device *device = device_of_listing(ibv);
+
+    if (!device_is_present(device))
+        return REFUSE_NULL(ENOENT, "ibv_open_device", "%s has been removed by `uroce fault`", ibv->name);
+    if (fault_on_device(VERB_OPEN_DEVICE, device, NULL))
+        return NULL;
     struct context *context = calloc(1, sizeof *context);
     if (!context)
         return NULL;
@@ -70,10 +31,11 @@ struct ibv_context *device_open(struct ibv_device *ibv)
         return NULL;
     }
 
+    faults_check_devices();
     device_refresh(device);
     context->device = device;
     context->port_events.element = context;
-    context->verbs = operations;
+    context->verbs = context_operations;
     context->verbs.context.device = ibv;
     /* There is no command descriptor, but programs dup() it to learn whether a context can be imported. */
     context->verbs.context.cmd_fd = context->verbs.context.async_fd = context->async.socket.program_fd;
@@ -154,15 +116,17 @@ int device_get_async_event(struct ibv_context *context, struct ibv_async_event *
     if (!element)
         return -1;
     messages_flush();
-    *event = (struct ibv_async_event){.element.qp = is_port_event(type) ? NULL : element, .event_type = type};
+    *event = (struct ibv_async_event){.event_type = type};
     if (is_port_event(type))
         event->element.port_num = DEVICE_PORT;
+    else if (type != IBV_EVENT_DEVICE_FATAL)
+        event->element.qp = element;
     return 0;
 }
 
 void device_ack_async_event(struct ibv_async_event *event)
 {
-    if (is_port_event(event->event_type))
+    if (is_port_event(event->event_type) || event->event_type == IBV_EVENT_DEVICE_FATAL)
         return;
     if (event->event_type == IBV_EVENT_CQ_ERR) {
         struct cq *cq = cq_of(event->element.cq);

@@ -11,12 +11,16 @@
 #include "verbs/limits.h"
 #include "verbs/verbs.h"
 
+/* In order of severity. verbs/hotplug.h changes it. */
+enum context_health { CONTEXT_WORKING, CONTEXT_FAILED, CONTEXT_DISASSOCIATED };
+
 struct context {
     struct device *device;
     struct list_node node;
     struct list objects; /* oldest first */
     struct event_queue async;
     struct event_source port_events;
+    enum context_health health;
     bool closing;
     struct verbs_context verbs;
 };

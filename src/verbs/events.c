@@ -53,6 +53,8 @@ void event_queue_renew(struct event_queue *queue)
     sys_close(fresh.program_fd);
     queue->socket.own_fd = fresh.own_fd;
     queue->socket.inode = fresh.inode;
+    if (queue->fails_when_empty)
+        event_socket_notify(queue->socket.own_fd);
 }
 
 /* If there is no room, the socket holds a notice, and whoever reads that comes here afterwards. Needs the lock. */
@@ -73,16 +75,35 @@ static void notify_full_socket(struct event_queue *queue)
     pthread_mutex_unlock(&queue->lock);
 }
 
+static void notify(struct event_queue *queue)
+{
+    if (!event_socket_notify(queue->socket.own_fd))
+        notify_full_socket(queue);
+}
+
 void event_raise(struct event_queue *queue, struct event_source *source, uint8_t type)
 {
     pthread_mutex_lock(&queue->lock);
+    if (queue->ended) {
+        pthread_mutex_unlock(&queue->lock);
+        return;
+    }
     source->types[source->raised++ % sizeof source->types] = type;
     if (!source->node.linked)
         list_append(&queue->sources, &source->node);
     pthread_mutex_unlock(&queue->lock);
     /* Outside the lock, which the woken thread wants at once. */
-    if (!event_socket_notify(queue->socket.own_fd))
-        notify_full_socket(queue);
+    notify(queue);
+}
+
+void event_queue_end(struct event_queue *queue, bool fails_when_empty)
+{
+    pthread_mutex_lock(&queue->lock);
+    queue->ended = true;
+    queue->fails_when_empty = fails_when_empty;
+    pthread_mutex_unlock(&queue->lock);
+    if (fails_when_empty)
+        notify(queue);
 }
 
 void *event_get(struct event_queue *queue, uint8_t *type)
@@ -103,7 +124,14 @@ void *event_get(struct event_queue *queue, uint8_t *type)
             if (source->delivered != source->raised)
                 list_append(&queue->sources, &source->node);
         }
+        bool fails = !source && queue->fails_when_empty;
         pthread_mutex_unlock(&queue->lock);
+        if (fails) {
+            /* The end has a notice of its own, which each reader leaves for the next. */
+            notify(queue);
+            errno = EIO;
+            return NULL;
+        }
     }
     return element;
 }

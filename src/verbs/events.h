@@ -21,6 +21,7 @@ struct event_queue {
     /* Each of those events has one notice, which is in the socket or, if that was full, still to be sent. */
     struct event_socket socket;
     uint32_t unsent_notices;
+    bool ended, fails_when_empty;
 };
 
 /* Returns 0 or an errno. */
@@ -31,6 +32,9 @@ void event_queue_close(struct event_queue *queue);
 void event_queue_renew(struct event_queue *queue);
 
 void event_raise(struct event_queue *queue, struct event_source *source, uint8_t type);
+
+/* Takes no more events. With `fails_when_empty`, the descriptor stays readable and event_get then fails with EIO. */
+void event_queue_end(struct event_queue *queue, bool fails_when_empty);
 
 /* Waits in read(), so it can be cancelled or interrupted and obeys O_NONBLOCK. Returns the element, or NULL. */
 void *event_get(struct event_queue *queue, uint8_t *type);

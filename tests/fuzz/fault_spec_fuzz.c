@@ -19,8 +19,8 @@ static void match_every_opcode(const struct fault_spec *spec)
 
     for (unsigned opcode = 0; opcode < ARRAY_SIZE(opcode_table); opcode++) {
         struct packet packet = {.opcode = (uint8_t)opcode, .dest_qp = 2, .dma_length = 1};
-        struct fault_match match =
-            fault_match_packet(spec, &counts, FAULT_BIT(FAULT_ACTIONS) - 1, &(struct fault_subject){3, 2, 1}, &packet);
+        struct fault_match match = fault_match_packet(spec, &counts, FAULT_BIT(FAULT_PACKET_ACTIONS) - 1,
+                                                      &(struct fault_subject){3, 2, .qp_ordinal = 1}, &packet);
         require(match.delay <= MILLISECONDS(120000) && match.delay_rule < MAX_FAULT_RULES);
         require(!match_describe(text, &match) == !match.actions);
     }

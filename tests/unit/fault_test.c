@@ -30,14 +30,14 @@ static void takes_quantities_as_people_write_them(void **state)
     EACH_TEXT (time, "1.5ms", "1500 us", "1500µs", "1500μs", ".0015s", "1.5 MSEC", "1500000ns")
         assert_int_equal(parse("delay=%s", *time).rules[0].delay, 1500000);
     EACH_TEXT (rate, "80Mbit", "80mbit", "80 Mbps", "80Mb/s", "0.08Gbit/s", "10MB/s", "10MBps", "80000kbit", "80MBIT")
-        assert_int_equal(parse("rate=%s", *rate).bits_per_second, 80000000);
-    assert_int_equal(parse("rate=%s", "1MiB/s").bits_per_second, 8 << 20);
+        assert_int_equal(parse("rate=%s", *rate).rates.list[0].value, 80000000);
+    assert_int_equal(parse("rate=%s", "1MiB/s").rates.list[0].value, 8 << 20);
     EACH_TEXT (separator, ",", " , ", ";", " ", "\n")
         assert_int_equal(parse("loss=0%sduplicate=1%%", *separator).rule_count, 2);
     EACH_TEXT (nothing, "", " ", "off", " None ")
         assert_int_equal(parse("%s", *nothing).rule_count, 0);
-    assert_int_equal(parse("drop:qp=%s", "0x01a2b3").rules[0].qp_number, 0x1a2b3);
-    assert_int_equal(parse("drop@qp=%s", "010").rules[0].qp_number, 10);
+    assert_int_equal(parse("drop:qp=%s", "0x01a2b3").rules[0].target.qp_number, 0x1a2b3);
+    assert_int_equal(parse("drop@qp=%s", "010").rules[0].target.qp_number, 10);
 }
 
 static void refuses_mistakes_at_their_position(void **state)
@@ -57,7 +57,7 @@ static void refuses_mistakes_at_their_position(void **state)
         {"drop=1%x", "position 8: expected a comma"},
         {"drop=1%,drop=2%", "position 9: drop is given twice"},
         {"drop=1%,opcode=ack", "position 9: a condition follows its fault"},
-        {"drop:when=3", "position 6: unknown condition 'when'; expected nth, every, opcode or qp"},
+        {"drop:when=3", "position 6: unknown condition 'when'; expected nth, every, opcode, qp, device, peer,"},
         {"drop:nth=0", "position 10: expected a whole number"},
         {"drop:nth=5-4", "position 12: expected a whole number from 5"},
         {"drop:opcode=wirte", "position 13: unknown opcode 'wirte'; expected send, write"},
@@ -88,7 +88,8 @@ static unsigned strikes(const char *text)
 
     for (unsigned i = 0; i < 16; i++) {
         struct packet packet = {.opcode = i % 2 ? OPCODE_ACKNOWLEDGE : OPCODE_SEND_ONLY, .dest_qp = 0x22};
-        if (fault_match_packet(&spec, &counts, ~0U, &(struct fault_subject){0x11, 0x22, 2}, &packet).actions)
+        if (fault_match_packet(&spec, &counts, ~0U, &(struct fault_subject){0x11, 0x22, .qp_ordinal = 2}, &packet)
+                .actions)
             struck |= 1U << i;
     }
     return struck;

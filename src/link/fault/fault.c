@@ -1,6 +1,7 @@
 #include "link/fault/fault.h"
 
 #include <stdio.h>
+#include <strings.h>
 
 #include "wire/aeth.h"
 
@@ -33,7 +34,7 @@ static bool opcode_fits(const struct fault_rule *rule, const struct packet *pack
 {
     switch (rule->fit) {
     case FIT_OPCODES:
-        return packet->dest_qp != QPN_GSI && rule->opcodes[packet->opcode / 64] >> packet->opcode % 64 & 1;
+        return packet->dest_qp != QPN_GSI && fault_rule_has_opcode(rule, packet->opcode);
     case FIT_NAKS:
         return opcode_has(packet->opcode, HAS_AETH) && packet->syndrome & SYNDROME_KIND_MASK;
     case FIT_CM:
@@ -43,11 +44,52 @@ static bool opcode_fits(const struct fault_rule *rule, const struct packet *pack
     }
 }
 
-static bool qp_fits(const struct fault_rule *rule, const struct fault_subject *subject)
+static bool qp_fits(const struct fault_target *target, const struct fault_subject *subject)
 {
-    if (rule->qp_ordinal)
-        return rule->qp_ordinal == subject->qp_ordinal;
-    return !rule->qp_number || rule->qp_number == subject->qp_number || rule->qp_number == subject->peer_number;
+    if (target->qp_ordinal)
+        return target->qp_ordinal == subject->qp_ordinal;
+    return !target->qp_number || target->qp_number == subject->qp_number || target->qp_number == subject->peer_number;
+}
+
+static bool has_prefix(const struct gid *address, const struct gid *prefix, unsigned bits)
+{
+    unsigned whole = bits / 8;
+
+    return memcmp(address, prefix, whole) == 0 &&
+           (bits % 8 == 0 || (address->raw[whole] ^ prefix->raw[whole]) >> (8 - bits % 8) == 0);
+}
+
+static bool peer_fits(const struct fault_peer *peer, const struct gid *address)
+{
+    for (unsigned i = 0; address && i < peer->count; i++)
+        if (has_prefix(address, &peer->addresses[i], peer->prefix_length))
+            return true;
+    return !fault_peer_is_set(peer);
+}
+
+bool fault_device_fits(const struct fault_target *target, const struct fault_subject *subject)
+{
+    const char *name = target->device;
+
+    if (!name[0] || !subject->device)
+        return !name[0];
+    return strcasecmp(name, subject->device) == 0 || strcasecmp(name, subject->interface) == 0;
+}
+
+bool fault_target_fits(const struct fault_target *target, const struct fault_subject *subject)
+{
+    return qp_fits(target, subject) && fault_device_fits(target, subject) && peer_fits(&target->peer, subject->peer);
+}
+
+/* Of several the widest counts. */
+static uint64_t jitter_of(const struct fault_spec *spec, const struct fault_subject *subject)
+{
+    uint64_t jitter = 0;
+
+    for (unsigned i = 0; i < spec->jitters.count; i++)
+        if (fault_target_fits(&spec->jitters.list[i].target, subject))
+            jitter = MAX(jitter, spec->jitters.list[i].value);
+    return jitter;
 }
 
 static bool count_fits(const struct fault_rule *rule, uint64_t count)
@@ -83,14 +125,15 @@ struct fault_match fault_match_packet(const struct fault_spec *spec, struct faul
         uint64_t draw = random_next(&state);
         if (!(actions & FAULT_BIT(rule->action)) || !action_applies(rule->action, packet))
             continue;
-        if (!opcode_fits(rule, packet) || !qp_fits(rule, subject))
+        if (!opcode_fits(rule, packet) || !fault_target_fits(&rule->target, subject))
             continue;
         counts->fits[i]++;
         if (!count_fits(rule, counts->fits[i]) || draw % FAULT_ALWAYS >= rule->chance)
             continue;
         if (rule->action == FAULT_DELAY) {
             /* Of several delays the longest counts. */
-            uint64_t delay = MAX(rule->delay + draw % (2 * spec->jitter + 1), spec->jitter) - spec->jitter;
+            uint64_t jitter = jitter_of(spec, subject);
+            uint64_t delay = MAX(rule->delay + draw % (2 * jitter + 1), jitter) - jitter;
             if (match_has(&match, FAULT_DELAY) && rule->delay <= spec->rules[match.delay_rule].delay)
                 continue;
             match.delay = delay;
@@ -108,11 +151,44 @@ struct fault_match fault_match_packet(const struct fault_spec *spec, struct faul
     return match;
 }
 
+static bool call_fits(const struct fault_rule *rule, const struct fault_call *call)
+{
+    if (rule->action != call->action)
+        return false;
+    if (rule->verb == VERB_ANY ? verb_table[call->verb].traits & (VERB_RELEASES | VERB_ONLY_READS)
+                               : rule->verb != call->verb)
+        return false;
+    if (rule->fit == FIT_OPCODES && (call->opcode == NO_OPCODE || !fault_rule_has_opcode(rule, (uint8_t)call->opcode)))
+        return false;
+    return fault_target_fits(&rule->target, &call->subject);
+}
+
+const struct fault_rule *fault_match_call(const struct fault_spec *spec, struct fault_counts *counts,
+                                          const struct fault_call *call, uint32_t *draws)
+{
+    const struct fault_rule *struck = NULL;
+    uint64_t seed = spec->seed, stream = random_next(&seed) ^ (uint64_t)(draws ? call->subject.qp_ordinal : 0) << 32;
+
+    if (draws)
+        ++*draws;
+    for (unsigned i = 0; i < spec->rule_count; i++) {
+        const struct fault_rule *rule = &spec->rules[i];
+        if (!call_fits(rule, call))
+            continue;
+        counts->fits[i]++;
+        uint64_t state = stream ^ (call->verb << 8 | i);
+        state = random_next(&state) ^ (draws ? *draws : counts->fits[i]);
+        if (!struck && count_fits(rule, counts->fits[i]) && random_next(&state) % FAULT_ALWAYS < rule->chance)
+            struck = rule;
+    }
+    return struck;
+}
+
 const char *match_describe(char out[MATCH_TEXT_SIZE], const struct fault_match *match)
 {
     size_t used = 0;
 
-    for (enum fault_action action = 0; action < FAULT_ACTIONS; action++)
+    for (enum fault_action action = 0; action <= FAULT_RECEIVE_STATUS; action++)
         if (match_has(match, action))
             used += (size_t)snprintf(out + used, MATCH_TEXT_SIZE - used, "%s %s",
                                      used ? "," : "fault:", fault_action_name(action));

@@ -1,407 +1,269 @@
 #include "link/fault/spec.h"
 
-#include <errno.h>
-#include <locale.h>
-#include <stdarg.h>
 #include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 
+#include "link/fault/condition.h"
 #include "wire/packet.h"
 
-#define FAULT_WORDS "drop, reorder, dup, corrupt, ecn, rnr, access, delay, jitter, rate, seed or off"
-#define CONDITION_WORDS "nth, every, opcode or qp"
-#define LETTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
-#define DIGITS "0123456789"
-#define BLANKS " \t\r\n"
-#define MAX_DELAY MILLISECONDS(60000)
+#define FAULT_WORDS "drop, reorder, dup, corrupt, ecn, rnr, access, delay, jitter, rate, fail, status, seed or off"
+#define BIT(condition) (1U << CONDITION_##condition)
+#define TARGET_CONDITIONS (BIT(QP) | BIT(DEVICE) | BIT(PEER))
+#define COUNT_CONDITIONS (BIT(NTH) | BIT(EVERY))
 
-static const char *const action_names[FAULT_ACTIONS] = {"drop", "reorder", "dup",    "corrupt",
-                                                        "ecn",  "rnr",     "access", "delay"};
+enum { MAX_DELAY_SECONDS = 60 };
 
-struct parser {
-    const char *text, *at;
-    struct fault_spec *spec;
-    struct fault_error *error;
-    locale_t locale; /* the program's may have a decimal comma, or a dotless i */
-    const char *jitter_at;
-};
-
-struct word {
-    const char *start;
-    size_t length;
-};
+static const char *const action_names[] = {"drop",   "reorder", "dup",  "corrupt", "ecn",   "rnr",
+                                           "access", "delay",   "fail", "status",  "status"};
 
 const char *fault_action_name(enum fault_action action)
 {
     return action_names[action];
 }
 
-__attribute__((format(printf, 3, 4))) static bool refuse(struct parser *parser, const char *at, const char *format, ...)
+static bool take_conditions(struct parser *parser, struct fault_rule *rule, struct condition_places *places)
 {
-    struct fault_error *error = parser->error;
-    va_list arguments;
-
-    error->offset = (size_t)(at - parser->text);
-    size_t used = (size_t)snprintf(error->text, sizeof error->text, "at position %zu: ", error->offset + 1);
-    va_start(arguments, format);
-    vsnprintf(error->text + used, sizeof error->text - used, format, arguments);
-    va_end(arguments);
-    return false;
-}
-
-static const char *skip_blanks(struct parser *parser)
-{
-    return parser->at += strspn(parser->at, BLANKS);
-}
-
-static bool take(struct parser *parser, const char *any_of)
-{
-    const char *next = parser->at + strspn(parser->at, BLANKS);
-    if (!*next || !strchr(any_of, *next))
-        return false;
-    parser->at = next + 1;
-    return true;
-}
-
-static struct word take_word(struct parser *parser, const char *alphabet)
-{
-    struct word word = {skip_blanks(parser), 0};
-    word.length = strspn(word.start, alphabet);
-    parser->at += word.length;
-    return word;
-}
-
-/* `choices` are separated by spaces. */
-static bool is(const struct parser *parser, struct word word, const char *choices)
-{
-    for (size_t length; (length = strcspn(choices, " ")); choices += length + (choices[length] == ' '))
-        if (length == word.length && strncasecmp_l(word.start, choices, length, parser->locale) == 0)
-            return true;
-    return false;
-}
-
-static bool refuse_word(struct parser *parser, struct word word, const char *kind, const char *accepted)
-{
-    if (word.length == 0)
-        return refuse(parser, word.start, "expected %s", accepted);
-    return refuse(parser, word.start, "unknown %s '%.*s'; expected %s", kind, (int)MIN(word.length, 40), word.start,
-                  accepted);
-}
-
-static bool take_equals(struct parser *parser, struct word name)
-{
-    return take(parser, "=") ||
-           refuse(parser, parser->at, "expected '=' and a value after '%.*s'", (int)name.length, name.start);
-}
-
-static bool take_real(struct parser *parser, double *value)
-{
-    const char *start = skip_blanks(parser);
-    if (!strspn(start + (*start == '.'), DIGITS))
-        return false;
-    *value = strtod_l(start, (char **)&parser->at, parser->locale);
-    return true;
-}
-
-/* A leading zero does not mean octal: tools print QP numbers with them. */
-static bool take_integer(struct parser *parser, uint64_t *value, uint64_t least, uint64_t most)
-{
-    const char *start = skip_blanks(parser);
-    bool is_number = strspn(start, DIGITS);
-
-    errno = 0;
-    if (is_number)
-        *value = strtoull(start, (char **)&parser->at, (start[1] | 0x20) == 'x' ? 16 : 10);
-    return (is_number && !errno && *value >= least && *value <= most && !strspn(parser->at, LETTERS ".")) ||
-           refuse(parser, start, "expected a whole number from %llu to %llu", (unsigned long long)least,
-                  (unsigned long long)most);
-}
-
-static bool take_chance(struct parser *parser, uint64_t *chance)
-{
-    const char *start = skip_blanks(parser);
-    double value, whole = 0;
-
-    if (!take_real(parser, &value) || (take(parser, "/") && !(take_real(parser, &whole) && whole > 0)))
-        return refuse(parser, start, "expected a share, such as 0.5%% or 1/200");
-    const char *end = parser->at;
-    if (whole == 0 && (take(parser, "%") || is(parser, take_word(parser, LETTERS), "percent pct"))) {
-        whole = 100;
-    } else if (whole == 0 && value == 0 && !(*end == ',' && strspn(end + 1, DIGITS))) {
-        parser->at = end;
-        whole = 1;
-    } else if (whole == 0) {
-        return refuse(parser, start, "a bare number is ambiguous; write a share such as 0.5%% or 1/200");
-    }
-    if (!(value / whole <= 1))
-        return refuse(parser, start, "a share cannot be more than 100%%");
-    *chance = (uint64_t)(value / whole * (double)FAULT_ALWAYS);
-    return true;
-}
-
-static bool take_time(struct parser *parser, uint64_t *time)
-{
-    static const char *const units[] = {"ns nsec nanosecond nanoseconds",
-                                        "us µs μs usec usecs microsecond microseconds",
-                                        "ms msec msecs millisecond milliseconds", "s sec secs second seconds"};
-    const char *start = skip_blanks(parser);
-    double value;
-
-    if (!take_real(parser, &value))
-        return refuse(parser, start, "expected a time, such as 2ms");
-    const char *end = parser->at;
-    struct word unit = take_word(parser, LETTERS "µμ");
-    size_t scale = 0;
-    for (; scale < ARRAY_SIZE(units) && !is(parser, unit, units[scale]); scale++)
-        value *= 1000;
-    if (scale == ARRAY_SIZE(units) && value != 0)
-        return refuse(parser, unit.start, "expected a unit of time: ns, us, ms or s");
-    if (scale == ARRAY_SIZE(units))
-        parser->at = end;
-    if (value > (double)MAX_DELAY)
-        return refuse(parser, start, "the longest time is 60s");
-    *time = (uint64_t)(value + 0.5);
-    return true;
-}
-
-/* 1 for bits, 8 for bytes, or 0 if the unit does not say. The case of a lone B counts only where it was chosen. */
-static unsigned bits_in_unit(const struct parser *parser, struct word unit, bool upper_case_prefix)
-{
-    if (is(parser, unit, "bit bits bit/s bits/s bit/sec bits/sec"))
-        return 1;
-    if (is(parser, unit, "byte bytes byte/s bytes/s byte/sec bytes/sec"))
-        return 8;
-    if (!is(parser, unit, "bps b/s b/sec"))
-        return 0;
-    if (unit.start[0] == 'B')
-        return unit.start[unit.length - 1] >= 'a' ? 8 : 0;
-    return upper_case_prefix || unit.start[1] == 'p';
-}
-
-static bool take_rate(struct parser *parser, uint64_t *bits_per_second)
-{
-    static const char prefixes[] = "kKmMgGtT";
-    const char *start = skip_blanks(parser);
-    double value;
-
-    if (!take_real(parser, &value))
-        return refuse(parser, start, "expected a rate, such as 100Mbit");
-    struct word whole = take_word(parser, LETTERS "/"), unit = whole;
-    const char *prefix = unit.length ? strchr(prefixes, *unit.start) : NULL;
-    if (prefix) {
-        bool binary = (unit.start[1] | 0x20) == 'i';
-        for (const char *step = prefixes; step <= prefix; step += 2)
-            value *= binary ? 1024 : 1000;
-        unit = (struct word){unit.start + 1 + binary, unit.length - 1 - binary};
-    }
-    unsigned bits = bits_in_unit(parser, unit, prefix && *prefix < 'a');
-    if (!bits)
-        return refuse(parser, whole.start,
-                      "expected a unit that says bits or bytes: kbit, Mbit, Gbit, kB/s, MB/s or GB/s");
-    if (value * bits < 1e3 || value * bits > 1e13)
-        return refuse(parser, start, "a rate must be from 1kbit to 10Tbit");
-    *bits_per_second = (uint64_t)(value * bits);
-    return true;
-}
-
-/* A request keeps its family when it travels as TID RDMA, which the program does not know of. */
-static const char *families_of(uint8_t opcode)
-{
-    static const char *const of_operation[OPERATION_TID] = {
-        [OPERATION_SEND] = "send",        [OPERATION_WRITE] = "write",
-        [OPERATION_READ] = "read",        [OPERATION_COMPARE_SWAP] = "atomic",
-        [OPERATION_FETCH_ADD] = "atomic", [OPERATION_READ_RESPONSE] = "read_response",
-        [OPERATION_ACKNOWLEDGE] = "ack",
-    };
-    static const char *const of_tid[] = {"tid write",         "tid", "tid write", "tid write", "tid read",
-                                         "tid read_response", "tid", "tid ack"};
-    enum operation operation = opcode_table[opcode].operation;
-
-    if (operation == OPERATION_TID)
-        return of_tid[opcode - OPCODE_TID_WRITE_REQUEST];
-    return of_operation[operation] ?: "";
-}
-
-/* A whole name, or one without its service, or a family. */
-static bool opcode_is_called(const struct parser *parser, uint8_t opcode, struct word name)
-{
-    const char *whole = opcode_table[opcode].name, *service_end = whole ? strchr(whole, '_') : NULL;
-
-    return whole && (is(parser, name, whole) || is(parser, name, families_of(opcode)) ||
-                     (service_end && is(parser, name, service_end + 1)));
-}
-
-static bool take_opcode(struct parser *parser, struct fault_rule *rule)
-{
-    uint64_t number;
-    char spelling[48];
-
-    rule->fit = FIT_OPCODES;
-    if (strspn(skip_blanks(parser), DIGITS)) {
-        if (!take_integer(parser, &number, 0, 255))
+    while (parser_take(parser, ":@"))
+        if (!condition_take(parser, parser_take_word(parser, LETTERS), rule, places))
             return false;
-        rule->opcodes[number / 64] = 1ULL << number % 64;
-        return true;
-    }
-    struct word word = take_word(parser, LETTERS "_-"), name = {spelling, 0};
-    for (const char *at = word.start; at < parser->at && name.length < sizeof spelling; at++) {
-        spelling[name.length++] = *at == '-' ? '_' : *at;
-        /* The specification and Wireshark say RDMA WRITE and RDMA READ. */
-        if (name.length >= 5 && is(parser, (struct word){spelling + name.length - 5, 5}, "rdma_"))
-            name.length -= 5;
-    }
-    if (is(parser, name, "cm nak")) {
-        rule->fit = is(parser, name, "cm") ? FIT_CM : FIT_NAKS;
-        return true;
-    }
-    bool found = false;
-    for (unsigned opcode = 0; opcode < ARRAY_SIZE(opcode_table); opcode++) {
-        if (opcode_is_called(parser, (uint8_t)opcode, name)) {
-            rule->opcodes[opcode / 64] |= 1ULL << opcode % 64;
-            found = true;
-        }
-    }
-    return found || refuse_word(parser, word, "opcode",
-                                "send, write, read, read_response, atomic, ack, nak, cnp, cm, tid, a name such as "
-                                "RC_SEND_LAST, or a number");
-}
-
-static bool take_qp(struct parser *parser, struct fault_rule *rule)
-{
-    bool is_ordinal = take(parser, "#");
-    uint64_t number;
-
-    if (!take_integer(parser, &number, 1, QPN_MASK))
-        return false;
-    *(is_ordinal ? &rule->qp_ordinal : &rule->qp_number) = (uint32_t)number;
     return true;
 }
 
-static bool take_range(struct parser *parser, struct fault_rule *rule)
+/* A condition that can never hold would let a test pass with no fault in it. */
+static bool allow_only(struct parser *parser, const struct condition_places *places, unsigned allowed, const char *what)
 {
-    if (!take_integer(parser, &rule->first, 1, UINT64_MAX))
-        return false;
-    rule->last = rule->first;
-    if (!take(parser, "-"))
-        return true;
-    rule->last = UINT64_MAX;
-    return !strspn(parser->at + strspn(parser->at, BLANKS), DIGITS) ||
-           take_integer(parser, &rule->last, rule->first, UINT64_MAX);
+    for (enum condition condition = 0; condition < CONDITIONS; condition++)
+        if (places->of[condition] && !(allowed >> condition & 1))
+            return parser_refuse(parser, places->of[condition], "%s= does not apply to %s", condition_name(condition),
+                                 what);
+    return true;
 }
 
-static bool take_condition(struct parser *parser, struct fault_rule *rule)
+static bool target_is_any(const struct fault_target *target)
 {
-    struct word name = take_word(parser, LETTERS);
-
-    if (is(parser, name, "nth")) {
-        if (!rule->first)
-            return take_equals(parser, name) && take_range(parser, rule);
-    } else if (is(parser, name, "every")) {
-        if (!rule->every)
-            return take_equals(parser, name) && take_integer(parser, &rule->every, 1, UINT64_MAX);
-    } else if (is(parser, name, "opcode op")) {
-        if (rule->fit == FIT_ANY)
-            return take_equals(parser, name) && take_opcode(parser, rule);
-    } else if (is(parser, name, "qp qpn")) {
-        if (!rule->qp_number && !rule->qp_ordinal)
-            return take_equals(parser, name) && take_qp(parser, rule);
-    } else {
-        return refuse_word(parser, name, "condition", CONDITION_WORDS);
-    }
-    return refuse(parser, name.start, "this rule has that condition already; write a second rule");
+    return !target->qp_number && !target->qp_ordinal && !target->device[0] && !fault_peer_is_set(&target->peer);
 }
 
 static bool has_conditions(const struct fault_rule *rule)
 {
-    return rule->first || rule->every || rule->fit != FIT_ANY || rule->qp_number || rule->qp_ordinal;
+    return rule->first || rule->every || rule->fit != FIT_ANY || !target_is_any(&rule->target);
 }
 
-static bool take_rule(struct parser *parser, struct word name, enum fault_action action)
+static bool add_rule(struct parser *parser, struct fault_spec *spec, struct word name, const struct fault_rule *rule)
 {
-    struct fault_spec *spec = parser->spec;
-    struct fault_rule rule = {.action = action, .chance = FAULT_ALWAYS};
-
-    bool has_value = take(parser, "=");
-    if (has_value && !(action == FAULT_DELAY ? take_time(parser, &rule.delay) : take_chance(parser, &rule.chance)))
-        return false;
-    if (!has_value && action == FAULT_DELAY)
-        return take_equals(parser, name);
-    while (take(parser, ":@"))
-        if (!take_condition(parser, &rule))
-            return false;
-    if (!has_value && !has_conditions(&rule))
-        return refuse(parser, parser->at, "expected a share or a condition, as in %s=1%% or %s:nth=5",
-                      action_names[action], action_names[action]);
-    for (unsigned i = 0; i < spec->rule_count; i++)
-        if (spec->rules[i].action == action && !has_conditions(&spec->rules[i]) && !has_conditions(&rule))
-            return refuse(parser, name.start, "%s is given twice", action_names[action]);
     if (spec->rule_count == MAX_FAULT_RULES)
-        return refuse(parser, name.start, "there may be at most %d rules", MAX_FAULT_RULES);
-    spec->rules[spec->rule_count++] = rule;
+        return parser_refuse(parser, name.start, "there may be at most %d rules", MAX_FAULT_RULES);
+    spec->rules[spec->rule_count++] = *rule;
     return true;
 }
 
-static bool take_setting(struct parser *parser, struct word name, bool repeated)
+static bool take_packet_rule(struct parser *parser, struct fault_spec *spec, struct word name, enum fault_action action)
 {
-    return repeated ? refuse(parser, name.start, "%.*s is given twice", (int)name.length, name.start)
-                    : take_equals(parser, name);
+    struct fault_rule rule = {.action = action, .chance = FAULT_ALWAYS};
+    struct condition_places places = {0};
+
+    bool has_value = parser_take(parser, "=");
+    if (action == FAULT_DELAY && !has_value)
+        return parser_take_equals(parser, name);
+    if (action == FAULT_DELAY && !parser_take_time(parser, &rule.delay, MAX_DELAY_SECONDS))
+        return false;
+    if (action != FAULT_DELAY && has_value && !parser_take_chance(parser, &rule.chance))
+        return false;
+    if (!take_conditions(parser, &rule, &places) ||
+        !allow_only(parser, &places, TARGET_CONDITIONS | COUNT_CONDITIONS | BIT(OPCODE), action_names[action]))
+        return false;
+    if (rule.fit == FIT_RECEIVES)
+        return parser_refuse(parser, places.of[CONDITION_OPCODE], "opcode=recv applies only to a status");
+    if (!has_value && !has_conditions(&rule))
+        return parser_refuse(parser, parser->at, "expected a share or a condition, as in %s=1%% or %s:nth=5",
+                             action_names[action], action_names[action]);
+    for (unsigned i = 0; i < spec->rule_count; i++)
+        if (spec->rules[i].action == action && !has_conditions(&spec->rules[i]) && !has_conditions(&rule))
+            return parser_refuse(parser, name.start, "%s is given twice", action_names[action]);
+    return add_rule(parser, spec, name, &rule);
 }
 
-static bool take_item(struct parser *parser)
+/* A work request is matched as the packet that it would be if it were only one. */
+static bool opcode_fits_a_request(const struct fault_rule *rule)
 {
-    struct fault_spec *spec = parser->spec;
-    struct word name = take_word(parser, LETTERS);
-
-    for (enum fault_action action = 0; action < FAULT_ACTIONS; action++)
-        if (is(parser, name, action_names[action]))
-            return take_rule(parser, name, action);
-    if (is(parser, name, "loss duplicate"))
-        return take_rule(parser, name, is(parser, name, "loss") ? FAULT_DROP : FAULT_DUP);
-    if (is(parser, name, "rate"))
-        return take_setting(parser, name, spec->bits_per_second) && take_rate(parser, &spec->bits_per_second);
-    if (is(parser, name, "seed"))
-        return take_setting(parser, name, spec->has_seed) &&
-               (spec->has_seed = take_integer(parser, &spec->seed, 0, UINT64_MAX));
-    if (is(parser, name, "jitter")) {
-        bool repeated = parser->jitter_at;
-        parser->jitter_at = name.start;
-        return take_setting(parser, name, repeated) && take_time(parser, &spec->jitter);
-    }
-    if (is(parser, name, "nth every opcode qp"))
-        return refuse(parser, name.start, "a condition follows its fault after a colon, as in drop=1%%:opcode=ack");
-    if (is(parser, name, "off none"))
-        return (name.start == parser->text + strspn(parser->text, BLANKS) && !*skip_blanks(parser)) ||
-               refuse(parser, name.start, "'off' must stand alone");
-    return refuse_word(parser, name, "fault", FAULT_WORDS);
-}
-
-static bool take_items(struct parser *parser)
-{
-    if (strnlen(parser->text, MAX_FAULT_TEXT) == MAX_FAULT_TEXT)
-        return refuse(parser, parser->text + MAX_FAULT_TEXT - 1, "a spec must be shorter than %d bytes",
-                      MAX_FAULT_TEXT);
-    while (*(parser->at += strspn(parser->at, ",;" BLANKS))) {
-        if (!take_item(parser))
-            return false;
-        if (*parser->at && !strchr(",;" BLANKS, *parser->at))
-            return refuse(parser, parser->at, "expected a comma before the next fault");
-    }
-    for (unsigned i = 0; i < parser->spec->rule_count; i++)
-        if (parser->spec->rules[i].action == FAULT_DELAY)
+    for (unsigned opcode = 0; opcode < ARRAY_SIZE(opcode_table); opcode++) {
+        unsigned traits = opcode_table[opcode].traits & (STARTS_MESSAGE | ENDS_MESSAGE | IS_RESPONSE | HAS_KDETH);
+        bool is_cnp = opcode_table[opcode].operation == OPERATION_CNP;
+        if (fault_rule_has_opcode(rule, (uint8_t)opcode) && traits == (STARTS_MESSAGE | ENDS_MESSAGE) && !is_cnp)
             return true;
-    return !parser->spec->jitter ||
-           refuse(parser, parser->jitter_at, "jitter needs a delay to vary, as in delay=2ms,jitter=1ms");
+    }
+    return rule->fit == FIT_ANY;
+}
+
+static bool check_request_opcode(struct parser *parser, const struct fault_rule *rule,
+                                 const struct condition_places *places)
+{
+    return opcode_fits_a_request(rule) ||
+           parser_refuse(parser, places->of[CONDITION_OPCODE],
+                         "no work request has that opcode; expected send, write, read or atomic, or recv for a status");
+}
+
+static bool settle_status(struct parser *parser, struct fault_rule *rule, const struct condition_places *places)
+{
+    bool names_receives = rule->verb == VERB_POST_RECV || rule->verb == VERB_POST_SRQ_RECV;
+
+    if (!allow_only(parser, places, ~BIT(ERRNO), "a status, which fails the request and not the call"))
+        return false;
+    if (places->of[CONDITION_VERB] && !names_receives && rule->verb != VERB_POST_SEND && rule->verb != VERB_BIND_MW)
+        return parser_refuse(parser, places->of[CONDITION_VERB],
+                             "only what post_send, bind_mw, post_recv and post_srq_recv post has a status");
+    if (rule->fit == FIT_RECEIVES && (names_receives || !places->of[CONDITION_VERB])) {
+        rule->fit = FIT_ANY;
+        names_receives = true;
+    }
+    rule->action = names_receives ? FAULT_RECEIVE_STATUS : FAULT_SEND_STATUS;
+    if (names_receives || rule->verb == VERB_BIND_MW)
+        return rule->fit == FIT_ANY || allow_only(parser, places, ~BIT(OPCODE), verb_table[rule->verb].name);
+    return check_request_opcode(parser, rule, places);
+}
+
+static bool check_call(struct parser *parser, const struct fault_rule *rule, const struct condition_places *places)
+{
+    unsigned allowed = COUNT_CONDITIONS | BIT(VERB) | BIT(ERRNO);
+
+    if (!places->of[CONDITION_VERB])
+        return parser_refuse(parser, parser->at, "expected a verb or a status, as in fail:verb=reg_mr:nth=3");
+    if (rule->verb == VERB_ANY)
+        return allow_only(parser, places, allowed | TARGET_CONDITIONS, "verb=any");
+
+    const struct verb_info *verb = &verb_table[rule->verb];
+    if (!(verb->traits & VERB_HAS_NO_DEVICE))
+        allowed |= BIT(DEVICE);
+    if (verb->traits & VERB_HAS_QP)
+        allowed |= BIT(QP) | BIT(PEER);
+    if (verb->traits & VERB_HAS_PEER)
+        allowed |= BIT(PEER);
+    if (rule->verb == VERB_POST_SEND)
+        allowed |= BIT(OPCODE);
+    return allow_only(parser, places, allowed, verb->name) && check_request_opcode(parser, rule, places);
+}
+
+/* `status=NAME` is short for `fail:status=NAME`, which has room for a share. */
+static bool take_call_rule(struct parser *parser, struct fault_spec *spec, struct word name)
+{
+    struct fault_rule rule = {.action = FAULT_FAIL, .chance = FAULT_ALWAYS, .verb = VERB_ANY};
+    struct condition_places places = {0};
+
+    if (word_is(parser, name, "status")) {
+        if (!condition_take(parser, name, &rule, &places))
+            return false;
+    } else if (parser_take(parser, "=") && !parser_take_chance(parser, &rule.chance)) {
+        return false;
+    }
+    if (!take_conditions(parser, &rule, &places))
+        return false;
+    bool valid = rule.status ? settle_status(parser, &rule, &places) : check_call(parser, &rule, &places);
+    return valid && add_rule(parser, spec, name, &rule);
+}
+
+/* Takes the conditions of a rate or a jitter. */
+static bool add_setting(struct parser *parser, struct fault_settings *settings, struct word name, uint64_t value)
+{
+    struct fault_rule rule = {0};
+    struct condition_places places = {0};
+    char what[16];
+
+    snprintf(what, sizeof what, "%.*s", (int)name.length, name.start);
+    if (!take_conditions(parser, &rule, &places) || !allow_only(parser, &places, TARGET_CONDITIONS, what))
+        return false;
+    for (unsigned i = 0; i < settings->count; i++)
+        if (target_is_any(&settings->list[i].target) && target_is_any(&rule.target))
+            return parser_refuse(parser, name.start, "%s is given twice", what);
+    if (settings->count == MAX_FAULT_SETTINGS)
+        return parser_refuse(parser, name.start, "%s may be given at most %d times", what, MAX_FAULT_SETTINGS);
+    settings->list[settings->count++] = (struct fault_setting){value, rule.target};
+    return true;
+}
+
+static bool take_seed(struct parser *parser, struct fault_spec *spec, struct word name)
+{
+    if (spec->has_seed)
+        return parser_refuse(parser, name.start, "seed is given twice");
+    spec->has_seed = true;
+    return parser_take_equals(parser, name) && parser_take_integer(parser, &spec->seed, 0, UINT64_MAX);
+}
+
+static bool take_item(struct parser *parser, struct fault_spec *spec, struct word name)
+{
+    uint64_t value;
+
+    for (enum fault_action action = 0; action < FAULT_PACKET_ACTIONS; action++)
+        if (word_is(parser, name, action_names[action]))
+            return take_packet_rule(parser, spec, name, action);
+    if (word_is(parser, name, "loss duplicate"))
+        return take_packet_rule(parser, spec, name, word_is(parser, name, "loss") ? FAULT_DROP : FAULT_DUP);
+    if (word_is(parser, name, "fail status"))
+        return take_call_rule(parser, spec, name);
+    if (word_is(parser, name, "rate"))
+        return parser_take_equals(parser, name) && parser_take_rate(parser, &value) &&
+               add_setting(parser, &spec->rates, name, value);
+    if (word_is(parser, name, "jitter"))
+        return parser_take_equals(parser, name) && parser_take_time(parser, &value, MAX_DELAY_SECONDS) &&
+               add_setting(parser, &spec->jitters, name, value);
+    if (word_is(parser, name, "seed"))
+        return take_seed(parser, spec, name);
+    if (condition_called(parser, name) != CONDITIONS)
+        return parser_refuse(parser, name.start,
+                             "a condition follows its fault after a colon, as in drop=1%%:opcode=ack or "
+                             "fail:verb=reg_mr");
+    if (word_is(parser, name, "off none"))
+        return (name.start == parser->text + strspn(parser->text, BLANKS) && !*parser_skip_blanks(parser)) ||
+               parser_refuse(parser, name.start, "'off' must stand alone");
+    return parser_refuse_word(parser, name, "fault", FAULT_WORDS);
+}
+
+static bool take_items(struct parser *parser, struct fault_spec *spec)
+{
+    const char *jitter_at = NULL;
+
+    if (strnlen(parser->text, MAX_FAULT_TEXT) == MAX_FAULT_TEXT)
+        return parser_refuse(parser, parser->text + MAX_FAULT_TEXT - 1, "a spec must be shorter than %d bytes",
+                             MAX_FAULT_TEXT);
+    while (*(parser->at += strspn(parser->at, ",;" BLANKS))) {
+        struct word name = parser_take_word(parser, LETTERS);
+        if (!take_item(parser, spec, name))
+            return false;
+        if (word_is(parser, name, "jitter") && spec->jitters.list[spec->jitters.count - 1].value)
+            jitter_at = name.start;
+        if (*parser->at && !strchr(",;" BLANKS, *parser->at))
+            return parser_refuse(parser, parser->at, "expected a comma before the next fault");
+    }
+    return !jitter_at || fault_spec_actions(spec) & FAULT_BIT(FAULT_DELAY) ||
+           parser_refuse(parser, jitter_at, "jitter needs a delay to vary, as in delay=2ms,jitter=1ms");
 }
 
 bool fault_spec_parse(struct fault_spec *spec, const char *text, struct fault_error *error)
 {
-    struct parser parser = {text, text, spec, error, newlocale(LC_ALL_MASK, "C", NULL), NULL};
+    struct parser parser;
 
-    *spec = (struct fault_spec){0};
-    if (!parser.locale)
-        return refuse(&parser, text, "out of memory");
-    bool valid = take_items(&parser);
-    freelocale(parser.locale);
+    memset(spec, 0, sizeof *spec);
+    if (!parser_open(&parser, text, error))
+        return false;
+    bool valid = take_items(&parser, spec);
+    parser_close(&parser);
     return valid;
+}
+
+unsigned fault_spec_actions(const struct fault_spec *spec)
+{
+    unsigned actions = 0;
+
+    for (unsigned i = 0; i < spec->rule_count; i++)
+        actions |= FAULT_BIT(spec->rules[i].action);
+    return actions;
+}
+
+struct fault_target *fault_spec_target(struct fault_spec *spec, unsigned index)
+{
+    if (index < spec->rule_count)
+        return &spec->rules[index].target;
+    index -= spec->rule_count;
+    if (index < spec->rates.count)
+        return &spec->rates.list[index].target;
+    index -= spec->rates.count;
+    return index < spec->jitters.count ? &spec->jitters.list[index].target : NULL;
 }

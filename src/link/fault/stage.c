@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "link/fault/host.h"
 #include "link/link.h"
 #include "os/clock.h"
 #include "os/log.h"
@@ -16,7 +17,7 @@
 /* The timer lets packets that are due close together share a wake-up. */
 #define TIMER_GAP MICROSECONDS(50)
 
-#define SENDER_ACTIONS (FAULT_BIT(FAULT_ACTIONS) - 1 - FAULT_BIT(FAULT_RNR))
+#define SENDER_ACTIONS (FAULT_BIT(FAULT_PACKET_ACTIONS) - 1 - FAULT_BIT(FAULT_RNR))
 #define RESPONDER_ACTIONS (FAULT_BIT(FAULT_RNR) | FAULT_BIT(FAULT_ACCESS))
 
 static void forget_packets(struct stage *stage)
@@ -33,13 +34,22 @@ void stage_init(struct stage *stage)
     forget_packets(stage);
 }
 
+/* Faults in calls and send requests leave packets on their usual path. */
+static bool wants_packets(struct links *links)
+{
+    const struct stage *stage = &links->stage;
+
+    return stage_has(stage, ~(FAULT_BIT(FAULT_FAIL) | FAULT_BIT(FAULT_SEND_STATUS))) || stage->spec.rates.count ||
+           recorder_is_on(links);
+}
+
 static void unlock(struct links *links, uint64_t now)
 {
     struct stage *stage = &links->stage;
     uint64_t due = delay_earliest(&stage->delay);
 
     assert(lock_is_held(&stage->lock));
-    if (due == NEVER && fault_spec_is_empty(&stage->spec) && !recorder_is_on(links))
+    if (due == NEVER && !wants_packets(links))
         stage->in_use = false;
     due = MAX(due, now + TIMER_GAP);
     if (due < stage->armed_for) {
@@ -72,7 +82,7 @@ static bool set_faults(struct links *links, const char *text, uint64_t default_s
     struct stage *stage = &links->stage;
     struct fault_spec fresh;
 
-    if (!fault_spec_parse(&fresh, text, error))
+    if (!fault_spec_parse(&fresh, text, error) || !fault_spec_resolve(&fresh, error))
         return false;
     bool empty = fault_spec_is_empty(&fresh);
     errno = empty ? 0 : start_timer(stage);
@@ -88,12 +98,9 @@ static bool set_faults(struct links *links, const char *text, uint64_t default_s
     lock_take(&stage->lock);
     stage->spec = fresh;
     stage->counts = (struct fault_counts){0};
-    stage->has_request_faults = false;
-    for (unsigned i = 0; i < stage->spec.rule_count; i++)
-        if (FAULT_BIT(stage->spec.rules[i].action) & RESPONDER_ACTIONS)
-            stage->has_request_faults = true;
+    stage->actions = fault_spec_actions(&fresh);
     stage->generation++;
-    stage->link_free_at = 0;
+    memset(stage->link_free_at, 0, sizeof stage->link_free_at);
     stage->in_use = true;
     unlock(links, clock_now());
     return true;
@@ -127,7 +134,7 @@ int stage_start(struct links *links)
     }
     stage->configured = true;
     recorder_start(links);
-    stage->in_use = stage->spec_text[0] || recorder_is_on(links);
+    stage->in_use = wants_packets(links);
     return stage->spec_text[0] ? start_timer(stage) : 0;
 }
 
@@ -247,23 +254,38 @@ static int advance(const struct staged_run *staged)
 }
 
 /* The time that a run's packets each take on a capped link, with their IP and UDP headers. */
-static uint64_t packet_time(struct stage *stage, const struct path *path, const struct packet *run)
+static uint64_t packet_time(uint64_t bits_per_second, const struct path *path, const struct packet *run)
 {
     struct packet packet = *run;
     unsigned headers = (gid_is_ipv4(&path->destination) ? IPV4_HEADER_SIZE : GRH_SIZE) + UDP_HEADER_SIZE;
 
     packet_narrow(&packet, 0, 1);
-    return DIV_ROUND_UP((frame_measure(path, &packet).size + headers) * 8 * MILLISECONDS(1000),
-                        stage->spec.bits_per_second);
+    return DIV_ROUND_UP((frame_measure(path, &packet).size + headers) * 8 * MILLISECONDS(1000), bits_per_second);
 }
 
 /* How many of a run's packets the cap lets go now. ACKs and CM messages use up the rate, but do not wait for it. */
-static uint32_t within_rate(struct stage *stage, const struct packet *run, uint64_t cost, uint64_t now)
+static uint32_t within_rate(uint64_t *free_at, const struct packet *run, uint64_t cost, uint64_t now)
 {
-    stage->link_free_at = MAX(stage->link_free_at, now - MIN(now, RATE_CREDIT));
+    *free_at = MAX(*free_at, now - MIN(now, RATE_CREDIT));
     if (run->dest_qp == QPN_GSI || (!run->length && opcode_has(run->opcode, IS_RESPONSE)))
         return 1;
-    return stage->link_free_at > now ? 0 : (uint32_t)MIN(packet_count(run), (now - stage->link_free_at) / cost + 1);
+    return *free_at > now ? 0 : (uint32_t)MIN(packet_count(run), (now - *free_at) / cost + 1);
+}
+
+/* The same under all the caps that are aimed at the run. Gives what a packet costs under each of those. */
+static uint32_t within_rates(const struct staged_run *staged, uint64_t costs[MAX_FAULT_SETTINGS])
+{
+    struct stage *stage = staged->stage;
+    uint32_t count = packet_count(staged->run);
+
+    for (unsigned i = 0; i < stage->spec.rates.count; i++) {
+        const struct fault_setting *rate = &stage->spec.rates.list[i];
+        if (!fault_target_fits(&rate->target, &staged->subject))
+            continue;
+        costs[i] = packet_time(rate->value, staged->path, staged->run);
+        count = MIN(count, within_rate(&stage->link_free_at[i], staged->run, costs[i], staged->now));
+    }
+    return count;
 }
 
 int stage_send(struct link_route *route, const struct path *path, const struct packet *run, const struct span *payload)
@@ -273,18 +295,20 @@ int stage_send(struct link_route *route, const struct path *path, const struct p
     int saved_errno = errno, taken = 1;
 
     lock_take(&stage->lock);
-    struct staged_run staged = {.stage = stage,
-                                .route = route,
-                                .path = path,
-                                .run = run,
-                                .payload = payload,
-                                .subject = {route->qp_number, packet_qpn(run), route->qp_ordinal},
-                                .now = clock_now()};
-    uint64_t cost = stage->spec.bits_per_second ? packet_time(stage, path, run) : 0;
+    struct staged_run staged = {
+        .stage = stage,
+        .route = route,
+        .path = path,
+        .run = run,
+        .payload = payload,
+        .subject = {route->qp_number, packet_qpn(run), route->qp_ordinal, .peer = &path->destination},
+        .now = clock_now()};
+    uint64_t costs[MAX_FAULT_SETTINGS] = {0};
     struct fault_history *history =
         history_of(stage, route, opcode_has(run->opcode, IS_RESPONSE) ? STREAM_RESPONSES : STREAM_REQUESTS);
 
-    staged.end = cost ? within_rate(stage, run, cost, staged.now) : packet_count(run);
+    stage_set_device(&staged.subject, link_find_port(links, &path->source));
+    staged.end = within_rates(&staged, costs);
     stage->counts.stream = *history;
     while (staged.done < staged.end) {
         taken = advance(&staged);
@@ -293,7 +317,8 @@ int stage_send(struct link_route *route, const struct path *path, const struct p
         staged.done += (uint32_t)taken;
     }
     *history = stage->counts.stream;
-    stage->link_free_at += staged.done * cost;
+    for (unsigned i = 0; i < stage->spec.rates.count; i++)
+        stage->link_free_at[i] += staged.done * costs[i];
     if (staged.now >= delay_earliest(&stage->delay))
         delay_release(&stage->delay, staged.now, staged.now);
     unlock(links, staged.now);
@@ -303,20 +328,53 @@ int stage_send(struct link_route *route, const struct path *path, const struct p
 
 bool stage_has_request_faults(const struct links *links)
 {
-    return links->stage.has_request_faults;
+    return stage_has(&links->stage, RESPONDER_ACTIONS);
 }
 
 unsigned stage_match_request(struct link_route *route, uint32_t peer_number, const struct packet *request)
 {
+    return stage_match_arrival(
+        route, &(struct fault_subject){route->qp_number, peer_number, route->qp_ordinal, NULL, NULL, NULL}, request);
+}
+
+void stage_set_device(struct fault_subject *subject, const struct port *port)
+{
+    if (!port)
+        return;
+    subject->device = port->name;
+    subject->interface = settings()->netdevs[port->index];
+}
+
+int stage_match_call(struct links *links, const struct fault_call *call, struct link_route *route)
+{
+    struct stage *stage = &links->stage;
+    bool receives = call->verb == VERB_POST_RECV || call->verb == VERB_POST_SRQ_RECV;
+    uint32_t *draws = NULL;
+    int outcome = 0;
+
+    lock_take(&stage->lock);
+    if (route) {
+        struct fault_history *history = history_of(stage, route, receives ? STREAM_ARRIVALS : STREAM_REQUESTS);
+        draws = call->action == FAULT_FAIL ? &history->call_draws : &history->status_draws;
+    }
+    const struct fault_rule *rule = fault_match_call(&stage->spec, &stage->counts, call, draws);
+    if (rule)
+        outcome = call->action == FAULT_FAIL ? rule->error ?: verb_table[call->verb].error : rule->status;
+    lock_give(&stage->lock);
+    return outcome;
+}
+
+unsigned stage_match_arrival(struct link_route *route, const struct fault_subject *subject,
+                             const struct packet *request)
+{
     if (!route->links)
         return 0;
     struct stage *stage = &route->links->stage;
-    struct fault_subject subject = {route->qp_number, peer_number, route->qp_ordinal};
 
     lock_take(&stage->lock);
     struct fault_history *history = history_of(stage, route, STREAM_ARRIVALS);
     stage->counts.stream = *history;
-    struct fault_match match = fault_match_packet(&stage->spec, &stage->counts, RESPONDER_ACTIONS, &subject, request);
+    struct fault_match match = fault_match_packet(&stage->spec, &stage->counts, RESPONDER_ACTIONS, subject, request);
     *history = stage->counts.stream;
     route->forced |= (uint8_t)match.actions;
     lock_give(&stage->lock);

@@ -9,14 +9,15 @@
 #include "os/timer_fd.h"
 
 struct stage {
-    _Atomic bool in_use, has_request_faults; /* written under the lock, but for stage_start */
+    _Atomic bool in_use;      /* by packets. Written under the lock, but for stage_start */
+    _Atomic unsigned actions; /* the spec's FAULT_BITs; likewise */
 
     struct lock lock;
     struct fault_spec spec;
     struct fault_counts counts;
     uint32_t generation; /* of the spec */
     struct fault_draws manager_draws;
-    uint64_t link_free_at; /* under a rate cap */
+    uint64_t link_free_at[MAX_FAULT_SETTINGS]; /* under each rate cap */
     uint64_t armed_for;
     struct delay delay;
 
@@ -27,6 +28,12 @@ struct stage {
 };
 
 void stage_init(struct stage *stage);
+
+/* Needs no lock, and is quick enough for the data path. */
+static inline bool stage_has(const struct stage *stage, unsigned actions)
+{
+    return __builtin_expect(atomic_load_explicit(&stage->actions, memory_order_relaxed) & actions, false);
+}
 
 /* These three need the control lock. */
 
@@ -54,6 +61,19 @@ bool stage_has_request_faults(const struct links *links);
 
 /* Counts a request that has come in sequence to the route's QP, and returns the FAULT_BITs of those that strike it. */
 unsigned stage_match_request(struct link_route *route, uint32_t peer_number, const struct packet *request);
+
+/* Names the subject's device, unless `port` is NULL. */
+void stage_set_device(struct fault_subject *subject, const struct port *port);
+
+/* As stage_match_request. */
+unsigned stage_match_arrival(struct link_route *route, const struct fault_subject *subject,
+                             const struct packet *request);
+
+/*
+ * Counts a call, and returns the errno or the status that it is to fail with, or 0. For a post or a request, `route`
+ * is that of its QP, which is locked; otherwise it is NULL.
+ */
+int stage_match_call(struct links *links, const struct fault_call *call, struct link_route *route);
 
 void stage_before_fork(struct links *links);
 void stage_after_fork(struct links *links, bool in_child);
