@@ -4,6 +4,7 @@
 #include <fcntl.h>
 
 #include "os/clock.h"
+#include "os/defer_signals.h"
 #include "os/descriptor.h"
 #include "os/log.h"
 #include "os/sys.h"
@@ -57,6 +58,19 @@ void event_queue_renew(struct event_queue *queue)
         event_socket_notify(queue->socket.own_fd);
 }
 
+/* A signal handler may destroy a CQ or QP, which takes this lock too. */
+static void lock_queue(struct event_queue *queue)
+{
+    defer_signals();
+    pthread_mutex_lock(&queue->lock);
+}
+
+static void unlock_queue(struct event_queue *queue)
+{
+    pthread_mutex_unlock(&queue->lock);
+    resume_signals();
+}
+
 /* If there is no room, the socket holds a notice, and whoever reads that comes here afterwards. Needs the lock. */
 static void send_unsent_notice(struct event_queue *queue)
 {
@@ -67,12 +81,12 @@ static void send_unsent_notice(struct event_queue *queue)
 /* Takes a notice back and sends it again, so that edge-triggered epoll and O_ASYNC still hear of this event. */
 static void notify_full_socket(struct event_queue *queue)
 {
-    pthread_mutex_lock(&queue->lock);
+    lock_queue(queue);
     queue->unsent_notices++;
     if (program_has_socket(queue) && event_socket_take(queue->socket.program_fd))
         queue->unsent_notices++;
     send_unsent_notice(queue);
-    pthread_mutex_unlock(&queue->lock);
+    unlock_queue(queue);
 }
 
 static void notify(struct event_queue *queue)
@@ -83,25 +97,25 @@ static void notify(struct event_queue *queue)
 
 void event_raise(struct event_queue *queue, struct event_source *source, uint8_t type)
 {
-    pthread_mutex_lock(&queue->lock);
+    lock_queue(queue);
     if (queue->ended) {
-        pthread_mutex_unlock(&queue->lock);
+        unlock_queue(queue);
         return;
     }
     source->types[source->raised++ % sizeof source->types] = type;
     if (!source->node.linked)
         list_append(&queue->sources, &source->node);
-    pthread_mutex_unlock(&queue->lock);
+    unlock_queue(queue);
     /* Outside the lock, which the woken thread wants at once. */
     notify(queue);
 }
 
 void event_queue_end(struct event_queue *queue, bool fails_when_empty)
 {
-    pthread_mutex_lock(&queue->lock);
+    lock_queue(queue);
     queue->ended = true;
     queue->fails_when_empty = fails_when_empty;
-    pthread_mutex_unlock(&queue->lock);
+    unlock_queue(queue);
     if (fails_when_empty)
         notify(queue);
 }
@@ -114,7 +128,7 @@ void *event_get(struct event_queue *queue, uint8_t *type)
     while (!element) {
         if (read(queue->socket.program_fd, &(char){0}, 1) != 1)
             return NULL;
-        pthread_mutex_lock(&queue->lock);
+        lock_queue(queue);
         send_unsent_notice(queue);
         struct event_source *source = LIST_FIRST_ITEM(&queue->sources, struct event_source, node);
         if (source) {
@@ -125,7 +139,7 @@ void *event_get(struct event_queue *queue, uint8_t *type)
                 list_append(&queue->sources, &source->node);
         }
         bool fails = !source && queue->fails_when_empty;
-        pthread_mutex_unlock(&queue->lock);
+        unlock_queue(queue);
         if (fails) {
             /* The end has a notice of its own, which each reader leaves for the next. */
             notify(queue);
@@ -138,10 +152,10 @@ void *event_get(struct event_queue *queue, uint8_t *type)
 
 void event_acknowledge(struct event_queue *queue, struct event_source *source, unsigned count)
 {
-    pthread_mutex_lock(&queue->lock);
+    lock_queue(queue);
     source->acknowledged += count;
     pthread_cond_broadcast(&queue->acknowledged);
-    pthread_mutex_unlock(&queue->lock);
+    unlock_queue(queue);
 }
 
 static void unlock(void *lock)
