@@ -3,6 +3,7 @@
 #include <strings.h>
 
 #include "cli/command.h"
+#include "cli/lab/link_faults.h"
 #include "cli/monitor/survey.h"
 #include "cli/spec.h"
 #include "cli/trace/text.h"
@@ -116,6 +117,8 @@ static int fault(int argc, char **argv)
     struct survey survey;
 
     command_next_option(&fault_command, argc, argv);
+    if (lab_fault_is_meant(argv + optind))
+        return lab_fault(argv + optind);
     pid_t pid = optind < argc ? survey_parse_pid(argv[optind]) : 0;
     if (!pid)
         command_usage_error(&fault_command, "name a process by its ID, which 'uroce stat' shows");
@@ -140,7 +143,7 @@ const struct command fault_command = {
             "  drop, reorder, dup, corrupt, ecn, rnr, access   each with a share, as in drop=0.5%\n"
             "  delay=2ms, jitter=1ms, rate=100Mbit, seed=7\n"
             "Conditions aim a fault, as in drop:opcode=ack:nth=3. They are:\n"
-            "  nth=5, nth=5-9, every=10, opcode=write, qp=0x01a2b3, qp=#2 (the second QP made)\n",
+            "  nth=5, nth=5-9, every=10, opcode=write, qp=0x01a2b3, qp=#2 (the second QP made)\n" LAB_FAULT_HELP,
     .settings = "group",
     .main = fault,
 };

@@ -3,6 +3,7 @@
 #include "diag/loopback.h"
 #include "link/known_cause.h"
 #include "os/clock.h"
+#include "os/lab_state.h"
 #include "os/log.h"
 #include "verbs/adapter.h"
 #include "verbs/device.h"
@@ -95,9 +96,12 @@ static void add_cause(struct text *text, const struct cm_connection *connection)
     const struct watched *entry = find(&connection->path.destination);
     const struct device *device = device_with_gid(&connection->path.source, NULL);
     struct known_cause known;
+    char in_lab[LAB_CAUSE_SIZE];
 
     if (device && device->port.down)
         text_add(text, "the port of %s is down. Bring it up", device->ibv.name);
+    else if (lab_explain_silence(&connection->path.source, &connection->path.destination, in_lab))
+        text_add(text, "%s", in_lab);
     else if (entry && known_cause_find(&adapter_worker()->links, &entry->address, 0, entry->since, &known))
         text_add(text, "%s", known.text);
     else if (!loopback_add_remote_destination(text, &connection->path))
