@@ -141,6 +141,7 @@ struct qp {
     struct key_table *keys;
     uint32_t number, pd;
     enum ibv_qp_type type;
+    uint32_t max_message_size; /* for sends; 0 stands for MAX_MESSAGE_SIZE */
     bool signal_all, shares_receives;
     struct send_queue sq;
     struct receive_queue rq;

@@ -59,7 +59,7 @@ static bool may_begin(const struct qp *qp, const struct send_wqe *wqe)
 
 static enum step run_local(struct qp *qp, struct send_wqe *wqe)
 {
-    struct key_request request = {.key = wqe->immediate, .pd = qp->pd};
+    struct key_request request = {.key = wqe->immediate, .pd = qp->pd, .qp_number = qp->number};
     enum cause cause = wqe->opcode == IBV_WR_BIND_MW ? key_bind(qp->keys, &wqe->bind, qp->pd, qp->number, &qp->why)
                                                      : key_invalidate(qp->keys, &request, false, &qp->why);
     if (cause)
@@ -71,7 +71,7 @@ enum ibv_wc_status wqe_inspect(struct qp *qp, const struct send_wqe *wqe)
 {
     bool is_atomic = wqe->opcode == IBV_WR_ATOMIC_CMP_AND_SWP || wqe->opcode == IBV_WR_ATOMIC_FETCH_AND_ADD ||
                      wqe->opcode == WR_ATOMIC_WRITE;
-    uint32_t limit = qp->service == SERVICE_UD ? qp->mtu : MAX_MESSAGE_SIZE;
+    uint32_t limit = qp->service == SERVICE_UD ? qp->mtu : qp->max_message_size ?: MAX_MESSAGE_SIZE;
 
     if (is_atomic)
         limit = 8;
