@@ -66,7 +66,8 @@ static void change_peer(struct engine_qp *eqp, struct peer *peer)
     struct peer *old = eqp->peer;
 
     assert(lock_is_held(&eqp->worker->lock) && lock_is_held(&eqp->lock));
-    scheduler_move(eqp, peer ? &peer->queues : &eqp->own_queues);
+    /* A UC QP waits alone, since its receiver may pause it and no other. */
+    scheduler_move(eqp, peer && eqp->qp.type != IBV_QPT_UC ? &peer->queues : &eqp->own_queues);
     qp_set_congestion(&eqp->qp, peer ? &peer->congestion : NULL);
     eqp->peer = peer;
     peer_put(eqp->worker, old);

@@ -52,6 +52,12 @@ struct transport_ops {
     /* The protection domain of that SRQ, or 0 if the QP may not use it. */
     uint32_t (*shared_domain)(struct qp *qp, uint32_t srq_number);
 
+    /*
+     * The message that ends at `psn` is in place, and the program may end as soon as it sees that. So its ACK, which is
+     * `extension_ack` or else a plain one, must outlive the process. The operation may be NULL.
+     */
+    void (*record_ack)(struct qp *qp, uint32_t psn, const struct packet *extension_ack);
+
     enum silence_cause (*explain_silence)(struct qp *qp);
     /* The QP has moved to its alternate path. */
     void (*migrated)(struct qp *qp);

@@ -68,8 +68,7 @@ void channel_update_receiver(const struct channel *channel)
 
     receiver->next_arrival = NEVER;
     for (const struct channel *each = receiver->inbound; each < receiver->inbound + world.process_count; each++)
-        if (!each->held)
-            receiver->next_arrival = MIN(receiver->next_arrival, heap_first_due(&each->transfers));
+        receiver->next_arrival = MIN(receiver->next_arrival, heap_first_due(&each->transfers));
 }
 
 static uint64_t enqueue(struct channel *channel, struct transfer *transfer, bool late)

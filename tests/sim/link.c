@@ -132,21 +132,21 @@ static enum silence_cause explain_silence(struct link_channel *base, const struc
     return is_unread ? SILENCE_UNREAD : SILENCE_UNEXPLAINED;
 }
 
-/* False if the receiver holds it back. */
-static bool deliver(struct process *process, const struct transfer *transfer, uint64_t now)
+static void deliver(struct process *process, const struct transfer *transfer, uint64_t now)
 {
     struct links *links = &process->worker.links;
     struct arrival arrival = {.port = &process->port, .known_opcode = true};
 
     if (!transfer_parse(transfer, &arrival)) {
         port_count(&process->port, COUNTER_BAD_ICRC, 1);
-        return true;
+        return;
     }
     struct engine_qp *eqp = worker_find_qp(&process->worker, packet_qpn(&arrival.packet));
     REQUIRE(eqp, "a packet is for an unknown QP");
-    bool taken = links->receiver(links, &arrival, now);
+    links->receiver(links, &arrival, now);
+    if (eqp->held.packets.first)
+        world.cases[CASE_HELD_PACKET]++;
     model_watch(&node_of(&eqp->qp)->peer->flow);
-    return taken;
 }
 
 static unsigned receive_from(struct channel *channel, uint64_t now)
@@ -155,11 +155,7 @@ static unsigned receive_from(struct channel *channel, uint64_t now)
     struct transfer *transfer;
 
     for (; taken < RECEIVE_LIMIT && (transfer = channel_peek(channel)); taken++) {
-        channel->held = !deliver(channel->receiver, transfer, now);
-        if (channel->held) {
-            world.cases[CASE_HELD_PACKET]++;
-            break;
-        }
+        deliver(channel->receiver, transfer, now);
         channel_consume(transfer);
     }
     return taken;

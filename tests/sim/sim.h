@@ -45,7 +45,6 @@ struct channel {
 
     struct heap transfers; /* by time of arrival; they stay until they are read */
     uint32_t packets;
-    bool held; /* the receiver has held the first one back */
 };
 
 /* A scatter-gather list. */
@@ -161,7 +160,7 @@ struct process {
     struct link shared_link, network_link;
     struct link_channel unused_channel;
     struct channel inbound[MAX_PROCESSES]; /* by sender */
-    uint64_t next_arrival;                 /* on those that are not held, or NEVER */
+    uint64_t next_arrival;                 /* or NEVER */
     struct transfer *batch[BATCH_FRAMES];  /* frames that wait for a flush */
     unsigned batch_count;
     uint64_t batched_at; /* the first of them */

@@ -157,6 +157,15 @@ static bool place_early(struct qp *qp, struct early *early, struct transfer *tra
     return true;
 }
 
+static void record_ack(struct qp *qp, const struct transfer *transfer, uint32_t kdeth_psn)
+{
+    struct packet ack;
+
+    tid_start_packet(qp, &ack, OPCODE_TID_ACK, kdeth_psn);
+    ack.kdeth.verbs_psn = ack.kdeth.resync_psn = transfer->psn;
+    qp->ops->record_ack(qp, transfer->psn, &ack);
+}
+
 /* False if the QP has failed. */
 static bool finish_transfer(struct qp *qp, struct sink *sink, uint32_t kdeth_psn, uint64_t now)
 {
@@ -165,6 +174,8 @@ static bool finish_transfer(struct qp *qp, struct sink *sink, uint32_t kdeth_psn
 
     if (!place(qp, transfer, transfer->length - held, transfer->last_bytes, held))
         return false;
+    if (sink->direction == TID_WRITE && qp->ops->record_ack)
+        record_ack(qp, transfer, kdeth_psn);
     sink->finished_psn = transfer->psn;
     sink->oldest++;
     /* A TID READ that has begun but has not been sent yet still needs the flow. */
