@@ -15,7 +15,9 @@ static const struct shared_option {
     int has_argument;
     const char *argument, *help;
 } shared_options[] = {
-    {"netdev", required_argument, " IF", "use this interface instead of lo; repeat for uroce1, uroce2, ..."},
+    {"netdev", required_argument, " IF", "use this interface instead of lo; repeat for more, or give auto or all"},
+    {"devices", required_argument, " N", "N devices on loopback, at 127.0.0.1, 127.0.0.2, ..."},
+    {"name", required_argument, " PREFIX", "call the devices PREFIX0, PREFIX1, ... (uroce)"},
     {"wire", optional_argument, "", "always send UDP, even to a peer on this host"},
     {"port", required_argument, " N", "UDP port (4791); another number is a separate fabric"},
     {"group", required_argument, " GROUP", "share the fabric with the members of this Unix group, and trust them"},
@@ -130,7 +132,7 @@ static void list_options(const struct command *command, struct option *options)
 
 static void set_shared_option(const char *name, const char *argument)
 {
-    static bool netdev_given, fault_given;
+    static bool netdev_given, devices_given, fault_given;
     const struct setting *setting = setting_of_option(name);
 
     /* The first --netdev replaces an inherited list, and later ones add to it. */
@@ -153,6 +155,10 @@ static void set_shared_option(const char *name, const char *argument)
         exit(EXIT_USAGE);
     }
     setenv(setting->variable, value, true);
+    /* Each of these two excludes the other, and an option overrides what was inherited. */
+    devices_given |= strcmp(name, "devices") == 0;
+    if (netdev_given != devices_given)
+        unsetenv(netdev_given ? "UROCE_DEVICES" : "UROCE_NETDEV");
     free(value);
 }
 

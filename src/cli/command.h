@@ -17,9 +17,10 @@ struct command {
     int (*main)(int argc, char **argv); /* argv[0] is the command's name */
 };
 
-#define ALL_SETTINGS                                                                                                   \
-    "netdev wire port group link adapter extensions quirks fault pcap check check-skip check-suppress check-report "   \
-    "log"
+/* All but the choice of interfaces, which a lab makes. */
+#define HOST_SETTINGS                                                                                                  \
+    "name wire port group link adapter extensions quirks fault pcap check check-skip check-suppress check-report log"
+#define ALL_SETTINGS "netdev devices " HOST_SETTINGS
 
 /*
  * As getopt_long, for the command's own options: returns the next one's value, or -1 with `optind` at the first other

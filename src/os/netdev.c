@@ -3,6 +3,7 @@
 
 #include <errno.h>
 #include <linux/if.h>
+#include <linux/neighbour.h>
 #include <linux/rtnetlink.h>
 #include <netinet/in.h>
 
@@ -17,6 +18,7 @@ struct request {
         struct ifinfomsg link;
         struct ifaddrmsg address;
         struct rtmsg route;
+        struct ndmsg neighbour;
     };
     char room_for_attributes[64];
 };
@@ -114,11 +116,15 @@ static void read_link(struct nlmsghdr *reply, void *result)
     /* IFF_RUNNING alone can lag a second behind the carrier. */
     netdev->up = (link->ifi_flags & IFF_UP) && (link->ifi_flags & (IFF_LOWER_UP | IFF_RUNNING));
     netdev->loopback = link->ifi_flags & IFF_LOOPBACK;
+    netdev->has_neighbours = !(link->ifi_flags & (IFF_LOOPBACK | IFF_NOARP | IFF_POINTOPOINT));
+    struct rtattr *name = find_in_reply(reply, sizeof *link, IFLA_IFNAME);
+    if (name)
+        memcpy(netdev->name, RTA_DATA(name), MIN(RTA_PAYLOAD(name), sizeof netdev->name - 1));
     get_attribute(reply, sizeof *link, IFLA_MTU, &netdev->mtu, sizeof netdev->mtu);
     get_attribute(reply, sizeof *link, IFLA_ADDRESS, netdev->mac, sizeof netdev->mac);
 }
 
-static void add_gid(struct netdev *netdev, const struct gid *gid, uint8_t prefix_length)
+void netdev_add_address(struct netdev *netdev, const struct gid *gid, uint8_t prefix_length)
 {
     if (netdev->gid_count && gid_is_link_local(gid) != gid_is_link_local(&netdev->gids[0])) {
         if (gid_is_link_local(gid))
@@ -155,7 +161,7 @@ static void read_address(struct nlmsghdr *reply, void *result)
     const struct ifaddrmsg *address = NLMSG_DATA(reply);
     struct gid gid;
     if (address->ifa_index == netdev->index && get_own_address(reply, &gid))
-        add_gid(netdev, &gid, address->ifa_prefixlen);
+        netdev_add_address(netdev, &gid, address->ifa_prefixlen);
 }
 
 static int list_addresses(reply_reader *reader, void *result)
@@ -195,19 +201,35 @@ int netdev_find_address(const struct gid *address, unsigned *interface)
     return search.found ? 0 : EADDRNOTAVAIL;
 }
 
+static int query(struct request *link, struct netdev *netdev)
+{
+    struct netdev found = {0};
+
+    int error = ask_kernel(link, read_link, &found) ?: list_addresses(read_address, &found);
+    if (!error)
+        *netdev = found;
+    return error;
+}
+
+int netdev_query_index(unsigned index, struct netdev *netdev)
+{
+    struct request link = {.header = {.nlmsg_len = NLMSG_SPACE(sizeof link.link), .nlmsg_type = RTM_GETLINK},
+                           .link.ifi_index = (int)index};
+    return query(&link, netdev);
+}
+
 int netdev_query(const char *name, struct netdev *netdev)
 {
     size_t size = strlen(name) + 1;
     if (size > IF_NAMESIZE)
         return ENODEV;
-    struct netdev found = {0};
-    memcpy(found.name, name, size);
 
     struct request link = {.header = {.nlmsg_len = NLMSG_SPACE(sizeof link.link), .nlmsg_type = RTM_GETLINK}};
     add_attribute(&link, IFLA_IFNAME, name, size);
-    int error = ask_kernel(&link, read_link, &found) ?: list_addresses(read_address, &found);
+    int error = query(&link, netdev);
+    /* The kernel may know it by another name first. */
     if (!error)
-        *netdev = found;
+        memcpy(netdev->name, name, size);
     return error;
 }
 
@@ -248,6 +270,17 @@ int netdev_monitor(void)
     return -1;
 }
 
+/* That of an IPv4 route, as BGP without addresses installs. */
+static bool get_ipv6_gateway(struct nlmsghdr *reply, struct gid *gateway)
+{
+    uint8_t via[sizeof(struct rtvia) + sizeof *gateway];
+
+    if (!get_attribute(reply, sizeof(struct rtmsg), RTA_VIA, via, sizeof via))
+        return false;
+    memcpy(gateway, via + sizeof(struct rtvia), sizeof *gateway);
+    return true;
+}
+
 static void read_route(struct nlmsghdr *reply, void *result)
 {
     struct route *route = result;
@@ -255,6 +288,8 @@ static void read_route(struct nlmsghdr *reply, void *result)
     route->local = entry->rtm_type == RTN_LOCAL;
     get_attribute(reply, sizeof *entry, RTA_OIF, &route->index, sizeof route->index);
     get_address(reply, sizeof *entry, RTA_PREFSRC, &route->source);
+    route->has_gateway =
+        get_address(reply, sizeof *entry, RTA_GATEWAY, &route->gateway) || get_ipv6_gateway(reply, &route->gateway);
 
     struct rtattr *metrics = find_in_reply(reply, sizeof *entry, RTA_METRICS);
     if (metrics)
@@ -326,6 +361,105 @@ int netdev_route_from(const struct gid *source, unsigned interface, const struct
         return error;
     *route = own;
     return 0;
+}
+
+int netdev_route_through(const struct gid *source, const struct netdev *netdev, const struct gid *destination,
+                         struct route *route)
+{
+    if (!netdev->up)
+        return ENETUNREACH;
+    if ((netdev->loopback && gid_is_loopback(destination)) ||
+        netdev_find_address(destination, &(unsigned){netdev->index}) == 0) {
+        *route = (struct route){.source = *source, .index = netdev->index, .local = true};
+        return 0;
+    }
+    if (netdev->loopback)
+        return ENODEV;
+    int error = look_up(gid_is_ipv4(destination) ? source : NULL, destination, netdev->index, 0, route);
+    if (error)
+        return error;
+    return route->index == netdev->index ? 0 : ENETUNREACH;
+}
+
+static void read_neighbour(struct nlmsghdr *reply, void *result)
+{
+    enum { VALID = NUD_PERMANENT | NUD_NOARP | NUD_REACHABLE | NUD_STALE | NUD_DELAY | NUD_PROBE };
+    const struct ndmsg *neighbour = NLMSG_DATA(reply);
+
+    *(bool *)result = !(neighbour->ndm_state & VALID);
+}
+
+bool netdev_lacks_neighbour(unsigned interface, const struct gid *address)
+{
+    struct request request = {
+        .header = {.nlmsg_len = NLMSG_SPACE(sizeof request.neighbour), .nlmsg_type = RTM_GETNEIGH},
+        .neighbour = {.ndm_family = gid_is_ipv4(address) ? AF_INET : AF_INET6, .ndm_ifindex = (int)interface}};
+    bool unresolved = false;
+
+    add_address(&request, NDA_DST, address);
+    return ask_kernel(&request, read_neighbour, &unresolved) == ENOENT || unresolved;
+}
+
+struct default_route {
+    unsigned interface;
+    uint32_t metric;
+};
+
+static void match_default_route(struct nlmsghdr *reply, void *result)
+{
+    struct default_route *best = result, found = {0};
+    const struct rtmsg *entry = NLMSG_DATA(reply);
+    struct rtattr *hops = find_in_reply(reply, sizeof *entry, RTA_MULTIPATH);
+
+    if (entry->rtm_dst_len || entry->rtm_table != RT_TABLE_MAIN || entry->rtm_type != RTN_UNICAST)
+        return;
+    get_attribute(reply, sizeof *entry, RTA_PRIORITY, &found.metric, sizeof found.metric);
+    get_attribute(reply, sizeof *entry, RTA_OIF, &found.interface, sizeof found.interface);
+    if (hops && RTA_PAYLOAD(hops) >= sizeof(struct rtnexthop))
+        found.interface = (unsigned)((struct rtnexthop *)RTA_DATA(hops))->rtnh_ifindex;
+    if (found.interface && (!best->interface || found.metric < best->metric))
+        *best = found;
+}
+
+int netdev_find_default(unsigned *interface)
+{
+    static const uint8_t families[] = {AF_INET, AF_INET6};
+    struct default_route best = {0};
+    int error = 0;
+
+    for (size_t i = 0; i < ARRAY_SIZE(families) && !error && !best.interface; i++) {
+        struct request request = {.header = {.nlmsg_len = NLMSG_SPACE(sizeof request.route),
+                                             .nlmsg_type = RTM_GETROUTE,
+                                             .nlmsg_flags = NLM_F_DUMP},
+                                  .route.rtm_family = families[i]};
+        error = ask_kernel(&request, match_default_route, &best);
+    }
+    *interface = best.interface;
+    return error;
+}
+
+struct address_walk {
+    unsigned after, next;
+};
+
+static void match_next_interface(struct nlmsghdr *reply, void *result)
+{
+    struct address_walk *walk = result;
+    unsigned index = ((const struct ifaddrmsg *)NLMSG_DATA(reply))->ifa_index;
+    struct gid gid;
+
+    if (index > walk->after && (!walk->next || index < walk->next) && get_own_address(reply, &gid) &&
+        !gid_is_link_local(&gid))
+        walk->next = index;
+}
+
+int netdev_find_next(unsigned *interface)
+{
+    struct address_walk walk = {.after = *interface};
+
+    int error = list_addresses(match_next_interface, &walk);
+    *interface = walk.next;
+    return error;
 }
 
 /* A socket reports the default: the namespace's for IPv4, and for IPv6 that of the interface it is connected by. */

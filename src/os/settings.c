@@ -8,6 +8,7 @@
 #include <stdlib.h>
 
 #include "base/util.h"
+#include "os/interfaces.h"
 
 /* Returns where the text starts without its blanks, and shortens `length` to match. */
 static const char *trim(const char *text, size_t *length)
@@ -72,6 +73,24 @@ static bool parse_netdevs(struct settings *settings, const char *value)
         value += strspn(value, separators);
     }
     return settings->netdev_count > 0;
+}
+
+static bool parse_devices(struct settings *settings, const char *value)
+{
+    settings->loopback_devices = parse_positive(value, MAX_DEVICES);
+    return settings->loopback_devices != 0;
+}
+
+/* A name becomes a file's, and part of lists that libraries split at commas and colons. */
+static bool parse_name(struct settings *settings, const char *value)
+{
+    static const char allowed[] = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-.";
+    size_t length = strlen(value);
+
+    if (length > MAX_NAME_PREFIX || strspn(value, allowed) < length || strchr("-.", *value))
+        return false;
+    memcpy(settings->name, value, length + 1);
+    return true;
 }
 
 static bool parse_wire(struct settings *settings, const char *value)
@@ -183,7 +202,10 @@ static bool parse_receive_buffer(struct settings *settings, const char *value)
 
 const struct setting setting_table[] = {
     {"UROCE_LOG", "log", "off, error, warn, info, debug or trace", parse_log},
-    {"UROCE_NETDEV", "netdev", "up to 8 different interface names of at most 15 characters", parse_netdevs},
+    {"UROCE_NETDEV", "netdev", "auto, all, or up to 8 different interface names of at most 15 characters",
+     parse_netdevs},
+    {"UROCE_DEVICES", "devices", "a number from 1 to 8", parse_devices},
+    {"UROCE_NAME", "name", "up to 14 letters, digits, '_', '-' or '.', not beginning with the last two", parse_name},
     {"UROCE_WIRE", "wire", "on or off", parse_wire},
     {"UROCE_PORT", "port", "a number from 1 to 65535", parse_port},
     {"UROCE_GROUP", "group", "the name or number of a Unix group", parse_group},
@@ -241,7 +263,7 @@ bool settings_read(struct settings *settings)
     for (const struct setting *setting = setting_table; setting->variable; setting++)
         if (!setting_apply(setting, setting->variable, getenv(setting->variable), settings))
             return false;
-    return true;
+    return interfaces_choose(settings);
 }
 
 static struct settings current;

@@ -5,7 +5,7 @@
 
 #include "wire/path.h"
 
-enum { MAX_DEVICES = 8 };
+enum { MAX_DEVICES = 8, MAX_NAME_PREFIX = 14 };
 
 enum log_level { LOG_OFF, LOG_ERROR, LOG_WARN, LOG_INFO, LOG_DEBUG, LOG_TRACE };
 enum adapter {
@@ -20,24 +20,26 @@ enum adapter {
 enum check_mode { CHECK_OFF, CHECK_ON, CHECK_STRICT };
 
 struct settings {
-    char netdevs[MAX_DEVICES][IF_NAMESIZE]; /* UROCE_NETDEV, comma-separated; "lo" by default */
+    char netdevs[MAX_DEVICES][IF_NAMESIZE]; /* each device's interface, from UROCE_NETDEV; "lo" by default */
     unsigned netdev_count;
-    bool wire;                  /* UROCE_WIRE */
-    uint16_t port;              /* UROCE_PORT */
-    enum log_level log;         /* UROCE_LOG; LOG_WARN by default */
-    enum link_format link;      /* UROCE_LINK */
-    enum adapter adapter;       /* UROCE_ADAPTER; verbs/profile.h says what it means */
-    bool extensions;            /* UROCE_EXTENSIONS; on by default */
-    bool quirks;                /* UROCE_QUIRKS; on by default */
-    enum check_mode check;      /* UROCE_CHECK */
-    const char *check_skip;     /* UROCE_CHECK_SKIP, or NULL */
-    const char *check_suppress; /* UROCE_CHECK_SUPPRESS, or NULL */
-    const char *check_report;   /* UROCE_CHECK_REPORT, or NULL */
-    const char *fault;          /* UROCE_FAULT, or NULL */
-    const char *pcap;           /* UROCE_PCAP, or NULL */
-    const char *group;          /* UROCE_GROUP, or NULL; fabric/trust.h looks it up */
-    unsigned receive_buffer;    /* UROCE_RCVBUF: stands in for a lower net.core.rmem_max and wmem_max; 0 if unset */
-    char error[256];            /* why a variable was refused, or empty; no device is offered then */
+    unsigned loopback_devices;      /* UROCE_DEVICES, or 0 */
+    char name[MAX_NAME_PREFIX + 1]; /* UROCE_NAME, or empty */
+    bool wire;                      /* UROCE_WIRE */
+    uint16_t port;                  /* UROCE_PORT */
+    enum log_level log;             /* UROCE_LOG; LOG_WARN by default */
+    enum link_format link;          /* UROCE_LINK */
+    enum adapter adapter;           /* UROCE_ADAPTER; verbs/profile.h says what it means */
+    bool extensions;                /* UROCE_EXTENSIONS; on by default */
+    bool quirks;                    /* UROCE_QUIRKS; on by default */
+    enum check_mode check;          /* UROCE_CHECK */
+    const char *check_skip;         /* UROCE_CHECK_SKIP, or NULL */
+    const char *check_suppress;     /* UROCE_CHECK_SUPPRESS, or NULL */
+    const char *check_report;       /* UROCE_CHECK_REPORT, or NULL */
+    const char *fault;              /* UROCE_FAULT, or NULL */
+    const char *pcap;               /* UROCE_PCAP, or NULL */
+    const char *group;              /* UROCE_GROUP, or NULL; fabric/trust.h looks it up */
+    unsigned receive_buffer;        /* UROCE_RCVBUF: stands in for a lower net.core.rmem_max and wmem_max; 0 if unset */
+    char error[256];                /* why a variable was refused, or empty; no device is offered then */
 };
 
 /* Reads the environment on the first call. Thread-safe. */

@@ -169,7 +169,9 @@ static struct device_list_text list_devices(void)
 static void warn_once(const char *name, const char *where)
 {
     if (!atomic_exchange(&search.warned, true))
-        log_print(LOG_WARN, "there is no device called %s, only %s; use such a name %s, or add devices with --netdev",
+        log_print(LOG_WARN,
+                  "there is no device called %s, only %s; use such a name %s, rename them with --name, or add devices "
+                  "with --netdev",
                   name, list_devices().text, where);
 }
 

@@ -13,11 +13,14 @@
 #include "os/sys.h"
 #include "preload/real_file.h"
 #include "verbs/device.h"
+#include "verbs/profile.h"
 
 /* Several programs keep a domain in 16 bits. All of these begin with DOMAIN_PREFIX. */
 enum { FIRST_DOMAIN = 0x7572, LAST_DOMAIN = 0x757f };
 #define DOMAIN_PREFIX "757"
 
+/* The PCI ID list gives this vendor's number to nobody. A known one would send programs to that vendor's code. */
+enum { OWN_VENDOR = 0x7572 };
 enum { CLASS_ETHERNET = 0x020000, CLASS_INFINIBAND = 0x020700, CLASS_FABRIC = 0x020800 };
 enum { MAX_CPUS = 8192, CPU_LIST_SIZE = 1024 };
 
@@ -73,6 +76,14 @@ bool pci_may_be_named_in(const char *text)
     return false;
 }
 
+uint16_t pci_vendor(void)
+{
+    uint64_t vendor = profile_get(PROFILE_VENDOR_ID);
+
+    /* Some drivers report their PCI vendor's ID, and the others a longer one. */
+    return vendor <= UINT16_MAX ? (uint16_t)vendor : OWN_VENDOR;
+}
+
 uint32_t pci_class(void)
 {
     if (settings()->link == LINK_ROCE)
@@ -89,10 +100,10 @@ static void put_pair(uint8_t *at, uint32_t low, uint32_t high)
 void pci_config(uint8_t config[PCI_CONFIG_SIZE])
 {
     memset(config, 0, PCI_CONFIG_SIZE);
-    put_pair(config + PCI_VENDOR_ID, PCI_VENDOR, DEVICE_PART_ID);
+    put_pair(config + PCI_VENDOR_ID, pci_vendor(), DEVICE_PART_ID);
     put_pair(config + PCI_COMMAND, PCI_COMMAND_MEMORY | PCI_COMMAND_MASTER, 0);
     put_pair(config + PCI_CLASS_REVISION, 0, pci_class() >> 8);
-    put_pair(config + PCI_SUBSYSTEM_VENDOR_ID, PCI_VENDOR, DEVICE_PART_ID);
+    put_pair(config + PCI_SUBSYSTEM_VENDOR_ID, pci_vendor(), DEVICE_PART_ID);
 }
 
 uint64_t pci_region_start(unsigned device_index)

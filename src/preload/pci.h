@@ -7,9 +7,6 @@
 
 enum { PCI_CONFIG_SIZE = 256 };
 
-/* The PCI ID list gives this vendor's number to nobody. A known one would send programs to that vendor's code. */
-enum { PCI_VENDOR = 0x7572 };
-
 struct pci_name {
     char text[16];
 };
@@ -22,6 +19,9 @@ struct pci_name pci_address(unsigned device_index);
 
 /* False if the text cannot hold one of those names. Makes no system call. */
 bool pci_may_be_named_in(const char *text);
+
+/* Ours, or that of the imitated card. */
+uint16_t pci_vendor(void);
 
 /* The class, subclass and programming interface. */
 uint32_t pci_class(void);

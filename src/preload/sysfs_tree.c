@@ -12,8 +12,8 @@
 #include "preload/pci.h"
 #include "preload/real_file.h"
 #include "preload/speed.h"
-#include "transport/counters.h"
 #include "verbs/device.h"
+#include "verbs/profile.h"
 
 enum { UVERBS_MAJOR = 231, UVERBS_FIRST_MINOR = 192, MISC_MAJOR = 10, RDMA_CM_MINOR = 58 };
 
@@ -75,15 +75,16 @@ SHOW(link_from_interface, "/sys/devices/%s/%s", FUNCTION)
 SHOW(link_from_real_function, "/sys/devices/%s/%s/%s", FUNCTION, facts->node->entry->name)
 SHOW(link_to_interface, "/sys/class/net/%s", facts->netdev.name)
 
-SHOW(show_pci_vendor, "0x%04x\n", PCI_VENDOR)
+SHOW(show_pci_vendor, "0x%04x\n", pci_vendor())
 SHOW(show_pci_device, "0x%04x\n", DEVICE_PART_ID)
 SHOW(show_pci_class, "0x%06x\n", pci_class())
 #define ALIAS_FORMAT "pci:v%08Xd%08Xsv%08Xsd%08Xbc%02Xsc%02Xi00\n"
-#define ALIAS_PARTS PCI_VENDOR, DEVICE_PART_ID, PCI_VENDOR, DEVICE_PART_ID, pci_class() >> 16, pci_class() >> 8 & 0xff
+#define ALIAS_PARTS                                                                                                    \
+    pci_vendor(), DEVICE_PART_ID, pci_vendor(), DEVICE_PART_ID, pci_class() >> 16, pci_class() >> 8 & 0xff
 SHOW(show_pci_alias, ALIAS_FORMAT, ALIAS_PARTS)
 SHOW(show_pci_uevent,
      "PCI_CLASS=%04X\nPCI_ID=%04X:%04X\nPCI_SUBSYS_ID=%04X:%04X\nPCI_SLOT_NAME=%s\nMODALIAS=" ALIAS_FORMAT, pci_class(),
-     PCI_VENDOR, DEVICE_PART_ID, PCI_VENDOR, DEVICE_PART_ID, ADDRESS, ALIAS_PARTS)
+     pci_vendor(), DEVICE_PART_ID, pci_vendor(), DEVICE_PART_ID, ADDRESS, ALIAS_PARTS)
 /* Six regions and the ROM, each with its first address, last address and flags. The flags mean 64-bit memory. */
 #define NO_REGION "0x0000000000000000 0x0000000000000000 0x0000000000000000\n"
 SHOW(show_pci_regions,
@@ -102,7 +103,8 @@ SHOW(show_interface, "%s\n", facts->netdev.name)
 SHOW(show_state, "%s\n", facts->port.state == IBV_PORT_ACTIVE ? "4: ACTIVE" : "1: DOWN")
 SHOW(show_physical_state, "%s\n", facts->port.state == IBV_PORT_ACTIVE ? "5: LinkUp" : "3: Disabled")
 SHOW(show_link_layer, "%s\n", facts->port.link_layer == IBV_LINK_LAYER_ETHERNET ? "Ethernet" : "InfiniBand")
-SHOW(show_gid_type, "%s\n", facts->port.link_layer == IBV_LINK_LAYER_ETHERNET ? "RoCE v2" : "IB/RoCE v1")
+SHOW(show_gid_type, "%s\n",
+     device_gid_type(facts->node->device, facts->node->index) == IBV_GID_TYPE_ROCE_V2 ? "RoCE v2" : "IB/RoCE v1")
 SHOW(show_lid, "0x%x\n", facts->port.lid)
 SHOW(show_lid_mask_count, "%u\n", facts->port.lmc)
 SHOW(show_manager_lid, "0x%x\n", facts->port.sm_lid)
@@ -352,22 +354,31 @@ static const struct entry *added_entries(const char *path, struct device **devic
     return NULL;
 }
 
-/* The GID table may have holes. These count and number the entries that are in use. */
-static unsigned count_used_gids(const struct device *device)
+/* The GID table may have holes, and an adapter has only some of the counters. */
+static bool is_listed(const struct device *device, enum repeat repeat, unsigned index)
+{
+    struct gid gid;
+    return repeat == PER_COUNTER ? profile_counter_name(index) != NULL : read_gid(device, index, &gid);
+}
+
+static unsigned end_of_indexes(enum repeat repeat)
+{
+    return repeat == PER_COUNTER ? COUNTER_COUNT : MAX_GID_INDEXES;
+}
+
+static unsigned count_listed(const struct device *device, enum repeat repeat)
 {
     unsigned count = 0;
-    struct gid gid;
-    for (unsigned index = 0; index < MAX_GIDS; index++)
-        if (read_gid(device, index, &gid))
+    for (unsigned index = 0; index < end_of_indexes(repeat); index++)
+        if (is_listed(device, repeat, index))
             count++;
     return count;
 }
 
-static unsigned used_gid_index(const struct device *device, unsigned position)
+static unsigned listed_index(const struct device *device, enum repeat repeat, unsigned position)
 {
-    struct gid gid;
-    for (unsigned index = 0; index < MAX_GIDS; index++)
-        if (read_gid(device, index, &gid) && position-- == 0)
+    for (unsigned index = 0; index < end_of_indexes(repeat); index++)
+        if (is_listed(device, repeat, index) && position-- == 0)
             return index;
     return 0;
 }
@@ -381,11 +392,10 @@ static unsigned count_nodes(const struct device *device, enum repeat repeat)
 {
     switch (repeat) {
     case PER_GID:
-        return MAX_GIDS;
+        return (unsigned)profile_get(PROFILE_GID_TABLE_LENGTH);
     case PER_USED_GID:
-        return count_used_gids(device);
     case PER_COUNTER:
-        return COUNTER_COUNT;
+        return count_listed(device, repeat);
     default:
         return is_per_device(repeat) ? device_count() : 1;
     }
@@ -415,7 +425,7 @@ static void append_suffix(struct node *node)
         snprintf(end, room, "%u", node->index);
         break;
     case PER_COUNTER:
-        snprintf(end, room, "%s", counter_names[node->index]);
+        snprintf(end, room, "%s", profile_counter_name(node->index));
         break;
     case OWN_INTERFACE:
         snprintf(end, room, "%s", settings()->netdevs[node->device->port.index]);
@@ -437,8 +447,8 @@ bool sysfs_child(const struct node *parent, unsigned position, struct node *chil
     if (!entry->name)
         return false;
 
-    if (entry->repeat == PER_USED_GID)
-        position = used_gid_index(device, position);
+    if (entry->repeat == PER_USED_GID || entry->repeat == PER_COUNTER)
+        position = listed_index(device, entry->repeat, position);
     if (is_per_device(entry->repeat))
         device = device_at(position);
     *child = (struct node){entry, device, position, entry->type, ""};

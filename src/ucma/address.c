@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <stdio.h>
 
+#include "diag/refuse.h"
 #include "fabric/broker_message.h"
 #include "fabric/fabric.h"
 #include "fabric/local.h"
@@ -10,6 +11,8 @@
 #include "os/log.h"
 #include "ucma/channel.h"
 #include "ucma/manager.h"
+#include "ucma/neighbour.h"
+#include "verbs/profile.h"
 
 enum { MAX_BACKLOG = 1024 };
 
@@ -140,6 +143,7 @@ int address_bind(struct cm_id *id, const union address *address)
 
 void address_unbind(struct cm_id *id)
 {
+    neighbour_cancel(id);
     if (!id->binding.port)
         return;
     descriptor_close(id->listener_name);
@@ -168,7 +172,7 @@ static int hold_listener_name(const struct cm_id *id)
 int address_listen(struct cm_id *id, uint32_t backlog)
 {
     int error = id->state == ID_IDLE ? address_bind(id, &(union address){.ipv6.sin6_family = AF_INET}) : 0;
-    if (!error && id->state != ID_BOUND)
+    if (!error && (id->state != ID_BOUND || neighbour_is_awaited(id)))
         error = EINVAL;
     if (!error && !id->device && gid_is_loopback(&id->source_gid)) {
         explain_missing_device(LOG_WARN, "listen on", &id->source_gid, interface_with(&id->source_gid));
@@ -207,6 +211,12 @@ static int choose_any_source(struct gid *source, const struct gid *destination, 
     return best ? 0 : ENODEV;
 }
 
+/* Under --adapter the search for the next hop finds the route, through the device's own interface. */
+static bool needs_neighbour(const struct gid *destination)
+{
+    return profile_is_on() && settings()->link == LINK_ROCE && !gid_is_multicast(destination);
+}
+
 /* Finds the source if it is a wildcard, and the destination if that is one. */
 static int find_route(struct gid *source, struct gid *destination, unsigned scope)
 {
@@ -222,7 +232,8 @@ static int find_route(struct gid *source, struct gid *destination, unsigned scop
     }
     /* A rule may give the source a routing table of its own. */
     const struct device *device = has_source ? device_with_gid(source, NULL) : NULL;
-    if (device && netdev_route_from(source, device->netdev.index, destination, &route) == 0)
+    if (device &&
+        (needs_neighbour(destination) || netdev_route_from(source, device->netdev.index, destination, &route) == 0))
         return 0;
     int error = netdev_route(destination, scope, &route);
     if (gid_is_multicast(destination))
@@ -251,31 +262,77 @@ static void set_ip(union address *address, const struct gid *gid, const struct d
         address->ipv6.sin6_scope_id = device->netdev.index;
 }
 
-static int attach_to_route(struct cm_id *id)
-{
-    struct gid source = id->device ? id->source_gid : (struct gid){0}, destination = gid_of(&id->destination);
-    bool to_self = gid_is_wildcard(&destination);
-    unsigned scope = scope_of(&id->destination) ?: scope_of(&id->source);
+/* The two ends of an ID's route, and the device at ours. */
+struct ends {
+    struct gid source, destination;
+    struct device *device;
+};
 
-    int error = find_route(&source, &destination, scope);
+static int find_ends(const struct cm_id *id, struct ends *ends)
+{
+    *ends = (struct ends){.destination = gid_of(&id->destination)};
+    if (id->device)
+        ends->source = id->source_gid;
+    int error = find_route(&ends->source, &ends->destination, scope_of(&id->destination) ?: scope_of(&id->source));
     if (error)
         return error;
-    struct device *device = device_with_gid(&source, NULL);
-    error = device ? manager_start(device) : ENODEV;
-    if (error)
-        return error;
+    ends->device = device_with_gid(&ends->source, NULL);
+    return ends->device ? manager_start(ends->device) : ENODEV;
+}
+
+static int announce(struct cm_id *id, const struct ends *ends, int error)
+{
+    if (error) {
+        id->destination = (union address){.ipv6 = {0}};
+        return event_post(id, EVENT_ADDR_ERROR, -error) ? 0 : ENOMEM;
+    }
+    struct gid given = gid_of(&id->destination);
     if (!id->device)
-        set_ip(&id->source, &source, device);
-    if (to_self)
-        set_ip(&id->destination, &destination, device);
-    id->device = device;
-    id->source_gid = source;
-    id->destination_gid = destination;
+        set_ip(&id->source, &ends->source, ends->device);
+    if (gid_is_wildcard(&given))
+        set_ip(&id->destination, &ends->destination, ends->device);
+    id->device = ends->device;
+    id->source_gid = ends->source;
+    id->destination_gid = ends->destination;
     id->state = ID_ADDRESS_RESOLVED;
-    return 0;
+    return event_post(id, EVENT_ADDR_RESOLVED, 0) ? 0 : ENOMEM;
+}
+
+static void finish_waiting(struct cm_id *id, int error)
+{
+    struct ends ends;
+    announce(id, &ends, error ?: find_ends(id, &ends));
+}
+
+static int refuse_route(struct cm_id *id, const struct ends *ends, int error)
+{
+    id->destination = (union address){.ipv6 = {0}};
+    return refuse(error, "rdma_resolve_addr", "there is no route to %s%s%s: %s", gid_text(&ends->destination).text,
+                  ends->device ? " through " : "", ends->device ? ends->device->netdev.name : "", strerror(error));
+}
+
+/* In Linux the routing table's refusal is the call's, and a missing device or neighbour is an event. */
+static int resolve_as_linux(struct cm_id *id, const struct ends *ends, int error, uint64_t timeout)
+{
+    struct neighbour_search search;
+
+    if (error == ENETUNREACH || error == EHOSTUNREACH || error == EACCES)
+        return refuse_route(id, ends, error);
+    if (error)
+        return announce(id, ends, error);
+    error = neighbour_search_start(&search, &ends->device->netdev, &ends->source, &ends->destination);
+    if (error)
+        return refuse_route(id, ends, error);
+    return search.found ? announce(id, ends, 0) : neighbour_await(id, &search, timeout, finish_waiting);
 }
 
 int address_resolve(struct cm_id *id, const union address *source, const union address *destination)
+{
+    return address_resolve_within(id, source, destination, 2000);
+}
+
+int address_resolve_within(struct cm_id *id, const union address *source, const union address *destination,
+                           uint32_t timeout_ms)
 {
     if (!address_size(destination))
         return EAFNOSUPPORT;
@@ -284,12 +341,13 @@ int address_resolve(struct cm_id *id, const union address *source, const union a
     int error = id->state == ID_IDLE ? address_bind(id, local) : 0;
     if (error)
         return error;
-    if (id->state != ID_BOUND || id->source.any.sa_family != destination->any.sa_family)
+    if (id->state != ID_BOUND || neighbour_is_awaited(id) || id->source.any.sa_family != destination->any.sa_family)
         return EINVAL;
 
+    struct ends ends;
     id->destination = *destination;
-    error = attach_to_route(id);
-    if (error)
-        id->destination = (union address){.ipv6 = {0}};
-    return event_post(id, error ? EVENT_ADDR_ERROR : EVENT_ADDR_RESOLVED, -error) ? 0 : ENOMEM;
+    error = find_ends(id, &ends);
+    if (needs_neighbour(&ends.destination))
+        return resolve_as_linux(id, &ends, error, MILLISECONDS(timeout_ms));
+    return announce(id, &ends, error);
 }

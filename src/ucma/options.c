@@ -3,13 +3,16 @@
 #include <errno.h>
 
 #include "ucma/route.h"
+#include "verbs/profile.h"
 
 enum { MAX_TIMEOUT_CODE = 31 };
 
 static int set_byte(struct cm_id *id, uint32_t name, uint8_t value)
 {
     if (name == RDMA_OPTION_ID_TOS) {
-        id->type_of_service = value;
+        /* Linux reads it when it resolves the route, and never again. */
+        if (!id->mtu || !profile_is_on())
+            id->type_of_service = value;
         return 0;
     }
     if (value > MAX_TIMEOUT_CODE || (id->qp_type != IBV_QPT_RC && id->qp_type != IBV_QPT_XRC_SEND))

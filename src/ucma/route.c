@@ -71,7 +71,7 @@ static uint8_t hop_limit_of(const struct cm_id *id)
 
 struct ib_uverbs_ah_attr route_address_vector(const struct cm_id *id, const struct gid *destination)
 {
-    unsigned gid_index = MAX_GIDS; /* stays out of range if the address has gone */
+    unsigned gid_index = MAX_GID_INDEXES; /* stays out of range if the address has gone */
     device_with_gid(&id->source_gid, &gid_index);
 
     struct ib_uverbs_ah_attr vector = {.grh = {.flow_label = id->flow_label,

@@ -3,10 +3,15 @@
 #include "base/bytes.h"
 #include "diag/loopback.h"
 #include "os/log.h"
+#include "os/neighbour.h"
 #include "verbs/adapter.h"
 #include "verbs/pd.h"
+#include "verbs/profile.h"
 
 enum { MAX_SERVICE_LEVEL = 15 };
+
+/* As in Linux's rdma_addr_find_l2_eth_by_grh. */
+#define NEIGHBOUR_TIMEOUT MILLISECONDS(1000)
 
 static int refuse_gid_index(const struct device *device, unsigned index, const char *verb)
 {
@@ -36,6 +41,8 @@ static int find_destination(const struct device *device, const struct ibv_ah_att
 
     if (attr->is_global)
         memcpy(&path->destination, &attr->grh.dgid, sizeof path->destination);
+    if (gid_is_ipv4(&path->source))
+        path->destination = gid_behind_link_local(&path->destination);
     if (gid_is_multicast(&path->destination) && gid_is_ipv4(&path->source))
         path->destination = gid_ipv4_group(&path->destination);
     if (gid_equal(&path->destination, &none)) {
@@ -49,6 +56,35 @@ static int find_destination(const struct device *device, const struct ibv_ah_att
     return 0;
 }
 
+/* An adapter has only its own port. Without --adapter, the kernel may choose another interface. */
+static int find_route(const struct device *device, const struct path *path, struct route *route)
+{
+    if (profile_is_on())
+        return netdev_route_through(&path->source, &device->netdev, &path->destination, route);
+    return netdev_route_from(&path->source, device->netdev.index, &path->destination, route);
+}
+
+int device_await_neighbour(const struct device *device, const struct path *path, const char *verb)
+{
+    struct neighbour_search search;
+
+    if (!profile_is_on() || path->format != LINK_ROCE || gid_is_multicast(&path->destination) ||
+        gid_table_find(&device->gids, &path->destination) >= 0)
+        return 0;
+    int error = neighbour_search_start(&search, &device->netdev, &path->source, &path->destination);
+    if (error)
+        return refuse(error, verb, "%s has no route to %s, and an adapter uses only its own interface, %s",
+                      device->ibv.name, gid_text(&path->destination).text, device->netdev.name);
+    control_unlock();
+    bool found = neighbour_search_wait(&search, NEIGHBOUR_TIMEOUT);
+    control_lock();
+    if (found)
+        return 0;
+    return refuse(ETIMEDOUT, verb, "cannot reach %s: its next hop, %s, does not answer on %s, the only interface of %s",
+                  gid_text(&path->destination).text, gid_text(&search.next_hop).text, device->netdev.name,
+                  device->ibv.name);
+}
+
 /* As in Linux, a RoCE unicast address takes its route's hop limit, whatever the program asked for. */
 void device_follow_route(const struct device *device, struct path *path)
 {
@@ -58,8 +94,7 @@ void device_follow_route(const struct device *device, struct path *path)
     if (gid_is_multicast(&path->destination))
         return;
     /* Asking the kernel is slow, and no router lies on the way to a device's own address. */
-    if (!device_with_gid(&path->destination, NULL) &&
-        netdev_route_from(&path->source, device->netdev.index, &path->destination, &route) == 0) {
+    if (!device_with_gid(&path->destination, NULL) && find_route(device, path, &route) == 0) {
         path->own_interface = !route.local && route.index == device->netdev.index;
         hop_limit = netdev_hop_limit(&route, &path->destination);
     }
@@ -112,7 +147,8 @@ struct ibv_ah *device_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attr)
     struct device *device = context_of(pd->context)->device;
     struct path path;
 
-    if (device_resolve_path(device, attr, &path, "ibv_create_ah"))
+    if (device_resolve_path(device, attr, &path, "ibv_create_ah") ||
+        device_await_neighbour(device, &path, "ibv_create_ah"))
         return NULL;
     errno = device_start(device);
     if (errno)

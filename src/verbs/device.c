@@ -1,6 +1,7 @@
 /* The devices and their interfaces. */
 #include "verbs/device.h"
 
+#include <netinet/in.h>
 #include <stdio.h>
 
 #include "base/bytes.h"
@@ -8,6 +9,7 @@
 #include "verbs/adapter.h"
 #include "verbs/context.h"
 #include "verbs/mr.h"
+#include "verbs/profile.h"
 #include "verbs/qp.h"
 #include "wire/mad.h"
 
@@ -23,11 +25,67 @@ static uint64_t make_guid(const struct netdev *netdev)
     return (uint64_t)0x02 << 56 | random_next(&state) >> 8; /* locally administered */
 }
 
+static struct gid loopback_address(unsigned index)
+{
+    return gid_from_ipv4(&(uint32_t){htonl(INADDR_LOOPBACK + index)});
+}
+
+static bool is_of_further_device(const struct gid *gid)
+{
+    for (unsigned index = 1; index < settings()->loopback_devices; index++) {
+        struct gid address = loopback_address(index);
+        if (gid_equal(gid, &address))
+            return true;
+    }
+    return false;
+}
+
+/* Under --devices, the further devices take one address of 127.0.0.0/8 each, and the first keeps all others. */
+static int query_interface(unsigned index, struct netdev *netdev)
+{
+    int error = netdev_query(settings()->netdevs[index], netdev);
+    if (error || settings()->loopback_devices <= 1)
+        return error;
+
+    struct netdev all = *netdev;
+    netdev->gid_count = 0;
+    if (index > 0)
+        netdev_add_address(netdev, (struct gid[]){loopback_address(index)}, 8);
+    for (unsigned i = 0; index == 0 && i < all.gid_count; i++)
+        if (!is_of_further_device(&all.gids[i]))
+            netdev_add_address(netdev, &all.gids[i], all.prefix_lengths[i]);
+    return 0;
+}
+
+static void lay_out_gids(struct device *device)
+{
+    if (profile_is_on() && settings()->link == LINK_ROCE)
+        gid_table_init_as_linux(&device->gids, &device->netdev, (unsigned)profile_get(PROFILE_GIDS_PER_ADDRESS),
+                                (unsigned)profile_get(PROFILE_GID_TABLE_LENGTH));
+    else
+        gid_table_init(&device->gids, &device->netdev);
+}
+
+static void name_device(struct device *device, unsigned index)
+{
+    const char *prefix = settings()->name[0] ? settings()->name : profile_name_prefix();
+    struct ibv_device *ibv = &device->ibv;
+
+    snprintf(ibv->name, sizeof ibv->name, "%s%u", prefix, index);
+    snprintf(ibv->dev_name, sizeof ibv->dev_name, "uverbs%u", index);
+    snprintf(ibv->dev_path, sizeof ibv->dev_path, "/sys/class/infiniband_verbs/uverbs%u", index);
+    snprintf(ibv->ibdev_path, sizeof ibv->ibdev_path, "/sys/class/infiniband/%s%u", prefix, index);
+    if (index > 0 && settings()->loopback_devices)
+        snprintf(device->label, sizeof device->label, "lo:%u", index);
+    else
+        memcpy(device->label, device->netdev.name, sizeof device->label);
+}
+
 static bool add_device(const char *interface)
 {
     struct device *device = &devices[count];
 
-    int error = netdev_query(interface, &device->netdev);
+    int error = query_interface(count, &device->netdev);
     if (error) {
         log_print(LOG_ERROR, "cannot use interface %s: %s", interface, strerror(error));
         return false;
@@ -41,12 +99,9 @@ static bool add_device(const char *interface)
     struct ibv_device *ibv = &device->ibv;
     ibv->node_type = IBV_NODE_CA;
     ibv->transport_type = IBV_TRANSPORT_IB;
-    snprintf(ibv->name, sizeof ibv->name, "uroce%u", count);
-    snprintf(ibv->dev_name, sizeof ibv->dev_name, "uverbs%u", count);
-    snprintf(ibv->dev_path, sizeof ibv->dev_path, "/sys/class/infiniband_verbs/uverbs%u", count);
-    snprintf(ibv->ibdev_path, sizeof ibv->ibdev_path, "/sys/class/infiniband/uroce%u", count);
+    name_device(device, count);
     device->guid = make_guid(&device->netdev);
-    gid_table_init(&device->gids, &device->netdev);
+    lay_out_gids(device);
     device->port.down = !device->netdev.up;
     device->port.name = ibv->name;
     device->port.index = count++;
@@ -107,7 +162,7 @@ static int open_addresses(struct device *device)
 
     worker_lock(adapter_worker());
     link_move_groups(&adapter_worker()->links, &device->port, device->netdev.index);
-    for (unsigned i = 0; i < MAX_GIDS && !first_error; i++) {
+    for (unsigned i = 0; i < device->gids.size && !first_error; i++) {
         const struct gid *gid = gid_table_at(&device->gids, i);
         int error = gid ? link_add_address(&adapter_worker()->links, &device->port, gid, device->netdev.index) : 0;
         first_error = i == 0 ? error : 0;
@@ -153,7 +208,7 @@ int device_refresh(struct device *device)
 {
     struct netdev fresh;
 
-    int error = netdev_query(device->netdev.name, &fresh);
+    int error = query_interface(device->port.index, &fresh);
     if (error == ENODEV)
         device->netdev.up = false;
     if (!error)

@@ -1,4 +1,4 @@
-/* The devices, one for each configured interface. They live as long as the process. */
+/* The devices: one for each configured interface, or several on the loopback one. They live as long as the process. */
 #pragma once
 
 #include <infiniband/verbs.h>
@@ -15,6 +15,8 @@ struct device {
     /* Vendor libraries look behind `ibv` for libibverbs's private fields, and must find zeros. */
     uint8_t private_to_libibverbs[1024];
     struct port port;
+    /* Names the device to other processes: its interface, with ":N" added for the further ones of --devices. */
+    char label[IF_NAMESIZE];
     uint64_t guid; /* in host order; differs between hosts and between devices */
 
     /* The control lock covers the rest. */
@@ -37,6 +39,9 @@ struct device *device_with_gid(const struct gid *gid, unsigned *gid_index);
 
 /* An entry of the GID table. False, with zeros, for one that is empty. Needs the control lock. */
 bool device_gid(const struct device *device, unsigned index, struct gid *gid);
+
+/* Of an entry that is not empty. */
+enum ibv_gid_type device_gid_type(const struct device *device, unsigned index);
 
 /* The attributes of the device and of its one port, as they are now. */
 void device_attributes(const struct device *device, struct ibv_device_attr *attr);
@@ -61,6 +66,12 @@ static inline enum ibv_mtu mtu_code(uint32_t bytes)
 /* The path that an address handle with these attributes would use. Returns 0 or an errno; needs the control lock. */
 int device_resolve_path(const struct device *device, const struct ibv_ah_attr *attr, struct path *path,
                         const char *verb);
+
+/*
+ * Under --adapter, waits as Linux does until the path's next hop has answered on the device's own interface. Returns 0,
+ * or refuses. Needs the control lock, which it gives up meanwhile.
+ */
+int device_await_neighbour(const struct device *device, const struct path *path, const char *verb);
 
 /* Sets what the routing table decides about a path: its interface and hop limit. Needs the control lock. */
 void device_follow_route(const struct device *device, struct path *path);

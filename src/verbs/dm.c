@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "verbs/mr.h"
+#include "verbs/profile.h"
 
 enum { MAX_ALIGNMENT_SHIFT = 12 };
 
@@ -61,12 +62,17 @@ static const struct object_class memory_class = {"device memory", OBJECT_DM, LIM
 struct ibv_dm *dm_alloc(struct ibv_context *context, struct ibv_alloc_dm_attr *attr)
 {
     CONTROL_SCOPE();
-    if (attr->comp_mask || attr->length == 0 || attr->length > LIMIT_DEVICE_MEMORY ||
-        attr->log_align_req > MAX_ALIGNMENT_SHIFT)
-        return REFUSE_NULL(EINVAL, "ibv_alloc_dm", "the length must be 1 to %d, and the alignment at most 2^%d",
-                           LIMIT_DEVICE_MEMORY, MAX_ALIGNMENT_SHIFT);
-    if (attr->length > LIMIT_DEVICE_MEMORY - allocated) {
-        refuse_probe(ENOMEM, "ibv_alloc_dm", "only %zu bytes are left", LIMIT_DEVICE_MEMORY - allocated);
+    size_t size = profile_get(PROFILE_MAX_DM_SIZE);
+
+    if (profile_require("ibv_alloc_dm", PROFILE_DEVICE_MEMORY) ||
+        profile_check_limit("ibv_alloc_dm", "length", attr->length, PROFILE_MAX_DM_SIZE))
+        return NULL;
+    if (attr->comp_mask || attr->length == 0 || attr->log_align_req > MAX_ALIGNMENT_SHIFT)
+        return REFUSE_NULL(EINVAL, "ibv_alloc_dm", "the length must be 1 to %zu, and the alignment at most 2^%d", size,
+                           MAX_ALIGNMENT_SHIFT);
+    if (attr->length > size - allocated) {
+        refuse_probe(ENOMEM, "ibv_alloc_dm", "only %zu bytes are left on %s", size - allocated,
+                     profile_origin(PROFILE_MAX_DM_SIZE));
         return NULL;
     }
     struct device_memory *memory = OBJECT_NEW(struct device_memory, &memory_class, context);

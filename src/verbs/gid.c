@@ -2,36 +2,43 @@
 #include "os/settings.h"
 #include "verbs/adapter.h"
 #include "verbs/context.h"
+#include "verbs/profile.h"
 #include "verbs/query.h"
 
 bool device_gid(const struct device *device, unsigned index, struct gid *gid)
 {
-    const struct gid *entry = gid_table_at(&device->gids, index);
-    *gid = entry ? *entry : (struct gid){0};
-    return entry;
+    return gid_table_show(&device->gids, index, gid);
+}
+
+enum ibv_gid_type device_gid_type(const struct device *device, unsigned index)
+{
+    if (settings()->link != LINK_ROCE)
+        return IBV_GID_TYPE_IB;
+    return device->gids.entries[index].roce_v1 ? IBV_GID_TYPE_ROCE_V1 : IBV_GID_TYPE_ROCE_V2;
 }
 
 static int read_gid(struct ibv_context *context, uint32_t index, struct ibv_gid_entry *entry, uint32_t flags,
                     size_t entry_size)
 {
     struct device *device = context_of(context)->device;
-    const struct gid *gid = gid_table_at(&device->gids, index);
     bool roce = settings()->link == LINK_ROCE;
+    int length = (int)profile_get(PROFILE_GID_TABLE_LENGTH);
+    struct gid gid;
 
     if (flags || entry_size < sizeof *entry)
         return refuse(EINVAL, "ibv_query_gid_ex", "flags must be 0, and entry whole");
-    if (index >= MAX_GIDS)
-        return refuse_probe(EINVAL, "ibv_query_gid", "index is %d, but gid_tbl_len is %d", (int)index, MAX_GIDS);
-    if (!gid) {
+    if (index >= (unsigned)length)
+        return refuse_probe(EINVAL, "ibv_query_gid", "index is %d, but gid_tbl_len is %d", (int)index, length);
+    if (!device_gid(device, index, &gid)) {
         device->read_empty_gid = true;
         return errno = ENODATA;
     }
     device->read_used_gid = true;
     struct ibv_gid_entry ours = {.gid_index = index,
                                  .port_num = DEVICE_PORT,
-                                 .gid_type = roce ? IBV_GID_TYPE_ROCE_V2 : IBV_GID_TYPE_IB,
+                                 .gid_type = device_gid_type(device, index),
                                  .ndev_ifindex = roce ? device->netdev.index : 0};
-    memcpy(&ours.gid, gid, sizeof ours.gid);
+    memcpy(&ours.gid, &gid, sizeof ours.gid);
     copy_out(entry, entry_size, &ours, sizeof ours);
     return 0;
 }
@@ -63,9 +70,9 @@ ssize_t device_query_gid_table(struct ibv_context *context, struct ibv_gid_entry
 {
     CONTROL_SCOPE();
     adapter_refresh_if_stopped();
-    unsigned indexes[MAX_GIDS], count = 0;
+    unsigned indexes[MAX_GID_INDEXES], count = 0;
 
-    for (unsigned index = 0; index < MAX_GIDS; index++)
+    for (unsigned index = 0; index < MAX_GID_INDEXES; index++)
         if (gid_table_at(&context_of(context)->device->gids, index))
             indexes[count++] = index;
     if (max_entries < MAX(count, 1))

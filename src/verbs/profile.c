@@ -205,6 +205,8 @@ static const struct row table[PROFILE_PROPERTIES] = {
         .thor = {ERROR_COMPLETION_OPCODE_ONLY, LIB("bnxt_re/verbs.c bnxt_re_poll_err_scqe")},
         .rxe = {ERROR_COMPLETION_ZEROED, RXE("rxe_comp.c make_send_cqe")},
         .portable = {ERROR_COMPLETION_JUNK, "ibv_poll_cq(3)"}},
+    [PROFILE_SHORT_RECEIVE_STATUS] = {.own = IBV_WC_LOC_LEN_ERR,
+        .rxe = {IBV_WC_REM_INV_REQ_ERR, RXE("rxe_resp.c rxe_receiver")}},
     [PROFILE_SCATTER_TO_CQE] = {.own = 0,
         .connectx = {32, LIB("mlx5/verbs.c use_scatter_to_cqe")},
         .portable = {32, "the ConnectX"}},
@@ -219,6 +221,30 @@ static const struct row table[PROFILE_PROPERTIES] = {
         .thor = {true, LIB("bnxt_re/verbs.c bnxt_re_post_recv")},
         .rxe = {false, RXE("rxe_verbs.c rxe_post_send")},
         .portable = {false, "rxe"}},
+};
+
+/* From each driver's call to ib_register_device. rxe takes any name, and this is the usual one. */
+static const char *const name_prefixes[ADAPTER_COUNT] = {
+    [ADAPTER_CONNECTX] = "mlx5_", [ADAPTER_E810] = "irdma", [ADAPTER_THOR] = "bnxt_re", [ADAPTER_RXE] = "rxe"};
+
+/* From mlx5/counters.c, irdma/verbs.c, bnxt_re/hw_counters.c and rxe/rxe_hw_counters.c in Linux, in that order. */
+static const char *const hw_counters[COUNTER_COUNT][ADAPTER_PORTABLE - ADAPTER_CONNECTX] = {
+    [COUNTER_SENT_PACKETS] = {NULL, NULL, "tx_pkts", "sent_pkts"},
+    [COUNTER_RECEIVED_PACKETS] = {NULL, NULL, "rx_pkts", "rcvd_pkts"},
+    [COUNTER_DUPLICATE_REQUESTS] = {"duplicate_request", NULL, "dup_req", "duplicate_request"},
+    [COUNTER_OUT_OF_SEQUENCE] = {"out_of_sequence", NULL, "oos_drop_count", "out_of_seq_request"},
+    [COUNTER_SEQUENCE_NAKS_RECEIVED] = {"packet_seq_err", NULL, "seq_err_naks_rcvd", "rcvd_seq_err"},
+    [COUNTER_IMPLIED_NAKS] = {"implied_nak_seq_err", NULL, NULL, NULL},
+    [COUNTER_RNR_NAKS_SENT] = {"out_of_buffer", NULL, "rx_out_of_buffer", "send_rnr_err"},
+    [COUNTER_RNR_NAKS_RECEIVED] = {"rnr_nak_retry_err", NULL, "rnr_naks_rcvd", "rcvd_rnr_err"},
+    [COUNTER_TIMEOUTS] = {"local_ack_timeout_err", NULL, "to_retransmits", "completer_retry_err"},
+    [COUNTER_RETRIES_EXCEEDED] = {"req_transport_retries_exceeded", NULL, "max_retry_exceeded", "retry_exceeded_err"},
+    [COUNTER_RNR_RETRIES_EXCEEDED] = {"req_rnr_retries_exceeded", NULL, NULL, "retry_rnr_exceeded_err"},
+    [COUNTER_SEND_ERRORS] = {NULL, NULL, NULL, "send_err"},
+    [COUNTER_LINK_DOWNED] = {NULL, NULL, NULL, "link_downed"},
+    [COUNTER_ECN_MARKED] = {"np_ecn_marked_roce_packets", "RxECNMrkd", "rx_ecn_marked_pkts", NULL},
+    [COUNTER_CNPS_SENT] = {"np_cnp_sent", "cnpSent", "tx_cnp_pkts", NULL},
+    [COUNTER_CNPS_HANDLED] = {"rp_cnp_handled", "cnpHandled", "rx_cnp_pkts", NULL},
 };
 /* clang-format on */
 
@@ -262,14 +288,23 @@ static enum adapter origin_of(enum adapter adapter, enum property property)
     return value_in_table(least, property) <= table[property].own ? least : ADAPTER_NONE;
 }
 
-uint64_t profile_get_of(enum adapter adapter, enum property property)
-{
-    return value_in_table(origin_of(adapter, property), property);
-}
-
 uint64_t profile_get(enum property property)
 {
-    return profile_get_of(settings()->adapter, property);
+    return value_in_table(origin_of(settings()->adapter, property), property);
+}
+
+const char *profile_name_prefix(void)
+{
+    return name_prefixes[settings()->adapter] ?: "uroce";
+}
+
+const char *profile_counter_name(enum counter counter)
+{
+    enum adapter adapter = settings()->adapter;
+
+    if (adapter == ADAPTER_NONE || adapter == ADAPTER_PORTABLE)
+        return counter_names[counter];
+    return hw_counters[counter][adapter - ADAPTER_CONNECTX];
 }
 
 const char *profile_title(enum adapter adapter)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "os/settings.h"
+#include "transport/counters.h"
 
 enum property {
     /* Limits. `portable` has the least of each. */
@@ -46,6 +47,7 @@ enum property {
     PROFILE_RINGS_ARE_PINNED,        /* QPs, SRQs and CQs count against RLIMIT_MEMLOCK */
     PROFILE_EVENT_ON_ARM,            /* arming a CQ that is not empty raises an event */
     PROFILE_ERROR_COMPLETION,        /* enum error_completion */
+    PROFILE_SHORT_RECEIVE_STATUS,    /* enum ibv_wc_status, of a receive that is too small for its message */
     PROFILE_SCATTER_TO_CQE,          /* the bytes of the largest message that appears only when polled */
     PROFILE_PLACES_OUT_OF_ORDER,     /* within one message */
     PROFILE_ONLY_BINDER_INVALIDATES, /* a type 2 window, through the QP that bound it */
@@ -77,8 +79,11 @@ static inline bool profile_is_on(void)
 /* Thread-safe and without locks, but not for the data path: keep a copy in the object. */
 uint64_t profile_get(enum property property);
 
-/* The value of one adapter, whichever is imitated. */
-uint64_t profile_get_of(enum adapter adapter, enum property property);
+/* What the adapter's driver puts before a device's number. */
+const char *profile_name_prefix(void);
+
+/* The name in hw_counters, or NULL if the adapter has no such counter. */
+const char *profile_counter_name(enum counter counter);
 
 /* For messages: "the ConnectX", "the E810", "the Thor", "rxe" or "the device". */
 const char *profile_title(enum adapter adapter);

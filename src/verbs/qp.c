@@ -9,6 +9,8 @@
 #include "verbs/leaks.h"
 #include "verbs/mr.h"
 #include "verbs/observe.h"
+#include "verbs/profile.h"
+#include "verbs/qp_sizes.h"
 
 #define VERB "ibv_create_qp"
 
@@ -112,27 +114,38 @@ static int check_objects(struct ibv_context *context, const struct ibv_qp_init_a
     return 0;
 }
 
-/* Leaves out the queues that the QP does not have, whose sizes are ignored. */
-static int settle_sizes(struct ibv_qp_cap *cap, const struct ibv_qp_init_attr_ex *init)
+static int check_features(const struct ibv_qp_init_attr_ex *init)
 {
-    *cap = sends(init->qp_type) ? init->cap : (struct ibv_qp_cap){0};
+    /* FLUSH and ATOMIC WRITE are newer than the oldest headers that we build with. */
+    static const struct {
+        uint64_t operations;
+        enum property feature;
+    } needs[] = {
+        {IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD, PROFILE_ATOMICS},
+        {IBV_QP_EX_WITH_BIND_MW, PROFILE_MEMORY_WINDOWS},
+        {1 << 11 | 1 << 12, PROFILE_FLUSH},
+    };
+
+    if (init->qp_type == IBV_QPT_UC && profile_require(VERB, PROFILE_UC))
+        return errno;
+    if (!receives(init->qp_type) && profile_require(VERB, PROFILE_XRC))
+        return errno;
+    if (!(init->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS))
+        return 0;
+    int error = profile_require(VERB, PROFILE_WR_BUILDERS);
+    for (size_t i = 0; !error && i < ARRAY_SIZE(needs); i++)
+        if (init->send_ops_flags & needs[i].operations)
+            error = profile_require(VERB, needs[i].feature);
+    return error;
+}
+
+/* Leaves out the queues that the QP does not have, whose sizes are ignored. */
+static int settle_sizes(struct qp_sizes *sizes, const struct ibv_qp_init_attr_ex *init)
+{
+    sizes->cap = sends(init->qp_type) ? init->cap : (struct ibv_qp_cap){0};
     if (!receives(init->qp_type) || init->srq)
-        cap->max_recv_wr = cap->max_recv_sge = 0;
-    if (check_limit(VERB, "cap.max_send_wr", cap->max_send_wr, "max_qp_wr", LIMIT_QP_WR) ||
-        check_limit(VERB, "cap.max_recv_wr", cap->max_recv_wr, "max_qp_wr", LIMIT_QP_WR) ||
-        check_limit(VERB, "cap.max_send_sge", cap->max_send_sge, "max_sge", MAX_SGE) ||
-        check_limit(VERB, "cap.max_recv_sge", cap->max_recv_sge, "max_sge", MAX_SGE))
-        return EINVAL;
-    if (cap->max_inline_data > LIMIT_INLINE)
-        return refuse_probe(EINVAL, VERB, "cap.max_inline_data is %u, but may be at most %d", cap->max_inline_data,
-                            LIMIT_INLINE);
-    /* As on an adapter, a queue has room for one element, and the room for elements can take inline data. */
-    if (cap->max_send_wr)
-        cap->max_send_sge = MAX(cap->max_send_sge, 1);
-    if (cap->max_recv_wr)
-        cap->max_recv_sge = MAX(cap->max_recv_sge, 1);
-    cap->max_inline_data = MAX(cap->max_inline_data, cap->max_send_sge * (uint32_t)sizeof(struct ibv_sge));
-    return 0;
+        sizes->cap.max_recv_wr = sizes->cap.max_recv_sge = 0;
+    return qp_sizes_settle(sizes, init);
 }
 
 static void count_uses(struct verbs_qp *vqp, int change)
@@ -192,6 +205,7 @@ static int set_up(struct verbs_qp *vqp, const struct ibv_qp_init_attr_ex *init, 
     qp->shares_receives = vqp->srq;
     qp->mtu = device_mtu(vqp->device);
     qp_reset(qp);
+    vqp->read_depths = read_depths_of_new_qp();
     vqp->observed = observe_is_on();
     vqp->diag.engine = &vqp->engine;
     if (settings()->check)
@@ -225,9 +239,9 @@ static void release(struct verbs_qp *vqp)
 struct ibv_qp *verbs_qp_create_ex(struct ibv_context *context, struct ibv_qp_init_attr_ex *init)
 {
     CONTROL_SCOPE();
-    struct ibv_qp_cap cap;
+    struct qp_sizes sizes;
 
-    if (check_objects(context, init) || settle_sizes(&cap, init))
+    if (check_objects(context, init) || check_features(init) || settle_sizes(&sizes, init))
         return NULL;
     errno = device_start(context_of(context)->device);
     if (errno)
@@ -236,13 +250,13 @@ struct ibv_qp *verbs_qp_create_ex(struct ibv_context *context, struct ibv_qp_ini
     if (!vqp)
         return NULL;
     connect_objects(vqp, context, init);
-    int error = set_up(vqp, init, &cap);
+    int error = set_up(vqp, init, &sizes.cap);
     if (error) {
         release(vqp);
         errno = error;
         return NULL;
     }
-    init->cap = cap;
+    init->cap = sizes.cap;
     return &vqp->ibv;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "diag/qp.h"
+#include "verbs/qp_profile.h"
 #include "verbs/srq.h"
 
 /* ibv_qp_ex as newer headers have it. */
@@ -40,7 +41,8 @@ struct verbs_qp {
 
     /* The control lock covers the rest. */
     struct object object;
-    bool creator_closed; /* destroyed by its creator, but still open elsewhere */
+    struct read_depths read_depths; /* changed with the QP's lock too */
+    bool creator_closed;            /* destroyed by its creator, but still open elsewhere */
     struct queue_memory send_memory, receive_memory;
     struct event_source async_events;
 };

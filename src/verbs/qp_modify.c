@@ -9,6 +9,7 @@
 #include "os/guard.h"
 #include "os/log.h"
 #include "verbs/adapter.h"
+#include "verbs/profile.h"
 #include "verbs/qp.h"
 
 #define VERB "ibv_modify_qp"
@@ -114,7 +115,7 @@ static int resolve_path(struct path *path, struct verbs_qp *vqp, const struct ib
         return EINVAL;
     if (gid_is_multicast(&path->destination))
         return refuse(EINVAL, VERB, "a connected QP cannot have a multicast destination");
-    return 0;
+    return device_await_neighbour(vqp->device, path, VERB);
 }
 
 /* This asks the kernel for routes, so it holds no lock of the data path. A wrong transition is refused first. */
@@ -200,12 +201,24 @@ int device_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask)
     struct path path = {0}, alternate = {0};
 
     mask &= ~ignored_attributes(qp->qp_type);
+    struct read_depths depths = vqp->read_depths;
+    struct ibv_qp_attr adjusted;
+    if (profile_is_on()) {
+        adjusted = *attr;
+        attr = &adjusted;
+        if (qp_profile_adjust(attr, mask, &depths))
+            return errno;
+    }
     int error = resolve_paths(vqp, attr, mask, &path, &alternate);
     if (error)
         return error;
+    if (mask & IBV_QP_STATE && !vqp->inherited)
+        adapter_before_transition(&vqp->engine, attr->qp_state);
     worker_lock(adapter_worker());
     lock_take(&vqp->engine.lock);
     error = modify(vqp, attr, mask, &path, &alternate);
+    if (!error)
+        vqp->read_depths = depths;
     if (!error && mask & IBV_QP_STATE)
         qp->state = attr->qp_state;
     lock_give(&vqp->engine.lock);
@@ -221,6 +234,10 @@ int device_query_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask, struc
 
     lock_take(&vqp->engine.lock);
     qp_query(&vqp->engine.qp, attr);
+    if (profile_is_on()) {
+        attr->max_rd_atomic = vqp->read_depths.initiator;
+        attr->max_dest_rd_atomic = vqp->read_depths.responder;
+    }
     if (qp->qp_type == IBV_QPT_UD)
         attr->path_mtu = mtu_code(vqp->engine.qp.mtu);
     if (mask & IBV_QP_STATE)

@@ -9,6 +9,7 @@
 #include "transport/qp.h"
 #include "verbs/adapter.h"
 #include "verbs/context.h"
+#include "verbs/profile.h"
 
 enum { WIDTH_4X = 2, SPEED_25_GBPS = 32, PHYSICAL_DISABLED = 3, PHYSICAL_LINK_UP = 5, ACK_DELAY_CODE = 15 };
 
@@ -18,40 +19,63 @@ enum { WIDTH_4X = 2, SPEED_25_GBPS = 32, PHYSICAL_DISABLED = 3, PHYSICAL_LINK_UP
 #define DEVICE_ATOMIC_WRITE (1ULL << 40)
 enum { ODP_SUPPORT_FLUSH = 1 << 6, ODP_SUPPORT_ATOMIC_WRITE = 1 << 7 };
 
+static uint64_t if_offered(enum property feature, uint64_t value)
+{
+    return profile_get(feature) ? value : 0;
+}
+
+static unsigned capability_flags(void)
+{
+    enum { WINDOWS = IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2B };
+
+    return IBV_DEVICE_BAD_PKEY_CNTR | IBV_DEVICE_BAD_QKEY_CNTR | IBV_DEVICE_CURR_QP_STATE_MOD |
+           IBV_DEVICE_PORT_ACTIVE_EVENT | IBV_DEVICE_SYS_IMAGE_GUID | IBV_DEVICE_RC_RNR_NAK_GEN |
+           IBV_DEVICE_MEM_MGT_EXTENSIONS | if_offered(PROFILE_PATH_MIGRATION, IBV_DEVICE_AUTO_PATH_MIG) |
+           if_offered(PROFILE_SRQ, IBV_DEVICE_SRQ_RESIZE) | if_offered(PROFILE_XRC, IBV_DEVICE_XRC) |
+           if_offered(PROFILE_MEMORY_WINDOWS, WINDOWS) | if_offered(PROFILE_ADVERTISES_WINDOWS, WINDOWS);
+}
+
+static enum ibv_atomic_cap atomic_capability(void)
+{
+    if (!profile_get(PROFILE_ATOMICS))
+        return IBV_ATOMIC_NONE;
+    return profile_get(PROFILE_GLOBAL_ATOMICS) ? IBV_ATOMIC_GLOB : IBV_ATOMIC_HCA;
+}
+
 void device_attributes(const struct device *device, struct ibv_device_attr *attr)
 {
+    int groups = (int)if_offered(PROFILE_MULTICAST, MAX_MULTICAST_GROUPS);
+    int group_members = (int)if_offered(PROFILE_MULTICAST, profile_get(PROFILE_MAX_MCAST_QP_ATTACH));
+
     *attr = (struct ibv_device_attr){
         .fw_ver = UROCE_VERSION,
         .node_guid = htobe64(device->guid),
         .sys_image_guid = htobe64(device->guid),
-        .max_mr_size = UINT64_MAX,
+        .max_mr_size = profile_get(PROFILE_MAX_MR_SIZE),
         .page_size_cap = ~(uint64_t)0xfff,
-        .vendor_id = DEVICE_VENDOR_ID,
+        .vendor_id = (uint32_t)profile_get(PROFILE_VENDOR_ID),
         .vendor_part_id = DEVICE_PART_ID,
         .max_qp = LIMIT_QP,
-        .max_qp_wr = LIMIT_QP_WR,
-        .device_cap_flags = IBV_DEVICE_BAD_PKEY_CNTR | IBV_DEVICE_BAD_QKEY_CNTR | IBV_DEVICE_AUTO_PATH_MIG |
-                            IBV_DEVICE_CURR_QP_STATE_MOD | IBV_DEVICE_PORT_ACTIVE_EVENT | IBV_DEVICE_SYS_IMAGE_GUID |
-                            IBV_DEVICE_RC_RNR_NAK_GEN | IBV_DEVICE_SRQ_RESIZE | IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_XRC |
-                            IBV_DEVICE_MEM_MGT_EXTENSIONS | IBV_DEVICE_MEM_WINDOW_TYPE_2B,
-        .max_sge = MAX_SGE,
-        .max_sge_rd = MAX_SGE,
+        .max_qp_wr = (int)profile_get(PROFILE_MAX_QP_WR),
+        .device_cap_flags = capability_flags(),
+        .max_sge = (int)profile_get(PROFILE_MAX_SGE),
+        .max_sge_rd = (int)profile_get(PROFILE_MAX_SGE),
         .max_cq = LIMIT_CQ,
-        .max_cqe = LIMIT_CQE,
+        .max_cqe = (int)profile_get(PROFILE_MAX_CQE),
         .max_mr = LIMIT_MR,
         .max_pd = LIMIT_PD,
-        .max_qp_rd_atom = MAX_RD_ATOMIC,
-        .max_res_rd_atom = MAX_RD_ATOMIC * LIMIT_QP,
-        .max_qp_init_rd_atom = MAX_RD_ATOMIC,
-        .atomic_cap = IBV_ATOMIC_HCA,
-        .max_mw = LIMIT_MW,
-        .max_mcast_grp = MAX_MULTICAST_GROUPS,
-        .max_mcast_qp_attach = MAX_MULTICAST_QPS,
-        .max_total_mcast_qp_attach = MAX_MULTICAST_GROUPS * MAX_MULTICAST_QPS,
+        .max_qp_rd_atom = (int)profile_get(PROFILE_MAX_QP_RD_ATOM),
+        .max_res_rd_atom = (int)profile_get(PROFILE_MAX_QP_RD_ATOM) * LIMIT_QP,
+        .max_qp_init_rd_atom = (int)profile_get(PROFILE_MAX_QP_INIT_RD_ATOM),
+        .atomic_cap = atomic_capability(),
+        .max_mw = capability_flags() & IBV_DEVICE_MEM_WINDOW ? LIMIT_MW : 0,
+        .max_mcast_grp = groups,
+        .max_mcast_qp_attach = group_members,
+        .max_total_mcast_qp_attach = groups * group_members,
         .max_ah = LIMIT_AH,
-        .max_srq = LIMIT_SRQ,
-        .max_srq_wr = LIMIT_SRQ_WR,
-        .max_srq_sge = MAX_SGE,
+        .max_srq = (int)if_offered(PROFILE_SRQ, LIMIT_SRQ),
+        .max_srq_wr = (int)if_offered(PROFILE_SRQ, profile_get(PROFILE_MAX_SRQ_WR)),
+        .max_srq_sge = (int)if_offered(PROFILE_SRQ, profile_get(PROFILE_MAX_SRQ_SGE)),
         .max_pkeys = 1,
         .local_ca_ack_delay = ACK_DELAY_CODE,
         .phys_port_cnt = 1,
@@ -67,9 +91,9 @@ void device_port_attributes(struct device *device, struct ibv_port_attr *attr)
         .state = device->port.down ? IBV_PORT_DOWN : IBV_PORT_ACTIVE,
         .max_mtu = IBV_MTU_4096,
         .active_mtu = mtu_code(device_mtu(device)),
-        .gid_tbl_len = MAX_GIDS,
+        .gid_tbl_len = (int)profile_get(PROFILE_GID_TABLE_LENGTH),
         .port_cap_flags = IBV_PORT_CM_SUP | (roce ? IBV_PORT_IP_BASED_GIDS : 0),
-        .max_msg_sz = MAX_MESSAGE_SIZE,
+        .max_msg_sz = (uint32_t)profile_get(PROFILE_MAX_MSG_SIZE),
         .bad_pkey_cntr = (uint32_t)port_counter(&device->port, COUNTER_BAD_PKEY),
         .qkey_viol_cntr = (uint32_t)port_counter(&device->port, COUNTER_BAD_QKEY),
         .pkey_tbl_len = 1,
@@ -96,21 +120,26 @@ int device_query(struct ibv_context *context, struct ibv_device_attr *attr)
     return 0;
 }
 
-int device_query_ex(struct ibv_context *context, const struct ibv_query_device_ex_input *input,
-                    struct ibv_device_attr_ex *attr, size_t size)
+static void add_on_demand_paging(struct ibv_device_attr_ex *attr)
 {
     enum {
         DATAGRAMS = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_SRQ_RECV,
         RELIABLE = DATAGRAMS | IBV_ODP_SUPPORT_WRITE | IBV_ODP_SUPPORT_READ | IBV_ODP_SUPPORT_ATOMIC,
     };
+    uint32_t flushes = (uint32_t)if_offered(PROFILE_FLUSH, ODP_SUPPORT_FLUSH | ODP_SUPPORT_ATOMIC_WRITE);
+
+    attr->odp_caps = (struct ibv_odp_caps){IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT,
+                                           {RELIABLE | flushes, DATAGRAMS | IBV_ODP_SUPPORT_WRITE, DATAGRAMS}};
+    attr->xrc_odp_caps = RELIABLE;
+}
+
+int device_query_ex(struct ibv_context *context, const struct ibv_query_device_ex_input *input,
+                    struct ibv_device_attr_ex *attr, size_t size)
+{
     struct ibv_device_attr_ex ours = {
-        .odp_caps = {IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT,
-                     {RELIABLE | ODP_SUPPORT_FLUSH | ODP_SUPPORT_ATOMIC_WRITE, DATAGRAMS | IBV_ODP_SUPPORT_WRITE,
-                      DATAGRAMS}},
-        .xrc_odp_caps = RELIABLE,
-        .completion_timestamp_mask = UINT64_MAX,
+        .completion_timestamp_mask = if_offered(PROFILE_EXTENDED_CQ, UINT64_MAX),
         .hca_core_clock = 1000000, /* kHz: timestamps are nanoseconds */
-        .max_dm_size = LIMIT_DEVICE_MEMORY,
+        .max_dm_size = if_offered(PROFILE_DEVICE_MEMORY, profile_get(PROFILE_MAX_DM_SIZE)),
         .phys_port_cnt_ex = 1,
     };
 
@@ -118,7 +147,10 @@ int device_query_ex(struct ibv_context *context, const struct ibv_query_device_e
         return refuse(EINVAL, "ibv_query_device_ex", "input->comp_mask must be 0, and attr whole");
     device_query(context, &ours.orig_attr);
     ours.device_cap_flags_ex =
-        ours.orig_attr.device_cap_flags | DEVICE_FLUSH_GLOBAL | DEVICE_FLUSH_PERSISTENT | DEVICE_ATOMIC_WRITE;
+        ours.orig_attr.device_cap_flags |
+        if_offered(PROFILE_FLUSH, DEVICE_FLUSH_GLOBAL | DEVICE_FLUSH_PERSISTENT | DEVICE_ATOMIC_WRITE);
+    if (profile_get(PROFILE_ODP))
+        add_on_demand_paging(&ours);
     copy_out(attr, size, &ours, sizeof ours);
     return 0;
 }

@@ -4,6 +4,8 @@
 #include "os/sys.h"
 #include "verbs/adapter.h"
 #include "verbs/mr.h"
+#include "verbs/profile.h"
+#include "verbs/qp_sizes.h"
 
 /* Changed only with both the control lock and the worker's. */
 static struct table xrc_queues;
@@ -57,6 +59,8 @@ static int check_attributes(struct ibv_context *context, const struct ibv_srq_in
     const char *verb = "ibv_create_srq";
     uint32_t needed = IBV_SRQ_INIT_ATTR_PD | (is_xrc ? IBV_SRQ_INIT_ATTR_XRCD | IBV_SRQ_INIT_ATTR_CQ : 0);
 
+    if (profile_require(verb, PROFILE_SRQ))
+        return errno;
     if (init->comp_mask & IBV_SRQ_INIT_ATTR_TYPE && init->srq_type > IBV_SRQT_XRC)
         return refuse(EOPNOTSUPP, verb, "tag matching is not supported");
     if (needed & ~init->comp_mask || init->comp_mask >= IBV_SRQ_INIT_ATTR_RESERVED || !init->pd ||
@@ -70,8 +74,8 @@ static int check_attributes(struct ibv_context *context, const struct ibv_srq_in
         return errno;
     if (init->attr.max_wr == 0)
         return refuse(EINVAL, verb, "max_wr is 0");
-    return check_limit(verb, "max_wr", init->attr.max_wr, "max_srq_wr", LIMIT_SRQ_WR)
-               ?: check_limit(verb, "max_sge", init->attr.max_sge, "max_srq_sge", MAX_SGE);
+    return profile_check_limit(verb, "max_wr", init->attr.max_wr, PROFILE_MAX_SRQ_WR)
+               ?: profile_check_limit(verb, "max_sge", init->attr.max_sge, PROFILE_MAX_SRQ_SGE);
 }
 
 static void join_xrcd(struct srq *srq, const struct ibv_srq_init_attr_ex *init)
@@ -101,6 +105,7 @@ struct ibv_srq *srq_create_ex(struct ibv_context *context, struct ibv_srq_init_a
         return NULL;
     srq->ibv = (struct ibv_srq){
         .context = context, .srq_context = init->srq_context, .pd = init->pd, .handle = srq->object.handle};
+    init->attr.max_wr = srq_depth(init->attr.max_wr);
     init->attr.max_sge = MAX(init->attr.max_sge, 1);
     if (resize(srq, init->attr.max_wr, init->attr.max_sge)) {
         OBJECT_DELETE(srq);
@@ -145,11 +150,13 @@ int device_modify_srq(struct ibv_srq *ibv, struct ibv_srq_attr *attr, int mask)
 
     if (mask & ~(IBV_SRQ_MAX_WR | IBV_SRQ_LIMIT))
         return refuse(EINVAL, "ibv_modify_srq", "srq_attr_mask %#x has unknown bits", mask);
-    if (max_wr < 1 || max_wr > LIMIT_SRQ_WR)
-        return refuse(EINVAL, "ibv_modify_srq", "max_wr is %u, but must be 1 to %d", max_wr, LIMIT_SRQ_WR);
+    if (max_wr == 0)
+        return refuse(EINVAL, "ibv_modify_srq", "max_wr is 0");
+    if (mask & IBV_SRQ_MAX_WR && profile_check_limit("ibv_modify_srq", "max_wr", max_wr, PROFILE_MAX_SRQ_WR))
+        return EINVAL;
     if (mask & IBV_SRQ_LIMIT && attr->srq_limit > max_wr)
         return refuse(EINVAL, "ibv_modify_srq", "srq_limit is %u, but the queue holds %u", attr->srq_limit, max_wr);
-    int error = mask & IBV_SRQ_MAX_WR ? resize(srq, max_wr, srq->queue.ring.max_sge) : 0;
+    int error = mask & IBV_SRQ_MAX_WR ? resize(srq, srq_depth(max_wr), srq->queue.ring.max_sge) : 0;
     if (!error && mask & IBV_SRQ_LIMIT) {
         lock_take(&srq->lock);
         srq->limit = attr->srq_limit;

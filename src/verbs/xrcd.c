@@ -6,6 +6,7 @@
 #include "os/descriptor.h"
 #include "os/sys.h"
 #include "verbs/pd.h"
+#include "verbs/profile.h"
 
 static struct list xrcds;
 
@@ -53,6 +54,8 @@ static int bind_to_file(struct xrcd *xrcd, int fd, int flags)
 struct ibv_xrcd *xrcd_open(struct ibv_context *context, struct ibv_xrcd_init_attr *attr)
 {
     CONTROL_SCOPE();
+    if (profile_require("ibv_open_xrcd", PROFILE_XRC))
+        return NULL;
     if (attr->comp_mask != (IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS) ||
         (attr->fd == -1 && !(attr->oflags & O_CREAT)))
         return REFUSE_NULL(EINVAL, "ibv_open_xrcd", "it needs fd and oflags, and O_CREAT if fd is -1");

@@ -177,7 +177,7 @@ const struct command lab_command = {
                                        {"netdev", required_argument, NULL, 'N'},
                                        {"devices", required_argument, NULL, 'D'},
                                        {0}},
-    .settings = ALL_SETTINGS,
+    .settings = HOST_SETTINGS,
     .takes_program = true,
     .main = lab,
 };

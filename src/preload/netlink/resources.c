@@ -183,7 +183,7 @@ int nldev_resources(const struct nlmsghdr *request, struct reply *reply)
         return EINVAL;
 
     struct resources all = {0};
-    int error = resources_of_fabric(settings()->netdevs[device->port.index], &all);
+    int error = resources_of_fabric(device->label, &all);
     if (!error && request_is_dump(request))
         dump(request, device, kind, port, &all, reply);
     else if (!error)
@@ -197,7 +197,7 @@ int nldev_resource_summary(const struct nlmsghdr *request, struct device *device
     struct resources all = {0};
     uint64_t counts[RESOURCE_KINDS] = {0};
 
-    int error = resources_of_fabric(settings()->netdevs[device->port.index], &all);
+    int error = resources_of_fabric(device->label, &all);
     for (size_t i = 0; i < all.count; i++)
         counts[all.items[i].kind]++;
     free(all.items);
