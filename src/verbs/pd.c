@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "verbs/profile.h"
+
 enum { QUEUE_ALIGNMENT = 64 };
 
 /* Newer than our oldest headers. It permits memory that a confidential guest shares with a device, which we never need.
@@ -52,6 +54,8 @@ struct ibv_pd *parent_domain_alloc(struct ibv_context *context, struct ibv_paren
                            PARENT_DOMAIN_ALLOW_CC_UNPROTECTED_ALLOC;
     bool allocates = attr->comp_mask & IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS;
 
+    if (profile_require(verb, PROFILE_PARENT_DOMAINS))
+        return NULL;
     if (object_check(attr->pd, OBJECT_PD, verb) || (attr->td && object_check(attr->td, OBJECT_TD, verb)))
         return NULL;
     if (attr->pd->context != context || pd_of(attr->pd)->parent.pd || attr->comp_mask & ~known ||
@@ -115,6 +119,8 @@ void queue_memory_free(struct queue_memory *memory)
 struct ibv_td *td_alloc(struct ibv_context *context, struct ibv_td_init_attr *attr)
 {
     CONTROL_SCOPE();
+    if (profile_require("ibv_alloc_td", PROFILE_PARENT_DOMAINS))
+        return NULL;
     if (attr->comp_mask)
         return REFUSE_NULL(EINVAL, "ibv_alloc_td", "comp_mask must be 0");
     struct td *td = OBJECT_NEW(struct td, &td_class, context);

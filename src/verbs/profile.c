@@ -163,6 +163,10 @@ static const struct row table[PROFILE_PROPERTIES] = {
         .connectx = {false, MLX5("qp.c __mlx5_ib_modify_qp")},
         .e810 = {true, IRDMA("verbs.c irdma_modify_qp_roce")},
         .rxe = {true, RXE("rxe_qp.c rxe_qp_from_attr")}},
+    [PROFILE_PARENT_DOMAINS] = {"parent or thread domains", true,
+        .rxe = {false, LIB("rxe/rxe.c rxe_ctx_ops")}},
+    [PROFILE_REREGISTRATION] = {"re-registration", true,
+        .rxe = {false, LIB("rxe/rxe.c rxe_ctx_ops")}},
 
     /* The ConnectX keeps ours: with Mellanox's, perftest calls mlx5dv_query_device and quits when that fails. */
     [PROFILE_VENDOR_ID] = {.own = DEVICE_VENDOR_ID,
@@ -272,7 +276,7 @@ static bool is_common(enum property feature)
     unsigned count = 0;
 
     for (enum adapter adapter = ADAPTER_CONNECTX; adapter < ADAPTER_PORTABLE; adapter++)
-        if (table[feature].cells[adapter].value)
+        if (value_in_table(adapter, feature))
             count++;
     return count >= 2;
 }

@@ -35,6 +35,8 @@ enum property {
     PROFILE_MULTICAST,
     PROFILE_PATH_MIGRATION,
     PROFILE_SQD,
+    PROFILE_PARENT_DOMAINS, /* and thread domains */
+    PROFILE_REREGISTRATION,
 
     /* Identity and habits, 0 or 1 unless said. `portable` has values of its own. */
     PROFILE_FIRST_HABIT,
