@@ -326,13 +326,8 @@ static int resolve_as_linux(struct cm_id *id, const struct ends *ends, int error
     return search.found ? announce(id, ends, 0) : neighbour_await(id, &search, timeout, finish_waiting);
 }
 
-int address_resolve(struct cm_id *id, const union address *source, const union address *destination)
-{
-    return address_resolve_within(id, source, destination, 2000);
-}
-
-int address_resolve_within(struct cm_id *id, const union address *source, const union address *destination,
-                           uint32_t timeout_ms)
+int address_resolve(struct cm_id *id, const union address *source, const union address *destination,
+                    uint32_t timeout_ms)
 {
     if (!address_size(destination))
         return EAFNOSUPPORT;

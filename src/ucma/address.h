@@ -17,6 +17,5 @@ void address_restore(struct cm_id *id);
 int address_listen(struct cm_id *id, uint32_t backlog);
 
 /* `source` may be of no family. The outcome is an event. */
-int address_resolve(struct cm_id *id, const union address *source, const union address *destination);
-int address_resolve_within(struct cm_id *id, const union address *source, const union address *destination,
-                           uint32_t timeout_ms);
+int address_resolve(struct cm_id *id, const union address *source, const union address *destination,
+                    uint32_t timeout_ms);

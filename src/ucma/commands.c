@@ -149,14 +149,14 @@ static int resolve_ip(struct call *call)
 {
     union address source = address_at(&call->in.resolve_ip.src_addr);
     union address destination = address_at(&call->in.resolve_ip.dst_addr);
-    return address_resolve(call->id, &source, &destination);
+    return address_resolve(call->id, &source, &destination, call->in.resolve_ip.timeout_ms);
 }
 
 static int resolve_any(struct call *call)
 {
     union address source = address_at(&call->in.resolve.src_addr);
     union address destination = address_at(&call->in.resolve.dst_addr);
-    return address_resolve(call->id, &source, &destination);
+    return address_resolve(call->id, &source, &destination, call->in.resolve.timeout_ms);
 }
 
 static int resolve_route(struct call *call)

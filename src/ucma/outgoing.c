@@ -133,6 +133,9 @@ int outgoing_reject(struct cm_id *id, const struct rdma_ucm_reject *command)
 
 int outgoing_disconnect(struct cm_id *id)
 {
+    /* Linux finds nothing to disconnect on a device's listener, and says no more. */
+    if (id->state == ID_LISTENING && id->device)
+        return 0;
     if (!id->connection)
         return EINVAL;
     cm_disconnect(id->connection, clock_now());

@@ -37,7 +37,7 @@ static unsigned force_ports(const char *name, bool down)
 static bool list_resources(const char *interface, struct resources *list)
 {
     for (unsigned i = 0; i < device_count(); i++)
-        if (strcmp(interface, settings()->netdevs[i]) == 0)
+        if (strcmp(interface, device_at(i)->label) == 0)
             return resources_of_device(device_at(i), list);
     return true;
 }

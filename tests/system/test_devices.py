@@ -68,6 +68,7 @@ def test_ucx_uses_the_device_that_it_is_given(host):
 def test_resources_are_each_devices_own(host):
     host.options += ["--devices", "2"]
     server = host.serve("ibv_rc_pingpong -g 0 -d uroce1", 18515)
+    assert [qp["ifname"] for qp in json.loads(host.run("rdma -j resource show qp").stdout)] == ["uroce1"]
     assert "uroce1" in host.run(f"uroce stat {server.pid}", device=False).stdout
 
 
