@@ -2,7 +2,7 @@
 import collections
 import re
 
-SUMMARY = re.compile(r"uroce: (uroce\d) counters of process (\d+):(.*)")
+SUMMARY = re.compile(r"uroce: (\S+) counters of process (\d+):(.*)")
 
 
 def counters_by_process(process):
