@@ -4,6 +4,7 @@
 #include "diag/trace.h"
 #include "os/clock.h"
 #include "os/log.h"
+#include "verbs/profile.h"
 
 static int emit(struct qp *qp, const struct path *path, const struct packet *run, const struct span *payload)
 {
@@ -103,4 +104,9 @@ void observe_posts(struct verbs_qp *vqp, uint32_t count)
     trace_posts(&vqp->engine.qp, count);
     if (vqp->diag.checks)
         check_sends(vqp->diag.checks, count);
+}
+
+void observe_modified(struct verbs_qp *vqp, int mask)
+{
+    vqp->engine.qp.max_message_size = (uint32_t)profile_get(PROFILE_MAX_MSG_SIZE);
 }

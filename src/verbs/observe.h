@@ -14,3 +14,6 @@ bool observe_is_on(void);
 
 /* For a QP that is `observed`: these requests have been filled in, and are about to be posted. The QP is locked. */
 void observe_posts(struct verbs_qp *vqp, uint32_t count);
+
+/* The attributes in `mask` have just been changed. Needs the control lock, the worker's and the QP's. */
+void observe_modified(struct verbs_qp *vqp, int mask);
