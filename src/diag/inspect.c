@@ -90,13 +90,6 @@ static void set_faults(const char *text, struct inspection_reply *reply)
         log_print(LOG_INFO, "injecting faults: %s", stage_faults(&worker->links));
 }
 
-static void set_port(const char *name, bool down, struct inspection_reply *reply)
-{
-    reply->count = owner->force_ports(name, down);
-    if (!reply->count)
-        REFUSE(reply, "it has no device of that name; 'uroce stat' lists its devices");
-}
-
 static bool fail_qp(struct engine_qp *eqp)
 {
     worker_lock(worker);
@@ -170,7 +163,10 @@ static size_t answer(struct client *client, const struct inspection_request *req
         break;
     case INSPECT_PORT_DOWN:
     case INSPECT_PORT_UP:
-        set_port(request->text, request->question == INSPECT_PORT_DOWN, reply);
+    case INSPECT_FAIL_DEVICE:
+    case INSPECT_REMOVE_DEVICE:
+    case INSPECT_ADD_DEVICE:
+        owner->change_devices(request, reply);
         break;
     case INSPECT_FAIL_QP:
         if (request->number)

@@ -8,8 +8,8 @@
 struct inspect_ops {
     /* The counters leave out those of the QPs that still exist. */
     void (*report_devices)(struct process_report *report);
-    /* For the device or interface of that name, or for all if it is empty. Returns how many there were. */
-    unsigned (*force_ports)(const char *name, bool down);
+    /* Carries out a request about ports or devices, and fills in the reply's count or refusal. */
+    void (*change_devices)(const struct inspection_request *request, struct inspection_reply *reply);
     /* Adds those of the device on that interface, if there is one. False if there is no memory. */
     bool (*list_resources)(const char *interface, struct resources *list);
     bool (*has_address)(const struct gid *address);

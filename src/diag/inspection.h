@@ -27,6 +27,11 @@ enum inspection_question {
 
     /* Of the device on the interface `text`, from position `number` on. Position 0 takes a new snapshot. */
     INSPECT_RESOURCES,
+
+    /* As INSPECT_PORT_DOWN. A process that is too old to know them changes nothing, and gives a `count` of 0. */
+    INSPECT_FAIL_DEVICE,
+    INSPECT_REMOVE_DEVICE,
+    INSPECT_ADD_DEVICE,
 };
 
 struct inspection_request {
@@ -37,6 +42,7 @@ struct inspection_request {
 struct device_report {
     char name[16], netdev[IF_NAMESIZE];
     bool down, forced_down;
+    bool failed, removed; /* in what was padding, which an older process leaves 0 */
     uint64_t counters[COUNTER_COUNT];
 };
 

@@ -4,6 +4,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 
+#include "link/fault/verb.h"
 #include "os/log.h"
 
 void text_add(struct text *text, const char *format, ...)
@@ -45,15 +46,7 @@ void text_add_qp(struct text *text, uint32_t number, const struct gid *address)
 
 const char *status_name(enum ibv_wc_status status)
 {
-#define NAME(status) [status] = #status
-    static const char *const names[] = {
-        NAME(IBV_WC_SUCCESS),          NAME(IBV_WC_LOC_LEN_ERR),    NAME(IBV_WC_LOC_QP_OP_ERR),
-        NAME(IBV_WC_LOC_PROT_ERR),     NAME(IBV_WC_WR_FLUSH_ERR),   NAME(IBV_WC_MW_BIND_ERR),
-        NAME(IBV_WC_BAD_RESP_ERR),     NAME(IBV_WC_LOC_ACCESS_ERR), NAME(IBV_WC_REM_INV_REQ_ERR),
-        NAME(IBV_WC_REM_ACCESS_ERR),   NAME(IBV_WC_REM_OP_ERR),     NAME(IBV_WC_RETRY_EXC_ERR),
-        NAME(IBV_WC_RNR_RETRY_EXC_ERR)};
-#undef NAME
-    return (unsigned)status < ARRAY_SIZE(names) && names[status] ? names[status] : "an error";
+    return (unsigned)status < WC_STATUS_COUNT ? wc_status_name(status) : "an error";
 }
 
 const char *service_name(uint8_t service)

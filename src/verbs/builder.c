@@ -1,5 +1,6 @@
 /* The ibv_wr_* way of posting. Requests are built in the queue's free slots, and posted together or not at all. */
 #include "verbs/adapter.h"
+#include "verbs/faults.h"
 #include "verbs/qp.h"
 
 #define VERB "ibv_wr_complete"
@@ -53,6 +54,8 @@ static int complete(struct ibv_qp_ex *qp)
     check_last(vqp);
     lock_take(&vqp->engine.lock);
     int error = vqp->building.error ? vqp->building.error : wqe_check_state(vqp);
+    if (!error && faults_strike(vqp->engine.worker, FAULT_FAIL))
+        error = fault_in_wr_complete(vqp);
     verbs_qp_post_and_unlock(vqp, error ? 0 : vqp->building.count);
     abort_batch(qp);
     return error;

@@ -4,6 +4,7 @@
 #include "os/clock.h"
 #include "verbs/adapter.h"
 #include "verbs/cq.h"
+#include "verbs/faults.h"
 #include "verbs/qp.h"
 
 static bool take_notification(struct cq *cq, const struct completion *completion)
@@ -82,10 +83,17 @@ static int take(struct cq *cq, uint32_t wanted, struct ibv_wc *wc, uint64_t *tim
     return (int)taken;
 }
 
+static bool is_failed(enum verb verb, const struct cq *cq)
+{
+    return faults_strike(adapter_worker(), FAULT_FAIL) && fault_in_queue(verb, &cq->object);
+}
+
 int cq_poll(struct ibv_cq *ibv, int count, struct ibv_wc *wc)
 {
     if (count < 0)
         return -refuse(EINVAL, "ibv_poll_cq", "num_entries is %d", count);
+    if (is_failed(VERB_POLL_CQ, cq_of(ibv)))
+        return -errno;
     return take(cq_of(ibv), (uint32_t)count, wc, &(uint64_t){0});
 }
 
@@ -96,6 +104,8 @@ int cq_request_notification(struct ibv_cq *ibv, int solicited_only)
     /* Arming is frequent, so only a CQ that is sure to be refused is looked up. */
     if (ibv->handle != cq->object.handle || context_of(ibv->context) != cq->object.context)
         return object_check(ibv, OBJECT_CQ, "ibv_req_notify_cq");
+    if (is_failed(VERB_REQ_NOTIFY_CQ, cq))
+        return errno;
     cq_lock(cq);
     cq->armed = MAX(cq->armed, solicited_only ? ARMED_SOLICITED : ARMED_ANY);
     lock_give(&cq->lock);
@@ -134,6 +144,8 @@ static int start_poll(struct ibv_cq_ex *extended, struct ibv_poll_cq_attr *attr)
 
     if (attr && attr->comp_mask)
         return refuse(EINVAL, "ibv_start_poll", "comp_mask is %#x, but must be 0", attr->comp_mask);
+    if (is_failed(VERB_POLL_CQ, cq))
+        return errno;
     lock_take_for_program(&cq->batch_lock);
     int error = next_poll(extended);
     if (error)

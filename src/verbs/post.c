@@ -3,6 +3,7 @@
 #include "diag/text.h"
 #include "verbs/adapter.h"
 #include "verbs/ah.h"
+#include "verbs/faults.h"
 #include "verbs/observe.h"
 #include "verbs/qp.h"
 
@@ -160,6 +161,8 @@ void verbs_qp_post_and_unlock(struct verbs_qp *vqp, uint32_t count)
         lock_give(&vqp->engine.lock);
         return;
     }
+    if (faults_strike(vqp->engine.worker, FAULT_SEND_STATUS))
+        faults_force_statuses(vqp, count);
     if (vqp->observed)
         observe_posts(vqp, count);
     engine_qp_post_and_unlock(&vqp->engine, count, &this_caller);
@@ -173,6 +176,8 @@ static int post_list(struct verbs_qp *vqp, struct ibv_send_wr **wr, enum ibv_mw_
         pthread_mutex_lock(&vqp->building.lock);
     lock_take(&vqp->engine.lock);
     int error = wqe_check_state(vqp);
+    if (!error && faults_strike(vqp->engine.worker, FAULT_FAIL))
+        error = fault_in_post_send(vqp, mw_type == IBV_MW_TYPE_1 ? VERB_BIND_MW : VERB_POST_SEND, *wr);
     while (*wr && !error && !(error = fill(vqp, count, *wr, mw_type))) {
         *wr = (*wr)->next;
         count++;
@@ -226,11 +231,13 @@ int post_receive(struct ibv_qp *qp, struct ibv_recv_wr *wr, struct ibv_recv_wr *
     int error = vqp->inherited && wr ? EINVAL : 0;
 
     lock_take(&vqp->engine.lock);
+    int injected = faults_strike(vqp->engine.worker, FAULT_FAIL) && wr ? fault_in_post_recv(vqp) : 0;
+    error = injected ?: error;
     while (wr && !error && !(error = qp_post_receive(&vqp->engine.qp, wr)))
         wr = wr->next;
     if (vqp->diag.checks)
         check_receives(vqp->diag.checks, first, wr);
-    if (error)
+    if (error && !injected)
         refuse_receive(&vqp->engine.qp, error, wr);
     lock_give(&vqp->engine.lock);
     if (error && bad_wr)
