@@ -153,7 +153,8 @@ static void serve_link(enum control_request request, int connection, const void 
 {
     worker_lock(&thread.worker);
     link_serve(&thread.worker.links, request, connection, body, size, passed);
-    worker_unlock(&thread.worker);
+    /* A new ring wakes nobody until the background thread has next gone to sleep, and this may be another thread. */
+    worker_unlock_and_wake(&thread.worker);
 }
 
 static void serve_ring_offer(int connection, const void *body, size_t size, int passed)
