@@ -4,6 +4,7 @@
 #include <pthread.h>
 
 #include "os/clock.h"
+#include "os/defer_signals.h"
 #include "os/descriptor.h"
 
 enum { DISPATCH_BUDGET = 64 };
@@ -14,6 +15,7 @@ static _Thread_local volatile unsigned depth;
 static _Thread_local int outer_cancel_state;
 
 static struct list fork_handlers;
+static unsigned deferrals_at_fork;
 static struct event_loop loop = {.fd = -1};
 
 static struct fork_handler *handler_of(struct list_node *node)
@@ -24,6 +26,7 @@ static struct fork_handler *handler_of(struct list_node *node)
 static void before_fork(void)
 {
     control_lock();
+    deferrals_at_fork = deferred_signals.depth;
     for (struct list_node *node = fork_handlers.last; node; node = node->previous)
         if (handler_of(node)->prepare)
             handler_of(node)->prepare();
@@ -44,6 +47,8 @@ static void after_fork_in_child(void)
     LIST_EACH (struct fork_handler, handler, &fork_handlers, node)
         if (handler->child)
             handler->child();
+    /* The handlers have reset the locks that they took, and not given them. */
+    deferred_signals.depth = deferrals_at_fork;
     control_unlock();
 }
 
@@ -60,6 +65,7 @@ void control_follow_forks(void)
 
 void control_lock(void)
 {
+    defer_signals();
     if (depth++)
         return;
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &outer_cancel_state);
@@ -71,11 +77,14 @@ static bool enter_if(bool locked)
 {
     if (locked && depth++ == 0)
         pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &outer_cancel_state);
+    if (!locked)
+        resume_signals();
     return locked;
 }
 
 bool control_try_lock(void)
 {
+    defer_signals();
     return enter_if(depth || pthread_mutex_trylock(&mutex) == 0);
 }
 
@@ -83,6 +92,7 @@ bool control_lock_within(uint64_t timeout)
 {
     struct timespec limit = clock_timespec(clock_read(CLOCK_REALTIME) + timeout);
 
+    defer_signals();
     return enter_if(depth || pthread_mutex_timedlock(&mutex, &limit) == 0);
 }
 
@@ -97,6 +107,7 @@ void control_unlock(void)
     depth--;
     if (is_outermost)
         pthread_setcancelstate(cancel_state, NULL);
+    resume_signals();
 }
 
 void control_scope_end(const int *unused)

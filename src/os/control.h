@@ -9,7 +9,10 @@
 #include "base/list.h"
 #include "os/event_loop.h"
 
-/* Recursive; docs/architecture.md gives the order of locks. The thread cannot be cancelled while it holds the lock. */
+/*
+ * Recursive; docs/architecture.md gives the order of locks. While a thread holds it, the thread cannot be cancelled,
+ * and the program's signal handlers are deferred.
+ */
 void control_lock(void);
 bool control_try_lock(void);
 /* The holder may be waiting for the broker, or for a lock that a thread held when a signal made it call exit. */

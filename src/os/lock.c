@@ -11,10 +11,10 @@ enum { SPINS = 1000 };
 _Thread_local char lock_thread;
 #endif
 
-bool lock_take_until(struct lock *lock, const struct timespec *limit)
+bool lock_await(struct lock *lock, const struct timespec *limit)
 {
     for (unsigned i = 0; i < SPINS; i++)
-        if (atomic_load_explicit(&lock->state, memory_order_relaxed) == LOCK_FREE && lock_try(lock))
+        if (atomic_load_explicit(&lock->state, memory_order_relaxed) == LOCK_FREE && lock_try_for_program(lock))
             return true;
 
     int saved_errno = errno;

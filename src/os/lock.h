@@ -1,4 +1,7 @@
-/* A mutex for the data path: one inline atomic instruction each way, and a futex when it is contended. Zero is free. */
+/*
+ * A mutex for the data path: one inline atomic instruction each way, and a futex when it is contended. Zero is free.
+ * A thread that holds or awaits one defers the program's signal handlers.
+ */
 #pragma once
 
 #include <assert.h>
@@ -6,6 +9,8 @@
 #include <stdbool.h>
 #include <stdint.h>
 #include <time.h>
+
+#include "os/defer_signals.h"
 
 struct lock {
     _Atomic uint32_t state;
@@ -31,11 +36,12 @@ static inline bool lock_is_held(const struct lock *lock)
 
 enum { LOCK_FREE, LOCK_HELD, LOCK_AWAITED };
 
-/* Waits until `limit`, a real time, or for ever if that is NULL. Returns whether the lock was taken. */
-bool lock_take_until(struct lock *lock, const struct timespec *limit);
 __attribute__((cold)) void lock_wake(struct lock *lock);
+/* The slow part of taking a lock. */
+bool lock_await(struct lock *lock, const struct timespec *limit);
 
-static inline bool lock_try(struct lock *lock)
+/* These three are for a lock that is held while the program's own code runs. Any thread may give it. */
+static inline bool lock_try_for_program(struct lock *lock)
 {
     uint32_t expected = LOCK_FREE;
     if (!atomic_compare_exchange_strong(&lock->state, &expected, LOCK_HELD))
@@ -44,28 +50,48 @@ static inline bool lock_try(struct lock *lock)
     return true;
 }
 
-static inline void lock_take(struct lock *lock)
+static inline void lock_take_for_program(struct lock *lock)
 {
-    if (__builtin_expect(!lock_try(lock), 0))
-        lock_take_until(lock, NULL);
+    if (__builtin_expect(!lock_try_for_program(lock), 0))
+        lock_await(lock, NULL);
 }
 
-static inline void lock_give(struct lock *lock)
+static inline void lock_give_for_program(struct lock *lock)
 {
     LOCK_SET_HOLDER(lock, NULL);
     if (__builtin_expect(atomic_exchange(&lock->state, LOCK_FREE) == LOCK_AWAITED, 0))
         lock_wake(lock);
 }
 
-/* For a lock that is held while the program's own code runs. Signals are not deferred, and any thread may give it. */
-static inline void lock_take_for_program(struct lock *lock)
+static inline bool lock_try(struct lock *lock)
 {
-    lock_take(lock);
+    defer_signals();
+    if (lock_try_for_program(lock))
+        return true;
+    resume_signals();
+    return false;
 }
 
-static inline void lock_give_for_program(struct lock *lock)
+static inline void lock_take(struct lock *lock)
 {
-    lock_give(lock);
+    defer_signals();
+    lock_take_for_program(lock);
+}
+
+/* Waits until `limit`, a real time, or for ever if that is NULL. Returns whether the lock was taken. */
+static inline bool lock_take_until(struct lock *lock, const struct timespec *limit)
+{
+    defer_signals();
+    if (lock_try_for_program(lock) || lock_await(lock, limit))
+        return true;
+    resume_signals();
+    return false;
+}
+
+static inline void lock_give(struct lock *lock)
+{
+    lock_give_for_program(lock);
+    resume_signals();
 }
 
 /* For a forked child, in which the holder does not exist. */
