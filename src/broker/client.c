@@ -6,6 +6,7 @@
 #include "broker/bindings.h"
 #include "broker/group.h"
 #include "broker/orphans.h"
+#include "broker/owed_acks.h"
 #include "broker/requests.h"
 #include "broker/router.h"
 #include "broker/slots.h"
@@ -28,6 +29,9 @@ static void remove_client(struct client *client)
 {
     watch_close(&client->connection);
     watch_close(&client->channel);
+    /* These go ahead of the disconnections, which would flush the requests that they complete. */
+    owed_acks_send(client->acks);
+    descriptor_close(client->acks);
     if (client->capture >= 0)
         pcapng_mend(client->capture);
     descriptor_close(client->capture);
@@ -92,7 +96,7 @@ struct client *client_add(int connection)
     if (client) {
         client->connection = (struct watch){connection, connection_ready};
         client->channel = (struct watch){-1, channel_ready};
-        client->capture = -1;
+        client->capture = client->acks = -1;
     }
     if (!client || watch_add(&client->connection)) {
         descriptor_close(connection);

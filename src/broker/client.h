@@ -9,6 +9,7 @@ struct client {
     struct watch channel; /* -1 until it has been asked for */
     uint8_t slot;         /* 0 until it has joined */
     int capture;          /* the file that it records packets in, or -1 */
+    int acks;             /* its file of owed ACKs, or -1 */
     struct list bindings, records;
     struct {
         uint64_t service; /* of the listener that it closed last, or 0 */

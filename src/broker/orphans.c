@@ -62,9 +62,7 @@ static struct entry *add_entry(struct client *client, const struct cm_record *re
 
 static bool is_valid(const struct client *client, const struct cm_record *record)
 {
-    uint8_t global;
-    memcpy(&global, &record->path.global, sizeof global);
-    return cm_id_slot(record->local_id) == client->slot && record->path.format <= LINK_OPA && global <= 1;
+    return cm_id_slot(record->local_id) == client->slot && router_can_send(&record->path);
 }
 
 void orphans_set_record(struct client *client, const struct cm_record *record)

@@ -107,6 +107,11 @@ void request_serve(struct client *client, struct broker_message *message, int pa
         client->capture = passed;
         return;
     }
+    if (message->request == BROKER_KEEP_ACKS) {
+        descriptor_close(client->acks);
+        client->acks = passed;
+        return;
+    }
     if (message->request == BROKER_RESERVE) {
         reservation_add(passed);
         return;

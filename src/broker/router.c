@@ -17,20 +17,37 @@ struct arrival {
     struct cm_message message;
 };
 
-void router_send(const struct path *path, const struct cm_message *message)
+bool router_can_send(const struct path *path)
+{
+    uint8_t global;
+
+    memcpy(&global, &path->global, sizeof global);
+    return path->format <= LINK_OPA && global <= 1;
+}
+
+void router_send_packet(const struct path *path, const struct packet *packet)
 {
     const struct group *group = group_find(&path->source);
     if (!group)
         return;
     uint8_t frame[MAX_FRAME_SIZE];
-    struct packet packet = mad_packet(NULL);
-    struct frame_layout layout = frame_measure(path, &packet);
+    struct frame_layout layout = frame_measure(path, packet);
     struct udp_fields udp = {.source_port = settings()->port, .destination_port = settings()->port};
 
-    frame_build(frame, &layout, path, &packet);
-    mad_build(frame + layout.payload, message);
+    frame_build(frame, &layout, path, packet);
+    if (packet->length)
+        memcpy(frame + layout.payload, packet->payload, packet->length);
     icrc_seal(path, &udp, frame, &layout);
     group_send(group, &path->destination, frame, layout.size);
+}
+
+void router_send(const struct path *path, const struct cm_message *message)
+{
+    uint8_t mad[MAD_SIZE];
+
+    mad_build(mad, message);
+    struct packet packet = mad_packet(mad);
+    router_send_packet(path, &packet);
 }
 
 static void deliver(const struct arrival *arrival, const struct client *client)

@@ -4,6 +4,7 @@
 #include <errno.h>
 
 #include "engine/hold.h"
+#include "engine/last_ack.h"
 #include "engine/peer.h"
 #include "engine/ready.h"
 #include "engine/scheduler.h"
@@ -46,9 +47,19 @@ int engine_qp_add(struct engine_qp *eqp, struct worker *worker)
         eqp->route.qp_number = eqp->qp.number;
         eqp->route.qp_ordinal = ++worker->qps_made;
         table_insert(&worker->qps, &eqp->by_number, eqp->qp.number);
+        list_append(&worker->all_qps, &eqp->in_worker);
     }
     worker_release(worker);
     return has_room ? 0 : ENOMEM;
+}
+
+/* The program may now tell its peer to start afresh, and nothing of this connection may reach either end after that. */
+static void leave_connection(struct engine_qp *eqp)
+{
+    link_settle(&eqp->route);
+    link_forget_ack(&eqp->route);
+    last_ack_discard(eqp);
+    hold_discard(eqp);
 }
 
 void engine_qp_remove(struct engine_qp *eqp)
@@ -59,14 +70,14 @@ void engine_qp_remove(struct engine_qp *eqp)
     lock_take(&eqp->lock);
     assert(!eqp->groups);
     qp_respond(&eqp->qp, true);
-    link_settle(&eqp->route);
+    leave_connection(eqp);
     report(eqp, (struct engine_event){.type = ENGINE_QP_REMOVED});
     qp_reset(&eqp->qp);
     peer_disconnect(eqp);
     timers_remove(eqp);
     ready_remove(eqp);
-    hold_discard(eqp);
     table_remove(&worker->qps, &eqp->by_number);
+    list_remove(&worker->all_qps, &eqp->in_worker);
     timers_reserve(&worker->timers, worker->qps.count);
     lock_give(&eqp->lock);
     worker_unlock(worker);
@@ -92,6 +103,8 @@ void engine_qp_drain(struct engine_qp *eqp)
     struct worker *worker = eqp->worker;
 
     worker_lock(worker);
+    /* The broker may report a peer's death before its ring does. At RTS this discards what is stale. */
+    last_ack_collect(eqp);
     worker_drain(worker);
     worker_unlock(worker);
 }
@@ -130,11 +143,8 @@ void engine_qp_modify(struct engine_qp *eqp, const struct ibv_qp_attr *attr, int
     } else {
         engine_qp_transmit(eqp, worker_now(eqp->worker));
     }
-    /* The program may now tell its peer to start afresh, and no packet of ours may arrive after that. */
-    if (eqp->qp.state == IBV_QPS_RESET || eqp->qp.state == IBV_QPS_ERR) {
-        link_settle(&eqp->route);
-        hold_discard(eqp);
-    }
+    if (eqp->qp.state == IBV_QPS_RESET || eqp->qp.state == IBV_QPS_ERR)
+        leave_connection(eqp);
 }
 
 void engine_qp_transmit(struct engine_qp *eqp, uint64_t now)
@@ -223,4 +233,12 @@ void engine_qp_migrated(struct qp *qp)
     /* The alternate path stays set, and may be armed again. */
     eqp->alternate_peer->users++;
     peer_connect(eqp, eqp->alternate_peer);
+}
+
+void engine_qp_record_ack(struct qp *qp, uint32_t psn, const struct packet *extension_ack)
+{
+    struct engine_qp *eqp = engine_qp_of(qp);
+
+    assert(lock_is_held(&eqp->worker->lock) && lock_is_held(&eqp->lock));
+    link_record_ack(&eqp->route, qp, psn, extension_ack);
 }

@@ -41,10 +41,14 @@ struct engine_qp {
 
     /* The worker's lock covers these. */
     struct table_node by_number;
-    struct list_node ready;
+    struct list_node in_worker, ready;
     uint64_t ack_deferred_at; /* 0 unless an ACK has been left for a reply to carry */
     unsigned groups;          /* multicast groups that it is attached to */
     struct held_packets held;
+    struct {
+        struct list_node node;
+        uint32_t psn;
+    } last_ack;
 
     /* The scheduler's lock covers these. */
     struct wait_queues *queues, own_queues; /* a QP without a peer waits alone */
@@ -94,7 +98,7 @@ void engine_qp_post_and_unlock(struct engine_qp *eqp, uint32_t count, struct cal
 /* The engine's part of a QP's transport_ops. The QP's owner supplies the rest: completions, events and SRQs. */
 #define ENGINE_TRANSPORT_OPS                                                                                           \
     .emit = engine_qp_emit, .count = engine_qp_count, .failed = engine_qp_failed, .dropped = engine_qp_dropped,        \
-    .explain_silence = engine_qp_explain_silence, .migrated = engine_qp_migrated
+    .explain_silence = engine_qp_explain_silence, .migrated = engine_qp_migrated, .record_ack = engine_qp_record_ack
 
 int engine_qp_emit(struct qp *qp, const struct path *path, const struct packet *run, const struct span *payload);
 void engine_qp_count(struct qp *qp, enum counter counter, uint32_t amount);
@@ -103,3 +107,4 @@ void engine_qp_dropped(struct qp *qp, const struct diagnosis *why, const struct 
                        const struct packet *packet);
 enum silence_cause engine_qp_explain_silence(struct qp *qp);
 void engine_qp_migrated(struct qp *qp);
+void engine_qp_record_ack(struct qp *qp, uint32_t psn, const struct packet *extension_ack);

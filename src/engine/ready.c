@@ -30,7 +30,7 @@ static bool defer_ack(struct engine_qp *eqp, uint64_t now, uint64_t delay)
     bool replied = eqp->replies.posted;
 
     if (!delay || responder->acks_owed != 1 || responder->operation != OPERATION_UNKNOWN ||
-        eqp->qp.state != IBV_QPS_RTS)
+        eqp->qp.state != IBV_QPS_RTS || eqp->route.ack_is_urgent)
         return false;
     if (eqp->ack_deferred_at && !replied) {
         if (now < eqp->ack_deferred_at + delay)

@@ -1,5 +1,6 @@
 #include "engine/background.h"
 #include "engine/hold.h"
+#include "engine/last_ack.h"
 #include "engine/ready.h"
 #include "engine/scheduler.h"
 #include "engine/timers.h"
@@ -18,6 +19,8 @@ static struct round finish_round(struct worker *worker, uint64_t now, uint64_t a
 {
     struct round *round = &worker->round;
 
+    if (worker->last_acks.first)
+        last_acks_deliver(worker, now);
     ready_run(worker, now, ack_delay);
     if (timers_are_due(worker, now))
         timers_run(worker, now);

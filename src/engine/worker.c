@@ -2,6 +2,7 @@
 #include "engine/worker.h"
 
 #include "engine/background.h"
+#include "engine/last_ack.h"
 #include "engine/scheduler.h"
 #include "os/thread.h"
 
@@ -26,6 +27,7 @@ void worker_configure(struct worker *worker, const struct worker_config *config)
 {
     assert(lock_is_held(&worker->lock) && !worker->qps.count);
     worker->config = *config;
+    worker->links.before_disconnect = last_acks_collect;
 }
 
 void worker_before_fork(struct worker *worker)
@@ -46,9 +48,12 @@ void worker_after_fork(struct worker *worker, bool in_child)
 
 bool worker_lock_until(struct worker *worker, const struct timespec *limit)
 {
+    /* A handler that ran now would wait for its own thread to go first. */
+    defer_signals();
     worker->lock_waiters++;
     bool taken = lock_take_until(&worker->lock, limit);
     worker->lock_waiters--;
+    resume_signals();
     return taken;
 }
 

@@ -83,6 +83,8 @@ struct worker {
     struct list ready;   /* QPs that have received something, and may have something to send */
     struct list holders; /* QPs whose packets wait for a receive */
     size_t held_bytes;
+    struct list last_acks; /* QPs that have yet to be given one (last_ack.h) */
+    struct list all_qps;
     struct table qps, peers;
     struct list groups;
     unsigned group_count;

@@ -46,6 +46,7 @@ enum broker_request {
     BROKER_SET_RECORD,    /* makes or replaces `record`, or drops it if it has no messages to send */
     BROKER_KEEP_CAPTURE,  /* carries the capture file, to be mended when the client has gone */
     BROKER_RESERVE,       /* carries the pidfd of a process to stay for (broker/reservation.h) */
+    BROKER_KEEP_ACKS,     /* carries the file of owed ACKs (fabric/ack_record.h) */
 };
 
 /* The answer to a client whose first request names another `group` than the broker's. */

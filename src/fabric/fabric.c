@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <fcntl.h>
 
+#include "fabric/ack_record.h"
 #include "fabric/broker_connection.h"
 #include "fabric/local.h"
 #include "os/control.h"
@@ -64,6 +65,10 @@ static int open_channel(int connection)
     }
     self.connection = connection;
     self.connected = true;
+    /* Without it ACKs are not deferred, and everything else works. */
+    int acks = ack_records_file();
+    if (acks >= 0)
+        broker_send(connection, &(struct broker_message){.request = BROKER_KEEP_ACKS}, acks);
     return 0;
 }
 

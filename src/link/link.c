@@ -159,8 +159,12 @@ bool link_find_route(struct links *links, struct link_route *route, const struct
 
 void link_copy_route(struct link_route *to, const struct link_route *from)
 {
-    struct link_route copy = {
-        .links = from->links, .tx_queue = to->tx_queue, .qp_number = to->qp_number, .qp_ordinal = to->qp_ordinal};
+    struct link_route copy = {.links = from->links,
+                              .tx_queue = to->tx_queue,
+                              .broker_record = to->broker_record,
+                              .ring_record = to->ring_record,
+                              .qp_number = to->qp_number,
+                              .qp_ordinal = to->qp_ordinal};
 
     memcpy(copy.channels, from->channels, sizeof copy.channels);
     *to = copy;
@@ -344,6 +348,29 @@ void link_pause(struct links *links, uint32_t qp_number, bool paused)
 {
     EACH_LINK_WITH (pause, link, links)
         link->ops->pause(link, qp_number, paused);
+}
+
+void link_record_ack(struct link_route *route, const struct qp *qp, uint32_t psn, const struct packet *extension_ack)
+{
+    EACH_LINK_WITH (record_ack, link, route->links)
+        if (link->ops->record_ack(link, route, qp, psn, extension_ack))
+            return;
+}
+
+void link_forget_ack(struct link_route *route)
+{
+    if (!route->links)
+        return;
+    EACH_LINK_WITH (forget_ack, link, route->links)
+        link->ops->forget_ack(link, route);
+}
+
+bool link_take_recorded_ack(const struct link_route *route, uint32_t *psn)
+{
+    struct link_channel *channel = route->channels[0];
+
+    return channel && channel->link->ops->take_recorded_ack &&
+           channel->link->ops->take_recorded_ack(channel, route->qp_number, psn);
 }
 
 int link_prepare_sleep(struct links *links, struct pollfd fds[LINK_MAX_DESCRIPTORS], bool listening, uint64_t until)

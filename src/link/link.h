@@ -26,6 +26,8 @@ struct local_address {
 
 struct links {
     link_receiver *receiver;
+    /* The last chance for link_take_recorded_ack on a channel whose peer has gone. A QP may be locked. May be NULL. */
+    void (*before_disconnect)(struct links *links, const struct link_channel *channel);
     /* Both tables only grow. A count is stored with release once its entry is complete, so readers take no lock. */
     struct link *list[LINK_MAX_LINKS];
     _Atomic unsigned count, address_count;
@@ -81,7 +83,8 @@ struct port *link_find_port(const struct links *links, const struct gid *address
 /* Points a route along a prepared path. False if the path's source is not a local address. */
 bool link_find_route(struct links *links, struct link_route *route, const struct path *path, uint32_t dest_qp);
 
-/* Points `to` where `from` leads. It keeps its QP and TX queue, and restarts its position and fault draws. */
+/* Points `to` where `from` leads. It keeps its QP, TX queue and ACK records, and restarts its position and fault draws.
+ */
 void link_copy_route(struct link_route *to, const struct link_route *from);
 
 /* The channel that the route's next packet would take, or NULL. */
@@ -128,6 +131,16 @@ unsigned link_drain(struct links *links, uint64_t now);
 
 /* Receiver. Asks those who send to a UC or UD QP to wait, or lets them go on. Only shared memory can ask. */
 void link_pause(struct links *links, uint32_t qp_number, bool paused);
+
+/*
+ * Receiver. As transport_ops.record_ack, for the packet that is being delivered. One from a ring is recorded in that
+ * ring, where its sender can take it. Any other is recorded for the broker, until a response has left.
+ */
+void link_record_ack(struct link_route *route, const struct qp *qp, uint32_t psn, const struct packet *extension_ack);
+void link_forget_ack(struct link_route *route);
+
+/* Receiver. Gives what the peer has recorded for the route's QP since the last call. Needs no other lock. */
+bool link_take_recorded_ack(const struct link_route *route, uint32_t *psn);
 
 /* Receiver. Takes a datagram that another process has passed on. */
 void link_receive_datagram(struct links *links, const struct datagram *datagram, uint64_t now);

@@ -9,6 +9,7 @@
 #include "link/port.h"
 #include "transport/qp.h"
 
+struct ack_record;
 struct links;
 
 enum { LINK_MAX_LINKS = 2 };
@@ -46,6 +47,14 @@ struct link_route {
     uint8_t tx_queue;
     enum { ACK_NOT_HELD, ACK_AWAITED, ACK_HELD } ack_state;
     uint8_t ack[ACK_SIZE];
+
+    /* For link_record_ack. These also need the worker's lock to change. */
+    bool ack_is_urgent; /* nobody is sure to send it if the process dies, so it must not wait for a reply */
+    struct ack_record *broker_record;
+    struct {
+        _Atomic uint32_t *word; /* in a ring that may have gone */
+        uint32_t value;
+    } ring_record;
 
     /* For the fault stage. */
     uint8_t forced;                 /* the faults that the QP's next NAK is due to */
@@ -118,6 +127,11 @@ struct link_ops {
     unsigned (*receive)(struct link *link, uint64_t now);
     unsigned (*drain)(struct link *link, uint64_t now);
     void (*pause)(struct link *link, uint32_t qp_number, bool paused);
+    /* False to leave it to the next link. */
+    bool (*record_ack)(struct link *link, struct link_route *route, const struct qp *qp, uint32_t psn,
+                       const struct packet *extension_ack);
+    void (*forget_ack)(struct link *link, struct link_route *route);
+    bool (*take_recorded_ack)(struct link_channel *channel, uint32_t qp_number, uint32_t *psn);
     int (*prepare_sleep)(struct link *link, struct pollfd *fds, bool listening, uint64_t until);
     void (*wake)(struct link *link, const struct pollfd *fds, int count, uint64_t now);
 

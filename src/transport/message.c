@@ -157,6 +157,9 @@ enum cause message_place(struct qp *qp, const struct packet *packet)
 bool message_complete(struct qp *qp, const struct packet *last)
 {
     bool is_write = opcode_table[last->opcode].operation == OPERATION_WRITE;
+
+    if (qp_is_reliable(qp) && qp->ops->record_ack)
+        qp->ops->record_ack(qp, (last->psn + packet_count(last) - 1) & PSN_MASK, NULL);
     if (is_write && !opcode_has(last->opcode, HAS_IMMEDIATE))
         return true;
 

@@ -78,7 +78,8 @@ def test_broker_inherits_nothing_and_leaves_by_itself(host, starter):
     assert os.sched_getaffinity(broker) >= os.sched_getaffinity(0)
     assert os.readlink(folder / "cwd") == "/"
     assert b"LD_PRELOAD" not in (folder / "environ").read_bytes()
-    assert {path for path in map(os.readlink, (folder / "fd").iterdir()) if path[0] == "/"} == {"/dev/null"}
+    files = {path for path in map(os.readlink, (folder / "fd").iterdir()) if path[0] == "/"}
+    assert files - {"/memfd:uroce-acks (deleted)"} == {"/dev/null"}
     release(member)
     wait_until(lambda: not host.pids(), "the broker to leave")
 

@@ -179,7 +179,9 @@ static unsigned read_ring(struct inbound *inbound, unsigned most_records, uint64
                 discard(inbound);
             break;
         }
+        inbound->shm->reading = reader->ring;
         take_record(inbound, record, size, now);
+        inbound->shm->reading = NULL;
         ring_consume(reader);
     }
     return taken;
@@ -205,6 +207,32 @@ void shm_pause(struct link *link, uint32_t qp_number, bool paused)
 {
     LIST_EACH (struct inbound, inbound, &shm_of(link)->inbound, node)
         ring_set_paused(inbound->reader.ring, qp_number, paused);
+}
+
+bool shm_record_ack(struct link *link, struct link_route *route, const struct qp *qp, uint32_t psn,
+                    const struct packet *extension_ack)
+{
+    struct ring *ring = shm_of(link)->reading;
+
+    if (!ring || extension_ack)
+        return false;
+    route->ack_is_urgent = false;
+    route->ring_record.word = &ring->delivered[qp->attr.dest_qp_num % RING_WRITER_QPS];
+    route->ring_record.value = SHM_DELIVERED | psn;
+    /* Release: the message is in place before its sender can learn that. */
+    atomic_store_explicit(route->ring_record.word, route->ring_record.value, memory_order_release);
+    return true;
+}
+
+/* The entry may be another QP's by now, if the writer's has been connected anew. */
+void shm_forget_ack(struct link *link, struct link_route *route)
+{
+    LIST_EACH (struct inbound, inbound, &shm_of(link)->inbound, node) {
+        const struct ring *ring = inbound->reader.ring;
+        if ((uintptr_t)route->ring_record.word - (uintptr_t)ring->delivered < sizeof ring->delivered)
+            atomic_compare_exchange_strong(route->ring_record.word, &route->ring_record.value, 0);
+    }
+    route->ring_record.word = NULL;
 }
 
 int shm_prepare_sleep(struct link *link, struct pollfd *fds, bool listening, uint64_t until)

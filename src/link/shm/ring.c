@@ -152,6 +152,15 @@ bool ring_is_paused(struct ring_writer *writer, uint32_t qp_number)
     return paused;
 }
 
+uint32_t ring_take_delivered(struct ring_writer *writer, uint32_t qp_number)
+{
+    if (!enter(writer))
+        return 0;
+    uint32_t entry = atomic_exchange(&writer->ring->delivered[qp_number % RING_WRITER_QPS], 0);
+    leave(writer);
+    return entry;
+}
+
 const uint8_t *ring_peek(struct ring_reader *reader, uint32_t *size)
 {
     /* A correct writer leaves few gaps in a row. Bounding them bounds the time that any writer can cost us. */

@@ -13,7 +13,7 @@ enum { RING_SIZE = 512 << 10, RING_ALIGNMENT = 64, RING_MAX_RECORD = RING_SIZE /
 /* The last of the ring is kept for records no larger than an ACK, so that a process can send those before it exits. */
 enum { RING_URGENT_SIZE = 20, RING_HEADROOM = 16 << 10 };
 
-enum { RING_PAUSED_QPS = 512 };
+enum { RING_PAUSED_QPS = 512, RING_WRITER_QPS = 1 << 16 };
 
 struct ring {
     /* The reader's: everything before this position may be overwritten. */
@@ -23,6 +23,11 @@ struct ring {
     /* The reader's: the numbers of its QPs that want no unreliable packets for now, each at its remainder. */
     _Alignas(128) _Atomic uint32_t paused[RING_PAUSED_QPS];
     _Alignas(4096) uint8_t bytes[RING_SIZE];
+    /*
+     * For each QP of the writer, at its number's remainder: 0, or the newest message that the reader has put in place.
+     * The writer looks only when an ACK may never come, so the reader keeps these cache lines.
+     */
+    _Atomic uint32_t delivered[RING_WRITER_QPS];
 };
 
 /* Each record starts with this. */
@@ -79,6 +84,9 @@ static inline bool ring_shows_pause(const struct ring *ring, uint32_t qp_number)
 }
 
 bool ring_is_paused(struct ring_writer *writer, uint32_t qp_number);
+
+/* Gives a QP's entry of `delivered` and clears it. 0 if the ring is closed. */
+uint32_t ring_take_delivered(struct ring_writer *writer, uint32_t qp_number);
 
 struct ring_reader {
     struct ring *ring;

@@ -81,7 +81,10 @@ static void disconnect(struct watch *watch)
 {
     struct shm_sender *sender = CONTAINER_OF(watch, struct shm_sender, watch);
     struct shm_link *shm = shm_of(sender->channel.link);
+    struct links *links = shm->link.links;
 
+    if (links->before_disconnect)
+        links->before_disconnect(links, &sender->channel);
     lock_take(&shm->lock);
     while (!ring_writer_close(&sender->writer))
         sched_yield();
@@ -195,6 +198,15 @@ void shm_settle(struct link_channel *channel, const struct link_route *route)
 {
     while (ring_may_be_unpublished(&sender_of(channel)->writer, route->position))
         thread_yield();
+}
+
+bool shm_take_recorded_ack(struct link_channel *channel, uint32_t qp_number, uint32_t *psn)
+{
+    uint32_t entry = ring_take_delivered(&sender_of(channel)->writer, qp_number);
+
+    if (entry)
+        *psn = entry & PSN_MASK;
+    return entry;
 }
 
 enum silence_cause shm_explain_silence(struct link_channel *channel, const struct link_route *route,

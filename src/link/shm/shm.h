@@ -20,6 +20,9 @@ struct shm_prefix {
 enum { SHM_DAMAGED = 8, SHM_RECORDED = 0x40 };
 enum { SHM_MTU_MASK = 0xf, SHM_FORMAT_SHIFT = 4, SHM_WITH_ACK = 0x20, SHM_GLOBAL = 0x80 };
 
+/* In an entry of a ring's `delivered`, beside the PSN. */
+enum { SHM_DELIVERED = PSN_MASK + 1 };
+
 /* The body of CONTROL_OFFER_RING. A change to it or to a record needs a new version in fabric/control_socket.c. */
 struct shm_offer {
     uint64_t salt;
@@ -42,6 +45,7 @@ struct shm_link {
     control_handler *serve_offer;
     bool refuses_offers;
     struct list inbound;
+    struct ring *reading; /* the ring whose record is being delivered, or NULL */
 };
 
 static inline struct shm_link *shm_of(struct link *link)
@@ -73,6 +77,7 @@ int shm_send(struct link_channel *channel, struct link_route *route, const struc
 bool shm_admit_staged(struct link_channel *channel, const struct packet *packet);
 bool shm_send_staged(struct link_channel *channel, struct link_route *route, const struct staged_packet *staged);
 void shm_settle(struct link_channel *channel, const struct link_route *route);
+bool shm_take_recorded_ack(struct link_channel *channel, uint32_t qp_number, uint32_t *psn);
 enum silence_cause shm_explain_silence(struct link_channel *channel, const struct link_route *route,
                                        const struct path *path, uint8_t slot, uint64_t heard_at, uint64_t now);
 
@@ -84,6 +89,9 @@ void shm_resume_offers(struct shm_link *shm);
 unsigned shm_receive(struct link *link, uint64_t now);
 unsigned shm_drain(struct link *link, uint64_t now);
 void shm_pause(struct link *link, uint32_t qp_number, bool paused);
+bool shm_record_ack(struct link *link, struct link_route *route, const struct qp *qp, uint32_t psn,
+                    const struct packet *extension_ack);
+void shm_forget_ack(struct link *link, struct link_route *route);
 /* Decodes a record whose bytes may be changing. `arrival->path` already has the ring's addresses. */
 bool shm_decode(struct arrival *arrival, const uint8_t *record, uint32_t size);
 int shm_prepare_sleep(struct link *link, struct pollfd *fds, bool listening, uint64_t until);

@@ -130,6 +130,7 @@ static void flush(struct tx_queue *queue)
         else
             note_failure(queue, failed, errno);
     }
+    udp_note_responses_sent(queue);
     atomic_store_explicit(&queue->batch_count, 0, memory_order_relaxed);
     send_buffer_release(&queue->socket->send_buffer, queue->reserved);
     queue->used = queue->reserved = queue->spent = 0;
@@ -232,8 +233,8 @@ static void count_frame(struct tx_queue *queue, struct gso_batch *batch, uint32_
 }
 
 /* Returns 1, 0 if the send buffer is full, or EMIT_FAULT. */
-static int append(struct tx_queue *queue, struct udp_socket *socket, const struct path *path,
-                  const struct packet *packet, const struct span *payload, uint32_t offset)
+static int append(struct tx_queue *queue, struct udp_socket *socket, const struct link_route *route,
+                  const struct path *path, const struct packet *packet, const struct span *payload, uint32_t offset)
 {
     struct frame_layout layout = frame_measure(path, packet);
     struct gso_batch *batch = find_room(queue, socket, path, packet, layout.size);
@@ -251,6 +252,8 @@ static int append(struct tx_queue *queue, struct udp_socket *socket, const struc
         icrc_seal_like_rxe(path, &udp, frame, &layout);
 
     count_frame(queue, batch, layout.size);
+    if (udp_note_response(queue, route, packet))
+        flush(queue);
     return 1;
 }
 
@@ -295,6 +298,8 @@ bool udp_send_staged(struct link_channel *channel, struct link_route *route, con
         start_batch(queue, udp_socket_of(channel), &datagram->path, datagram->frame[FRAME_SLOT_OFFSET], size);
     memcpy(queue->bytes + queue->used, datagram->frame, size);
     count_frame(queue, batch, size);
+    if (udp_note_response(queue, route, staged->packet))
+        flush(queue);
     lock_give(&queue->lock);
     link_note_unflushed(route->links, route->tx_queue);
     return true;
@@ -336,16 +341,16 @@ int udp_send(struct link_channel *channel, struct link_route *route, const struc
     if (trails)
         close_batch(queue);
     else if (ack)
-        append(queue, socket, &marked, ack, NULL, 0);
+        append(queue, socket, route, &marked, ack, NULL, 0);
     for (; taken < count; taken++) {
         struct packet packet = *run;
         packet_narrow(&packet, taken, 1);
-        result = append(queue, socket, &marked, &packet, payload, taken * run->mtu);
+        result = append(queue, socket, route, &marked, &packet, payload, taken * run->mtu);
         if (result != 1)
             break;
     }
     if (trails) {
-        append(queue, socket, &marked, ack, NULL, 0);
+        append(queue, socket, route, &marked, ack, NULL, 0);
         close_batch(queue);
     }
     lock_give(&queue->lock);

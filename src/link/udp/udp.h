@@ -3,6 +3,7 @@
 
 #include <netinet/in.h>
 
+#include "fabric/ack_record.h"
 #include "link/link.h"
 #include "link/udp/liveness.h"
 #include "link/udp/socket_buffer.h"
@@ -12,6 +13,7 @@ enum {
     TX_DATAGRAMS = 16,
     /* A TX queue is sent as soon as it is worth a system call, so that the receiver works in parallel. */
     TX_FLUSH_BYTES = 32 << 10,
+    TX_ACKS = 64,
     RX_DATAGRAMS = 4,
     RX_DATAGRAM_SIZE = 1 << 16,
 };
@@ -42,6 +44,12 @@ struct gso_batch {
     bool closed;
 };
 
+/* A response in a TX queue, whose QP owes no ACK once it has left. */
+struct queued_ack {
+    struct ack_record *record;
+    uint32_t dest_qp, psn;
+};
+
 /* What one system call will send. */
 struct tx_queue {
     _Alignas(64) struct lock lock;
@@ -50,6 +58,8 @@ struct tx_queue {
     _Atomic unsigned batch_count; /* written under the lock; read without it to skip an empty queue */
     uint32_t used;
     uint32_t reserved, spent; /* of the socket's send buffer, until the batches are sent */
+    unsigned ack_count;
+    struct queued_ack acks[TX_ACKS];
     struct gso_batch batches[TX_DATAGRAMS];
     uint8_t bytes[TX_FLUSH_BYTES + MAX_DATAGRAM];
 };
@@ -125,6 +135,15 @@ int udp_send(struct link_channel *channel, struct link_route *route, const struc
 bool udp_flush(struct link *link, unsigned tx_queues, const struct timespec *limit);
 bool udp_admit_staged(struct link_channel *channel, const struct packet *packet);
 bool udp_send_staged(struct link_channel *channel, struct link_route *route, const struct staged_packet *staged);
+
+/* owed_ack.c */
+
+bool udp_record_ack(struct link *link, struct link_route *route, const struct qp *qp, uint32_t psn,
+                    const struct packet *extension_ack);
+void udp_forget_ack(struct link *link, struct link_route *route);
+/* For a packet that has joined a locked queue. True if the queue must now be sent, after which comes the second. */
+bool udp_note_response(struct tx_queue *queue, const struct link_route *route, const struct packet *packet);
+void udp_note_responses_sent(struct tx_queue *queue);
 
 /* receive.c */
 

@@ -1,0 +1,50 @@
+/* Keeps each QP's record of the ACK that it owes (fabric/ack_record.h). */
+#include "link/udp/udp.h"
+
+bool udp_record_ack(struct link *link, struct link_route *route, const struct qp *qp, uint32_t psn,
+                    const struct packet *extension_ack)
+{
+    struct ack_record *record = route->broker_record ? route->broker_record : ack_record_new();
+
+    route->broker_record = record;
+    /* A container takes its broker with it. An ACK for another host travels alone anyway, so waiting saves little. */
+    route->ack_is_urgent = !record || !link_find_port(link->links, &qp->path.destination);
+    if (!record)
+        return true;
+    record->path = qp->path;
+    record->msn = qp->responder.msn + 1;
+    if (extension_ack)
+        packet_build(record->headers, extension_ack);
+    uint8_t opcode = extension_ack ? extension_ack->opcode : qp->service | OPCODE_ACKNOWLEDGE;
+    atomic_store_explicit(&record->owed, ack_record_word(opcode, qp->attr.dest_qp_num, psn), memory_order_release);
+    return true;
+}
+
+void udp_forget_ack(struct link *link, struct link_route *route)
+{
+    if (route->broker_record)
+        ack_record_free(route->broker_record);
+    route->broker_record = NULL;
+}
+
+bool udp_note_response(struct tx_queue *queue, const struct link_route *route, const struct packet *packet)
+{
+    struct ack_record *record = route->broker_record;
+    bool is_tid_ack = packet->opcode == OPCODE_TID_ACK;
+
+    assert(lock_is_held(&queue->lock) && queue->ack_count < TX_ACKS);
+    if (!record || !atomic_load_explicit(&record->owed, memory_order_relaxed))
+        return false;
+    if (!is_tid_ack && (!opcode_has(packet->opcode, IS_RESPONSE) || opcode_has(packet->opcode, HAS_KDETH)))
+        return false;
+    queue->acks[queue->ack_count++] =
+        (struct queued_ack){record, packet_qpn(packet), is_tid_ack ? packet->kdeth.verbs_psn : packet->psn};
+    return queue->ack_count == TX_ACKS;
+}
+
+void udp_note_responses_sent(struct tx_queue *queue)
+{
+    for (const struct queued_ack *ack = queue->acks; ack < queue->acks + queue->ack_count; ack++)
+        ack_record_sent(ack->record, ack->dest_qp, ack->psn);
+    queue->ack_count = 0;
+}
