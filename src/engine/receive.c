@@ -1,4 +1,5 @@
 /* Takes an arriving packet to its QP. All of it runs under the worker's lock. */
+#include "engine/faults.h"
 #include "engine/hold.h"
 #include "engine/multicast.h"
 #include "engine/ready.h"
@@ -90,35 +91,6 @@ static void dispatch(struct worker *worker, struct arrival *arrival, uint64_t no
         drop(worker, arrival, (struct diagnosis){.cause = CAUSE_NONE});
 }
 
-static bool is_next_request(const struct qp *qp, const struct packet *request)
-{
-    bool is_tid_request = opcode_has(request->opcode, HAS_KDETH) && opcode_has(request->opcode, HAS_RETH);
-    uint8_t service = is_tid_request ? SERVICE_RC : request->opcode & SERVICE_MASK;
-
-    return qp->state >= IBV_QPS_RTR && qp->state != IBV_QPS_ERR && qp->service == service &&
-           request->psn == qp->responder.expected_psn;
-}
-
-/* Applies the faults that a responder answers with. False if the request has drawn an RNR NAK, and goes no further. */
-static bool apply_faults(struct engine_qp *eqp, struct packet *request, uint64_t now)
-{
-    struct qp *qp = &eqp->qp;
-    unsigned faults = 0;
-
-    lock_take(&eqp->lock);
-    if (is_next_request(qp, request))
-        faults = stage_match_request(&eqp->route, qp->attr.dest_qp_num, request);
-    if (faults & FAULT_BIT(FAULT_ACCESS))
-        request->rkey = FAULT_BAD_RKEY;
-    if (faults & FAULT_BIT(FAULT_RNR)) {
-        eqp->counters[COUNTER_RECEIVED_PACKETS]++;
-        qp_hold_off(qp);
-        engine_qp_transmit(eqp, now);
-    }
-    lock_give(&eqp->lock);
-    return !(faults & FAULT_BIT(FAULT_RNR));
-}
-
 /* As dispatch, with the capture and faults. */
 static void dispatch_through_stage(struct worker *worker, struct arrival *arrival, uint64_t now)
 {
@@ -132,13 +104,14 @@ static void dispatch_through_stage(struct worker *worker, struct arrival *arriva
     struct engine_qp *eqp =
         is_request && stage_has_request_faults(links) ? worker_find_qp(worker, packet_qpn(run)) : NULL;
     if (!eqp) {
-        dispatch(worker, arrival, now);
+        if (faults_admit_message(worker, arrival, now))
+            dispatch(worker, arrival, now);
         return;
     }
     for (uint32_t i = 0; i < packet_count(run); i++) {
         struct arrival single = *arrival;
         packet_narrow(&single.packet, i, 1);
-        if (apply_faults(eqp, &single.packet, now))
+        if (faults_admit_request(eqp, &single.packet, now) && faults_admit_message(worker, &single, now))
             dispatch(worker, &single, now);
     }
 }

@@ -12,6 +12,7 @@
 #include "os/log.h"
 #include "os/retry.h"
 #include "os/sys.h"
+#include "verbs/hotplug.h"
 #include "verbs/inspect.h"
 #include "verbs/last_thread.h"
 #include "verbs/mr.h"
@@ -60,6 +61,7 @@ static void refresh_devices(void)
 
     for (unsigned i = 0; i < device_count(); i++)
         retry_if_short(&retry, device_refresh(device_at(i)));
+    hotplug_interfaces_changed();
 }
 
 static void interfaces_changed(struct watch *watch)
