@@ -1,4 +1,5 @@
 /* Turns work requests into packets, for every service. */
+#include "transport/forced.h"
 #include "transport/internal.h"
 #include "transport/rxe.h"
 
@@ -297,6 +298,10 @@ static enum step take_step(struct qp *qp, uint64_t now)
         return send_run(qp, wqe, now);
     if (!may_begin(qp, wqe))
         return STEP_WAIT;
+    if (wqe->flags & WQE_FORCED) {
+        diagnose(&qp->why, CAUSE_FORCED, 0, 0);
+        return reject(qp, wqe, wqe->status);
+    }
     if (qp->extension.ops && !qp->extension.ops->admit(qp, wqe))
         return internal_wqe_is_next(qp) ? STEP_SENT : STEP_WAIT;
     return begin(qp, wqe);
