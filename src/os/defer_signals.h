@@ -35,5 +35,14 @@ static inline void resume_signals(void)
         deliver_deferred_signals();
 }
 
+static inline void defer_signals_scope_end(const int *unused)
+{
+    resume_signals();
+}
+
+/* For a verb that must be over before a handler destroys its object. It ends with the enclosing block. */
+#define DEFER_SIGNALS_SCOPE()                                                                                          \
+    __attribute__((cleanup(defer_signals_scope_end), unused)) const int signals_deferred = (defer_signals(), 0)
+
 /* For a handler. True if the signal has been queued again, and stays blocked after the return until resume_signals. */
 bool defer_this_signal(int number, siginfo_t *info, ucontext_t *context);
