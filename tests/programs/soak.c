@@ -1,6 +1,9 @@
 /*
- * soak SECONDS: workers connect to each other at random and exchange checked traffic, while half of them are killed,
- * restarted, stopped and continued. The other half live throughout, and their memory and descriptors must stay flat.
+ * soak SECONDS [delayed]: workers connect to each other at random and exchange checked traffic, while half of them are
+ * killed, restarted, stopped and continued. The other half live throughout. Their memory and descriptors must stay
+ * flat, and their sessions with each other must go on while the rest are stopped.
+ *
+ * `delayed` is for a path that delays or reorders packets.
  */
 #include <dirent.h>
 #include <signal.h>
@@ -14,10 +17,14 @@
 #include "soak/worker.h"
 
 /* Rings come and go, but they are shared memory, which is not counted here. Allocators keep a little. */
-enum { SURVIVORS = WORKERS / 2, SPARE_KIB = 2048, SPARE_DESCRIPTORS = 8 * WORKERS, WARM_UP_SECONDS = 20 };
+enum { SPARE_KIB = 2048, SPARE_DESCRIPTORS = 8 * WORKERS, WARM_UP_SECONDS = 20 };
+
+/* More than the survivors can have had under way. */
+enum { STEPS_DURING_STOP = 100 };
 
 static pid_t workers[WORKERS];
 struct tally *tally;
+bool path_delays_packets;
 
 static void start_worker(int index)
 {
@@ -61,6 +68,21 @@ static struct usage usage_of(pid_t pid)
     return usage;
 }
 
+/* The workers from `first` on stay stopped until the survivors have shown that they do not wait for them. */
+static void stop_workers(int first)
+{
+    for (int i = first; i < WORKERS; i++)
+        CHECK_OK(kill(workers[i], SIGSTOP));
+    usleep(random() % 1000000);
+    unsigned long wanted = tally->steady_steps + STEPS_DURING_STOP;
+    for (double deadline = now() + TIMEOUT_SECONDS; tally->steady_steps < wanted; usleep(1000))
+        if (now() > deadline)
+            FAIL("the survivors wait for workers that are stopped");
+    for (int i = first; i < WORKERS; i++)
+        CHECK_OK(kill(workers[i], SIGCONT));
+    tally->stops++;
+}
+
 static void disturb(void)
 {
     int victim = SURVIVORS + (int)(random() % (WORKERS - SURVIVORS)), status;
@@ -68,14 +90,12 @@ static void disturb(void)
     usleep(random() % 600000);
     if (waitpid(-1, &status, WNOHANG))
         FAIL("a worker ended with wait status %#x", status);
-    if (random() % 4) {
+    if (tally->stops && random() % 4) {
         kill_worker(victim);
         start_worker(victim);
         tally->kills++;
     } else {
-        CHECK_OK(kill(workers[victim], SIGSTOP));
-        usleep(random() % 1000000);
-        CHECK_OK(kill(workers[victim], SIGCONT));
+        stop_workers(victim);
     }
 }
 
@@ -83,7 +103,8 @@ int main(int argc, char **argv)
 {
     struct usage warm[SURVIVORS];
 
-    CHECK(argc == 2);
+    path_delays_packets = argc == 3 && !strcmp(argv[2], "delayed");
+    CHECK(argc == 2 || path_delays_packets);
     double start = now(), seconds = strtod(argv[1], NULL);
     tally = mmap(NULL, sizeof *tally, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     for (int i = 0; i < WORKERS; i++)
@@ -96,8 +117,9 @@ int main(int argc, char **argv)
     while (now() < start + seconds)
         disturb();
 
-    printf("%lu sessions, %lu more cut off by %lu kills; %lu requests, %lu MB\n", tally->sessions,
-           tally->broken_sessions, tally->kills, tally->requests, tally->bytes / 1000000);
+    printf("%lu sessions, %lu more cut off by %lu kills; %lu resets, %lu stops; %lu requests, %lu MB\n",
+           tally->sessions, tally->broken_sessions, tally->kills, tally->resets, tally->stops, tally->requests,
+           tally->bytes / 1000000);
     for (int i = 0; i < SURVIVORS; i++) {
         struct usage last = usage_of(workers[i]);
         printf("worker %d: %ld to %ld KiB, %ld to %ld descriptors\n", i, warm[i].kib, last.kib, warm[i].descriptors,
@@ -107,6 +129,7 @@ int main(int argc, char **argv)
         CHECK(last.kib <= warm[i].kib + SPARE_KIB);
 #endif
     }
+    tally->is_over = true;
     for (int i = 0; i < WORKERS; i++)
         kill_worker(i);
     return 0;

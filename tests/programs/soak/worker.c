@@ -1,6 +1,9 @@
 /*
- * A session is a new RC connection on which the client sends, writes, reads and adds at random. Every byte is checked,
+ * A session is an RC connection on which the client sends, writes, reads and adds at random. Every byte is checked,
  * every request must complete once and in order, and only the death of the other process excuses an error.
+ *
+ * QPs are reused as in a pool. A thread may keep its QP for the next session, and both ends of a session may reset with
+ * requests in flight and start again.
  */
 #include "worker.h"
 
@@ -13,6 +16,7 @@
 #include <unistd.h>
 
 enum { SLOTS = 6, LARGEST = 384 << 10, MOST_STEPS = 400, COUNTER = 2 * SLOTS * LARGEST, MEMORY = COUNTER + 8 };
+enum { LAST_PSN = 0xffffff, PSN_STEP = 1 << 18 };
 enum kind { SEND, WRITE_AND_READ, ADD, KINDS };
 
 static struct adapter adapter;
@@ -22,11 +26,18 @@ struct greeting {
     uint64_t address, rkey, seed;
 };
 
+/* The client's last word on a connection. */
+struct farewell {
+    uint64_t sends, starts_again;
+};
+
 /* One thread's. The first SLOTS buffers are sources or receives, and the rest the targets of WRITEs or READs. */
 struct session {
     uint8_t *memory;
     unsigned random;
     int socket;
+    bool is_steady; /* its peers are never stopped or killed */
+    uint32_t first_psn;
     struct ibv_comp_channel *channel;
     struct ibv_cq *cq;
     struct ibv_qp *qp;
@@ -40,10 +51,11 @@ struct session {
     } steps[SLOTS];
 };
 
-static struct sockaddr_un address_of(int worker)
+/* Each worker has a listener, and each survivor a second one for steady sessions. */
+static struct sockaddr_un address_of(int listener)
 {
     struct sockaddr_un address = {.sun_family = AF_UNIX};
-    snprintf(address.sun_path + 1, sizeof address.sun_path - 1, "soak/%d/%d", getppid(), worker);
+    snprintf(address.sun_path + 1, sizeof address.sun_path - 1, "soak/%d/%d", getppid(), listener);
     return address;
 }
 
@@ -57,28 +69,64 @@ static bool hear(const struct session *session, void *data, size_t size)
     return recv(session->socket, data, size, 0) == (ssize_t)size;
 }
 
-static bool open_session(struct session *session)
+/* Beyond all that one connection uses, for when packets of the last may still come. They would fool an adapter too. */
+static void choose_new_psn(struct session *session)
+{
+    session->first_psn = (session->first_psn + PSN_STEP + rand_r(&session->random) % PSN_STEP) & LAST_PSN;
+}
+
+/* Each end is in RESET when it greets, so nothing of an earlier connection between the two is sent afterwards. */
+static bool connect_qp(struct session *session)
 {
     char ready = 0;
 
-    session->cq = MUST(ibv_create_cq(adapter.context, 4 * SLOTS, NULL, session->channel, 0));
-    session->qp = qp_new(adapter.pd, IBV_QPT_RC, session->cq, 2 * SLOTS);
-    session->mr = MUST(ibv_reg_mr(adapter.pd, session->memory, MEMORY, FULL_ACCESS));
     session->sends = session->adds = 0;
     memset(session->memory + COUNTER, 0, 8);
     session->ours = (struct greeting){qp_address(&adapter, session->qp), (uintptr_t)session->memory, session->mr->rkey,
                                       (uint64_t)rand_r(&session->random) << 20};
+    session->ours.qp.psn = session->first_psn;
     if (!tell(session, &session->ours, sizeof session->ours) || !hear(session, &session->theirs, sizeof session->ours))
         return false;
-    qp_connect(&adapter, session->qp, &session->theirs.qp);
+    struct ibv_qp_attr attributes = qp_attributes(&adapter, session->qp, &session->theirs.qp);
+    attributes.sq_psn = session->first_psn;
+    qp_raise(session->qp, attributes, IBV_QPS_RTS);
     return tell(session, &ready, 1) && hear(session, &ready, 1);
+}
+
+static bool open_session(struct session *session)
+{
+    bool is_new = !session->qp;
+
+    if (is_new) {
+        session->cq = MUST(ibv_create_cq(adapter.context, 4 * SLOTS, NULL, session->channel, 0));
+        session->qp = qp_new(adapter.pd, IBV_QPT_RC, session->cq, 2 * SLOTS);
+    }
+    session->mr = MUST(ibv_reg_mr(adapter.pd, session->memory, MEMORY, FULL_ACCESS));
+    if (is_new && !path_delays_packets)
+        session->first_psn = qp_address(&adapter, session->qp).psn;
+    else
+        choose_new_psn(session);
+    return connect_qp(session);
+}
+
+/* For a QP that has been reset. */
+static bool reconnect_qp(struct session *session)
+{
+    if (path_delays_packets)
+        choose_new_psn(session);
+    return connect_qp(session);
 }
 
 static void close_session(struct session *session)
 {
-    CHECK_OK(ibv_destroy_qp(session->qp));
+    if (rand_r(&session->random) % 2) {
+        qp_move(session->qp, IBV_QPS_RESET);
+    } else {
+        CHECK_OK(ibv_destroy_qp(session->qp));
+        CHECK_OK(ibv_destroy_cq(session->cq));
+        session->qp = NULL;
+    }
     CHECK_OK(ibv_dereg_mr(session->mr));
-    CHECK_OK(ibv_destroy_cq(session->cq));
     close(session->socket);
 }
 
@@ -115,20 +163,26 @@ static void check_receive(struct session *session, const struct ibv_wc *completi
     CHECK_OK(post_receive(session->qp, session->sends++ + SLOTS, buffer(session, slot, LARGEST)));
 }
 
-static void serve(struct session *session)
+/* True if the client starts again. */
+static bool serve(struct session *session)
 {
     struct ibv_wc completion;
-    uint64_t sends;
+    struct farewell farewell;
 
     for (uint64_t slot = 0; slot < SLOTS; slot++)
         CHECK_OK(post_receive(session->qp, slot, buffer(session, slot, LARGEST)));
     while (sleep_for_completion(session, &completion, session->socket))
         check_receive(session, &completion);
-    if (!hear(session, &sends, sizeof sends))
-        return;
+    if (!hear(session, &farewell, sizeof farewell))
+        return false;
+    if (farewell.starts_again) {
+        qp_move(session->qp, IBV_QPS_RESET);
+        return true;
+    }
     while (ibv_poll_cq(session->cq, 1, &completion))
         check_receive(session, &completion);
-    CHECK_EQUAL(session->sends, sends);
+    CHECK_EQUAL(session->sends, farewell.sends);
+    return false;
 }
 
 static void post_step(struct session *session, uint64_t id)
@@ -183,7 +237,7 @@ static bool finish_step(struct session *session, uint64_t id, bool sleeps)
     return true;
 }
 
-static bool use_server(struct session *session)
+static bool run_steps(struct session *session)
 {
     uint64_t count = 1 + rand_r(&session->random) % MOST_STEPS, window = 1 + rand_r(&session->random) % SLOTS;
     bool sleeps = rand_r(&session->random) % 4;
@@ -193,22 +247,45 @@ static bool use_server(struct session *session)
             post_step(session, posted++);
         if (!finish_step(session, finished, sleeps))
             return false;
+        tally->steady_steps += session->is_steady;
     }
     CHECK(!ibv_poll_cq(session->cq, 1, &(struct ibv_wc){0}));
-    return tell(session, &session->sends, sizeof session->sends);
+    return true;
+}
+
+/* The requests are the connection's first, so that each has a PSN which the next connection expects. */
+static bool start_again(struct session *session)
+{
+    for (uint64_t id = 0, count = 1 + rand_r(&session->random) % SLOTS; id < count; id++)
+        post_step(session, id);
+    qp_move(session->qp, IBV_QPS_RESET);
+    tally->resets++;
+    return tell(session, &(struct farewell){.starts_again = true}, sizeof(struct farewell)) && reconnect_qp(session);
+}
+
+static bool use_server(struct session *session)
+{
+    while (rand_r(&session->random) % 2)
+        if (!start_again(session))
+            return false;
+    return run_steps(session) && tell(session, &(struct farewell){.sends = session->sends}, sizeof(struct farewell));
 }
 
 static struct session session_for_thread(void)
 {
     return (struct session){.memory = memset(map_memory(MEMORY), 1, MEMORY),
                             .random = (unsigned)gettid(),
+                            .first_psn = (uint32_t)gettid() * 2654435761U,
                             .channel = MUST(ibv_create_comp_channel(adapter.context))};
 }
 
-static void *be_client(void *unused)
+static void *be_client(void *is_steady)
 {
-    for (struct session session = session_for_thread();;) {
-        struct sockaddr_un address = address_of(rand_r(&session.random) % WORKERS);
+    struct session session = session_for_thread();
+
+    for (session.is_steady = is_steady;;) {
+        int server = is_steady ? WORKERS + rand_r(&session.random) % SURVIVORS : rand_r(&session.random) % WORKERS;
+        struct sockaddr_un address = address_of(server);
         session.socket = socket(AF_UNIX, SOCK_SEQPACKET, 0);
         if (connect(session.socket, (struct sockaddr *)&address, sizeof address)) {
             close(session.socket);
@@ -216,6 +293,8 @@ static void *be_client(void *unused)
         }
         if (open_session(&session) && use_server(&session))
             tally->sessions++;
+        else if (is_steady && !tally->is_over)
+            FAIL("a session between survivors was cut off");
         else
             tally->broken_sessions++;
         close_session(&session);
@@ -227,24 +306,42 @@ static void *be_server(void *listener)
 {
     for (struct session session = session_for_thread();;) {
         CHECK((session.socket = accept(*(int *)listener, NULL, NULL)) >= 0);
-        if (open_session(&session))
-            serve(&session);
+        for (bool is_connected = open_session(&session); is_connected;)
+            is_connected = serve(&session) && reconnect_qp(&session);
         close_session(&session);
     }
     return NULL;
 }
 
-void worker_run(int index)
+static int listen_as(int index)
 {
     struct sockaddr_un address = address_of(index);
     int listener = socket(AF_UNIX, SOCK_SEQPACKET, 0);
-    pthread_t thread;
 
-    adapter = adapter_open(0);
     CHECK_OK(bind(listener, (struct sockaddr *)&address, sizeof address));
     CHECK_OK(listen(listener, WORKERS * THREADS));
-    for (int i = 0; i < 2 * THREADS; i++)
-        CHECK_OK(pthread_create(&thread, NULL, i % 2 ? be_client : be_server, &listener));
+    return listener;
+}
+
+static void start_thread(void *(*run)(void *), void *argument)
+{
+    pthread_t thread;
+    CHECK_OK(pthread_create(&thread, NULL, run, argument));
+}
+
+void worker_run(int index)
+{
+    adapter = adapter_open(0);
+    int listener = listen_as(index), steady_listener = index < SURVIVORS ? listen_as(WORKERS + index) : -1;
+
+    for (int i = 0; i < THREADS; i++) {
+        start_thread(be_server, &listener);
+        start_thread(be_client, NULL);
+    }
+    if (index < SURVIVORS) {
+        start_thread(be_server, &steady_listener);
+        start_thread(be_client, &steady_listener);
+    }
     for (;;)
         pause();
 }
