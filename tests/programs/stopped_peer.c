@@ -6,19 +6,16 @@
  * With `nak` the peer refuses a WRITE just before it stops. `silence` is for --fault drop=100%.
  */
 #include <poll.h>
-#include <sched.h>
-#include <seccomp.h>
 #include <signal.h>
-#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "support/calls.h"
 #include "support/peer.h"
 
 enum { SIZE = 64, DEPTH = 4 };
@@ -30,10 +27,6 @@ struct end {
     struct ibv_qp *failing, *waiting;
     struct remote_region remote;
 };
-
-static atomic_int call_listener = -1;
-static atomic_bool supervisor_runs;
-static atomic_uint waits;
 
 static bool has_only_sockets(const struct pollfd *fds, size_t count)
 {
@@ -58,44 +51,18 @@ __attribute__((no_sanitize("thread"))) static bool is_forbidden(const struct sec
     return calls_verbs || has_only_sockets((void *)(uintptr_t)call->data.args[0], call->data.args[1]);
 }
 
-static void *supervise(void *unused)
-{
-    supervisor_runs = true;
-    while (call_listener < 0)
-        sched_yield();
-    for (;;) {
-        struct seccomp_notif call = {0};
-        if (ioctl(call_listener, SECCOMP_IOCTL_NOTIF_RECV, &call))
-            continue;
-        bool forbidden = is_forbidden(&call);
-        /* A call that a signal has interrupted meanwhile no longer has its arguments. It comes again. */
-        if (forbidden && ioctl(call_listener, SECCOMP_IOCTL_NOTIF_ID_VALID, &call.id) == 0)
-            waits++;
-        ioctl(call_listener, SECCOMP_IOCTL_NOTIF_SEND,
-              &(struct seccomp_notif_resp){.id = call.id, .flags = SECCOMP_USER_NOTIF_FLAG_CONTINUE});
-    }
-    return NULL;
-}
-
 static void start_counting_waits(void)
 {
     static const int watched[] = {SCMP_SYS(ppoll),    SCMP_SYS(poll),      SCMP_SYS(select),
                                   SCMP_SYS(pselect6), SCMP_SYS(nanosleep), SCMP_SYS(clock_nanosleep)};
     scmp_filter_ctx filter = MUST(seccomp_init(SCMP_ACT_ALLOW));
-    pthread_t thread;
 
-    CHECK_OK(pthread_create(&thread, NULL, supervise, NULL));
-    while (!supervisor_runs)
-        sched_yield();
     for (size_t i = 0; i < LENGTH_OF(watched); i++)
         CHECK_OK(seccomp_rule_add(filter, SCMP_ACT_NOTIFY, watched[i], 0));
-    CHECK_OK(seccomp_attr_set(filter, SCMP_FLTATR_CTL_TSYNC, 1));
-    CHECK_OK(seccomp_load(filter));
-    call_listener = seccomp_notify_fd(filter);
-    seccomp_release(filter);
+    count_calls(filter, is_forbidden);
 
     ppoll(NULL, 0, &(struct timespec){.tv_nsec = 1}, NULL);
-    CHECK_EQUAL(atomic_exchange(&waits, 0), 1);
+    CHECK_EQUAL(atomic_exchange(&counted_calls, 0), 1);
 }
 
 static struct end end_connect(int peer)
@@ -157,7 +124,7 @@ static void request(int peer, bool expects_nak)
     CHECK_EQUAL(poll_status(end.cq), expects_nak ? IBV_WC_REM_ACCESS_ERR : IBV_WC_RETRY_EXC_ERR);
     fputs("polled the error\n", stderr);
     use_and_destroy(&end);
-    CHECK_EQUAL(waits, 0);
+    CHECK_EQUAL(counted_calls, 0);
 }
 
 static void respond(int peer)

@@ -1,35 +1,13 @@
 /* What the shared-memory link may cost in system calls and memory. These cases are for that link alone. */
-#include <sched.h>
-#include <seccomp.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/ioctl.h>
 #include <unistd.h>
 
+#include "../support/calls.h"
 #include "traffic.h"
 
 enum { STRETCH = 200, BURST = 1000, CALLS_PER_BURST = 50, MANY_QPS = 300 };
-
-static atomic_int call_listener = -1;
-static atomic_bool counter_runs;
-static atomic_uint calls;
-
-static void *count_calls(void *unused)
-{
-    counter_runs = true;
-    while (call_listener < 0)
-        sched_yield();
-    for (;;) {
-        struct seccomp_notif call = {0};
-        if (ioctl(call_listener, SECCOMP_IOCTL_NOTIF_RECV, &call))
-            continue;
-        calls++;
-        ioctl(call_listener, SECCOMP_IOCTL_NOTIF_SEND,
-              &(struct seccomp_notif_resp){.id = call.id, .flags = SECCOMP_USER_NOTIF_FLAG_CONTINUE});
-    }
-    return NULL;
-}
 
 /* In every thread. Left out are yields, the background thread's sleep, a clock without a vDSO and the counting itself.
  */
@@ -37,18 +15,12 @@ static void start_counting_calls(void)
 {
     static const int left_out[] = {SCMP_SYS(sched_yield), SCMP_SYS(ppoll), SCMP_SYS(clock_gettime), SCMP_SYS(ioctl)};
     scmp_filter_ctx filter = MUST(seccomp_init(SCMP_ACT_NOTIFY));
-    pthread_t thread;
 
-    CHECK_OK(pthread_create(&thread, NULL, count_calls, NULL));
-    while (!counter_runs)
-        sched_yield();
     for (size_t i = 0; i < LENGTH_OF(left_out); i++)
         CHECK_OK(seccomp_rule_add(filter, SCMP_ACT_ALLOW, left_out[i], 0));
-    CHECK_OK(seccomp_attr_set(filter, SCMP_FLTATR_CTL_TSYNC, 1));
-    CHECK_OK(seccomp_load(filter));
-    call_listener = seccomp_notify_fd(filter);
+    count_calls(filter, NULL);
     getppid();
-    CHECK(calls > 0);
+    CHECK(counted_calls > 0);
 }
 
 static void perform(struct end *end, enum ibv_wr_opcode opcode)
@@ -65,9 +37,9 @@ CASE(polling_both_ends_makes_no_system_call)
     ends_new(IBV_QPT_RC, &a, &b);
     start_counting_calls();
     double deadline = now() + TIMEOUT_SECONDS;
-    for (unsigned quiet = 0, before; quiet < STRETCH; quiet = calls == before ? quiet + 1 : 0) {
+    for (unsigned quiet = 0, before; quiet < STRETCH; quiet = counted_calls == before ? quiet + 1 : 0) {
         CHECK(now() < deadline);
-        before = calls;
+        before = counted_calls;
         CHECK_OK(end_receive(&b, 1, SMALL_SIZE));
         perform(&a, IBV_WR_SEND);
         CHECK_EQUAL(next_completion(b.cq).status, IBV_WC_SUCCESS);
@@ -91,7 +63,7 @@ CASE(a_burst_for_another_process_takes_no_system_call_for_each_message)
     start_counting_calls();
     for (int i = 0; i < BURST; i++)
         CHECK_OK(end_post(&end, IBV_WR_RDMA_WRITE, 0, SMALL_SIZE));
-    unsigned made = calls;
+    unsigned made = counted_calls;
     CHECK_OK(kill(child, SIGCONT));
     CHECK(made <= CALLS_PER_BURST);
     for (int i = 0; i < BURST; i++)
