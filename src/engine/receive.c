@@ -116,16 +116,15 @@ static void dispatch_through_stage(struct worker *worker, struct arrival *arriva
     }
 }
 
-bool worker_receive(struct links *links, struct arrival *arrival, uint64_t now)
+void worker_receive(struct links *links, struct arrival *arrival, uint64_t now)
 {
     struct worker *worker = worker_of(links);
 
     assert(lock_is_held(&worker->lock));
     if (port_is_down(arrival->port))
-        return true;
+        return;
     if (stage_is_on(links))
         dispatch_through_stage(worker, arrival, now);
     else
         dispatch(worker, arrival, now);
-    return true;
 }

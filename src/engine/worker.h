@@ -147,7 +147,7 @@ static inline struct worker *worker_of(struct links *links)
 /* receive.c */
 
 /* The links' receiver. */
-bool worker_receive(struct links *links, struct arrival *arrival, uint64_t now);
+void worker_receive(struct links *links, struct arrival *arrival, uint64_t now);
 
 /* Gives a packet to a locked QP, without holding it. */
 void receive_locked(struct engine_qp *eqp, struct arrival *arrival, uint64_t now);

@@ -16,8 +16,7 @@
 
 enum { LINK_MAX_DESCRIPTORS = 260, LINK_MAX_ADDRESSES = LINK_MAX_DESCRIPTORS - 1 };
 
-/* Always returns true. */
-typedef bool link_receiver(struct links *links, struct arrival *arrival, uint64_t now);
+typedef void link_receiver(struct links *links, struct arrival *arrival, uint64_t now);
 
 struct local_address {
     struct gid gid;

@@ -49,6 +49,7 @@ static void check_last(struct verbs_qp *vqp)
 
 static int complete(struct ibv_qp_ex *qp)
 {
+    DEFER_SIGNALS_SCOPE();
     struct verbs_qp *vqp = vqp_of(qp);
 
     check_last(vqp);

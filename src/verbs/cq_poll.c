@@ -90,6 +90,7 @@ static bool is_failed(enum verb verb, const struct cq *cq)
 
 int cq_poll(struct ibv_cq *ibv, int count, struct ibv_wc *wc)
 {
+    DEFER_SIGNALS_SCOPE();
     if (count < 0)
         return -refuse(EINVAL, "ibv_poll_cq", "num_entries is %d", count);
     if (is_failed(VERB_POLL_CQ, cq_of(ibv)))
@@ -140,6 +141,7 @@ static int next_poll(struct ibv_cq_ex *extended)
 
 static int start_poll(struct ibv_cq_ex *extended, struct ibv_poll_cq_attr *attr)
 {
+    DEFER_SIGNALS_SCOPE();
     struct cq *cq = cq_of_extended(extended);
 
     if (attr && attr->comp_mask)

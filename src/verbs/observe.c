@@ -49,7 +49,7 @@ static void failed(struct qp *qp, const struct send_wqe *request, const struct p
     verbs_qp_ops.failed(qp, request, packet);
 }
 
-static bool receive(struct links *links, struct arrival *arrival, uint64_t now)
+static void receive(struct links *links, struct arrival *arrival, uint64_t now)
 {
     const struct packet *packet = &arrival->packet;
     uint32_t number = arrival->known_opcode ? packet_qpn(packet) : packet->dest_qp;
@@ -68,7 +68,6 @@ static bool receive(struct links *links, struct arrival *arrival, uint64_t now)
             trace_responder(&vqp->engine.qp, vqp->engine.held.packets.first ? "held" : "responder");
         lock_give(&vqp->engine.lock);
     }
-    return true;
 }
 
 bool observe_is_on(void)

@@ -170,6 +170,7 @@ void verbs_qp_post_and_unlock(struct verbs_qp *vqp, uint32_t count)
 
 static int post_list(struct verbs_qp *vqp, struct ibv_send_wr **wr, enum ibv_mw_type mw_type)
 {
+    DEFER_SIGNALS_SCOPE();
     uint32_t count = 0;
 
     if (vqp->building.extended)

@@ -48,26 +48,25 @@ static uint8_t payload_byte(uint32_t psn, uint32_t index)
     return (uint8_t)(psn * 31 + index);
 }
 
-static bool receive(struct links *from, struct arrival *arrival, uint64_t now)
+static void receive(struct links *from, struct arrival *arrival, uint64_t now)
 {
     const struct packet *packet = &arrival->packet;
     const struct datagram *datagram = arrival->datagram;
 
     (void)from, (void)now;
     if (!arrival->known_opcode)
-        return true;
+        return;
     REQUIRE(!packet->length ||
             (packet->payload > datagram->frame && packet->payload + packet->length < datagram->frame + datagram->size));
     round_now.ended = packet->psn == LAST_PSN;
     if (round_now.ended || round_now.damaged)
-        return true;
+        return;
 
     REQUIRE(round_now.taken < round_now.sent);
     const struct packet *expected = &round_now.expected[round_now.taken++];
     REQUIRE(packet->psn == expected->psn && packet->opcode == expected->opcode && packet->length == expected->length);
     for (uint32_t i = 0; i < packet->length; i++)
         REQUIRE(packet->payload[i] == payload_byte(packet->psn, i));
-    return true;
 }
 
 /* Returns its size. */
