@@ -13,6 +13,7 @@
 #include "preload/real_file.h"
 #include "preload/speed.h"
 #include "verbs/device.h"
+#include "verbs/hotplug.h"
 #include "verbs/profile.h"
 
 enum { UVERBS_MAJOR = 231, UVERBS_FIRST_MINOR = 192, MISC_MAJOR = 10, RDMA_CM_MINOR = 58 };
@@ -346,7 +347,7 @@ static const struct entry *added_entries(const char *path, struct device **devic
             added = interface_entries;
         else if (real_file_exists("%s/net/%s/device", path, interface))
             added = real_function_entries;
-        if (added && i < device_count()) {
+        if (added && i < device_count() && device_is_present(device_at(i))) {
             *device = device_at(i);
             return added;
         }
@@ -397,7 +398,7 @@ static unsigned count_nodes(const struct device *device, enum repeat repeat)
     case PER_COUNTER:
         return count_listed(device, repeat);
     default:
-        return is_per_device(repeat) ? device_count() : 1;
+        return is_per_device(repeat) ? present_device_count() : 1;
     }
 }
 
@@ -450,7 +451,7 @@ bool sysfs_child(const struct node *parent, unsigned position, struct node *chil
     if (entry->repeat == PER_USED_GID || entry->repeat == PER_COUNTER)
         position = listed_index(device, entry->repeat, position);
     if (is_per_device(entry->repeat))
-        device = device_at(position);
+        device = present_device_at(position);
     *child = (struct node){entry, device, position, entry->type, ""};
     snprintf(child->path, sizeof child->path, "%.400s/%s", parent->path, entry->name);
     append_suffix(child);

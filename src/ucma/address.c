@@ -12,6 +12,7 @@
 #include "ucma/channel.h"
 #include "ucma/manager.h"
 #include "ucma/neighbour.h"
+#include "verbs/hotplug.h"
 #include "verbs/profile.h"
 
 enum { MAX_BACKLOG = 1024 };
@@ -47,12 +48,12 @@ static struct gid gid_of(const union address *address)
     return gid;
 }
 
-static bool interface_has_device(unsigned index)
+static const struct device *device_on(unsigned interface)
 {
     for (unsigned i = 0; i < device_count(); i++)
-        if (device_at(i)->netdev.index == index)
-            return true;
-    return false;
+        if (device_at(i)->netdev.index == interface)
+            return device_at(i);
+    return NULL;
 }
 
 static void explain_missing_device(enum log_level level, const char *action, const struct gid *address, unsigned index)
@@ -62,7 +63,11 @@ static void explain_missing_device(enum log_level level, const char *action, con
 
     if (!log_enabled(level) || !log_limit_allows(&limit))
         return;
-    if (interface_has_device(index))
+    const struct device *device = device_on(index);
+    if (device && !device_is_present(device))
+        log_print(level, "cannot %s %s: %s has been removed by `uroce fault`", action, gid_text(address).text,
+                  device->ibv.name);
+    else if (device)
         log_print(level, "cannot %s %s: the device of %s has no GID for it%s", action, gid_text(address).text,
                   if_indextoname(index, name) ?: "its interface",
                   gid_is_link_local(address)
@@ -203,7 +208,7 @@ static int choose_any_source(struct gid *source, const struct gid *destination, 
     for (unsigned i = 0; i < device_count(); i++) {
         const struct device *device = device_at(i);
         int index = gid_table_find_family(&device->gids, destination);
-        if (index >= 0 && (!best || device->netdev.index == interface))
+        if (index >= 0 && device_is_present(device) && (!best || device->netdev.index == interface))
             best = gid_table_at(&device->gids, (unsigned)index);
     }
     if (best)

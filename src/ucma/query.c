@@ -4,8 +4,9 @@
 
 #include "ucma/address.h"
 #include "ucma/route.h"
+#include "verbs/hotplug.h"
 
-/* Makes librdmacm find the device by its GUID. */
+/* librdmacm's value for none. It tells a device that has been added again by its new index. */
 #define NO_DEVICE_INDEX UINT32_MAX
 
 static void describe_device(const struct cm_id *id, struct rdma_ucm_query_addr_resp *response)
@@ -14,6 +15,7 @@ static void describe_device(const struct cm_id *id, struct rdma_ucm_query_addr_r
     if (!id->device)
         return;
     response->node_guid = htobe64(id->device->guid);
+    response->ibdev_index = device_kernel_index(id->device);
     response->port_num = DEVICE_PORT;
     response->pkey = DEFAULT_PKEY;
 }
@@ -63,6 +65,7 @@ void query_route(const struct cm_id *id, struct rdma_ucm_query_route_resp *respo
     if (!id->device)
         return;
     response->node_guid = htobe64(id->device->guid);
+    response->ibdev_index = device_kernel_index(id->device);
     response->port_num = DEVICE_PORT;
     response->num_paths = id->mtu != 0;
     response->ib_route[0] = route_user_record(id);

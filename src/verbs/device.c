@@ -8,6 +8,7 @@
 #include "os/log.h"
 #include "verbs/adapter.h"
 #include "verbs/context.h"
+#include "verbs/hotplug.h"
 #include "verbs/mr.h"
 #include "verbs/profile.h"
 #include "verbs/qp.h"
@@ -136,7 +137,7 @@ struct device *device_with_gid(const struct gid *gid, unsigned *gid_index)
 {
     for (struct device *device = devices; device < devices + device_count(); device++) {
         int index = gid_table_find(&device->gids, gid);
-        if (index < 0)
+        if (index < 0 || !device_is_present(device))
             continue;
         if (gid_index)
             *gid_index = (unsigned)index;

@@ -34,7 +34,7 @@ struct device {
 unsigned device_count(void);
 struct device *device_at(unsigned index);
 
-/* The device that has this address, or NULL. Needs the control lock. `gid_index` may be NULL. */
+/* The present device that has this address, or NULL. Needs the control lock. `gid_index` may be NULL. */
 struct device *device_with_gid(const struct gid *gid, unsigned *gid_index);
 
 /* An entry of the GID table. False, with zeros, for one that is empty. Needs the control lock. */

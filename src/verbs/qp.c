@@ -1,6 +1,8 @@
 /* Creating and destroying QPs. */
 #include "verbs/qp.h"
 
+#include <stdlib.h>
+
 #include "diag/check/check.h"
 #include "engine/multicast.h"
 #include "os/clock.h"
@@ -228,6 +230,7 @@ static void release(struct verbs_qp *vqp)
     if (vqp->diag.checks)
         leaks_exempt_spare_cq(vqp);
     checks_free(vqp->diag.checks);
+    free(vqp->placement);
     queue_memory_free(&vqp->send_memory);
     queue_memory_free(&vqp->receive_memory);
     count_uses(vqp, -1);

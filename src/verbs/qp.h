@@ -21,7 +21,8 @@ struct verbs_qp {
     struct cq *send_cq, *receive_cq;
     struct srq *srq;
     struct xrcd *xrcd;
-    bool observed; /* by --log trace or --check */
+    struct placement *placement; /* NULL unless the adapter that is imitated delays or reorders bytes */
+    bool observed;               /* by --log trace, --check or --adapter */
     _Atomic bool warned_full;
 
     bool inherited; /* from a parent process, whose QP it still is */

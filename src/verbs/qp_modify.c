@@ -9,6 +9,7 @@
 #include "os/guard.h"
 #include "os/log.h"
 #include "verbs/adapter.h"
+#include "verbs/observe.h"
 #include "verbs/profile.h"
 #include "verbs/qp.h"
 
@@ -180,6 +181,7 @@ static int modify(struct verbs_qp *vqp, const struct ibv_qp_attr *attr, int mask
         cq_purge(vqp->receive_cq, qp->number);
     }
     engine_qp_modify(&vqp->engine, attr, mask, path, alternate);
+    observe_modified(vqp, mask);
     return 0;
 }
 

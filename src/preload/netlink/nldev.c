@@ -10,21 +10,25 @@
 #include "os/settings.h"
 #include "preload/sysfs.h"
 #include "verbs/adapter.h"
+#include "verbs/hotplug.h"
 
 enum { NETNS_EXCLUSIVE = 0, UVERBS_DRIVER_ABI = 1 };
 
 struct device *nldev_device(const struct nlmsghdr *request)
 {
     uint32_t index;
-    if (!request_u32(request, RDMA_NLDEV_ATTR_DEV_INDEX, &index) || index >= device_count())
+    if (!request_u32(request, RDMA_NLDEV_ATTR_DEV_INDEX, &index))
         return NULL;
-    return device_at(index);
+    for (unsigned i = 0; i < device_count(); i++)
+        if (device_is_present(device_at(i)) && device_kernel_index(device_at(i)) == index)
+            return device_at(i);
+    return NULL;
 }
 
 void nldev_start(struct reply *reply, const struct nlmsghdr *request, const struct device *device)
 {
     reply_start(reply, request);
-    reply_u32(reply, RDMA_NLDEV_ATTR_DEV_INDEX, device->port.index);
+    reply_u32(reply, RDMA_NLDEV_ATTR_DEV_INDEX, device_kernel_index(device));
     reply_string(reply, RDMA_NLDEV_ATTR_DEV_NAME, device->ibv.name);
 }
 
@@ -52,10 +56,10 @@ static int for_devices(const struct nlmsghdr *request, struct reply *reply,
         struct device *device = nldev_device(request);
         return device ? describe(request, device, reply) : EINVAL;
     }
-    unsigned count = device_count();
+    unsigned count = present_device_count();
     int error = 0;
     for (unsigned i = 0; i < count && !error; i++)
-        error = describe(request, device_at(i), reply);
+        error = describe(request, present_device_at(i), reply);
     return error;
 }
 
