@@ -5,6 +5,8 @@ import re
 import pytest
 
 from conftest import LINK_OPTIONS
+from harness.lab import check_all_to_all, check_one_rail_down, check_partition
+from harness.recipes import slow
 
 RPING = "rping -s -C 3 -V -a 127.0.0.1", "rping -c -C 3 -V -a 127.0.0.1"
 
@@ -76,6 +78,23 @@ def test_perftest_over_rdma_cm(guest, link):
 
 def test_rdma_link(guest):
     assert links(guest) == [("uroce0", "ACTIVE", "lo")]
+
+
+def test_lab_all_to_all(guest):
+    check_all_to_all(guest, hosts=4, ranks=8, timeout=300)
+
+
+@slow
+@pytest.mark.parametrize("check", [check_partition, check_one_rail_down])
+def test_lab_faults(guest, check):
+    check(guest, timeout=300)
+
+
+@slow
+def test_lab_of_64_hosts_under_the_default_neighbour_limits(guest):
+    assert guest.admin("cat /proc/sys/net/ipv4/neigh/default/gc_thresh3") == "1024\n"
+    check_all_to_all(guest, hosts=64, ranks=64, timeout=900)
+    assert "neighbor table overflow" not in guest.admin("dmesg")
 
 
 def test_the_kernel_loads_its_modules_only_for_a_program_outside_uroce(guest):

@@ -53,6 +53,9 @@ static void parse_options(struct lab *lab, int argc, char **argv)
             command_usage_error(&lab_command, "a host has one device on each rail, so give --rails instead of %s",
                                 option == 'N' ? "--netdev" : "--devices");
     }
+    /* The option needs no value, so this one would be taken for the command. */
+    if (argv[optind] && strcmp(argv[optind - 1], "--check") == 0 && strcasecmp(argv[optind], "strict") == 0)
+        command_usage_error(&lab_command, "write --check=strict");
     if (settings()->fault && !spec_check("--fault", settings()->fault, &(struct fault_spec){0}))
         exit(EXIT_USAGE);
 }
