@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.18)
-project(uroce VERSION 0.1.0 LANGUAGES C ASM)
+project(uroce VERSION 0.2.0 LANGUAGES C ASM)
 
 option(UROCE_WERROR "Treat compiler warnings as errors" OFF)
 option(UROCE_TESTS "Build the tests" OFF)

@@ -12,9 +12,10 @@ JOBS ?= $(shell nproc)
 MAKEFLAGS += --no-print-directory
 
 build = cmake -S . -B $(BUILD) --log-level=WARNING $(1) $(CMAKE_FLAGS) && cmake --build $(BUILD) -j $(JOBS)
+slow_tests = UROCE_TEST_SLOW=1 scripts/system-tests $(BUILD) tests/system/$(1) -k '$(2)' $(PYTEST_FLAGS)
 
 .PHONY: all demo install deb test-programs test lint bench coverage mutants fuzz soak soak-tsan stress test-aarch64 \
-	test-debian-13 clean
+	test-debian-13 test-adapters test-ceph test-examples test-mpi test-lab-vm clean
 .NOTPARALLEL:
 
 all:
@@ -83,6 +84,25 @@ test-debian-13: test-programs
 	@scripts/install-packages debian-13
 	@scripts/fetch-debian-13
 	@scripts/system-tests $(BUILD) tests/system/test_rdma_core.py -k debian_13 $(PYTEST_FLAGS)
+
+test-adapters: test-programs
+	@UROCE_TEST_ALL_ADAPTERS=1 scripts/system-tests $(BUILD) tests/system/test_adapter_software.py $(PYTEST_FLAGS)
+
+test-ceph: test-programs
+	@scripts/install-packages ceph
+	@$(call slow_tests,test_recipes_slow.py,ceph)
+
+test-examples: test-programs
+	@scripts/fetch-conda $(BUILD)/checkers actionlint docker-compose
+	@$(call slow_tests,test_recipes_slow.py,action or compose)
+
+test-mpi: test-programs
+	@scripts/fetch-conda $(BUILD)/mpich mpich=5
+	@scripts/fetch-conda $(BUILD)/openmpi openmpi=5
+	@$(call slow_tests,test_recipes_slow.py,mpi)
+
+test-lab-vm: test-programs
+	@$(call slow_tests,test_stock_kernels.py,test_lab)
 
 clean:
 	rm -rf $(BUILD) $(addprefix $(BUILD)-,coverage sanitize fuzz tsan aarch64)

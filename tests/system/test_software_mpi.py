@@ -6,10 +6,9 @@ import pytest
 
 from harness.counters import counters, counters_by_process
 from harness.host import NOBODY
-from harness.recipes import recipe
+from harness.recipes import AS_ROOT, recipe
 
 LARGEST = 16 << 20
-AS_ROOT = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
 
 
 def write_script(path, text):
@@ -53,6 +52,15 @@ def test_eight_ranks_on_four_hosts(network, loss):
     if loss:
         assert all(host.dropped() > 50 for host in hosts)
         assert counters(job)["resent_pkts"] > 200
+
+
+def test_eight_ranks_in_a_lab(host):
+    largest = 1 << 20
+    write_script(host.folder / "program", f"exec mpi_check {largest}")
+    job = host.run(*recipe("MPI in a lab"), device=False, env=AS_ROOT | {"UROCE_LOG": "info"}, timeout=300)
+    check_sizes(job, 8, largest)
+    ranks = counters_by_process(job).values()
+    assert len(ranks) == 8 and all(rank["sent_bytes"] - rank["shm_sent_bytes"] >= 4 * largest for rank in ranks), ranks
 
 
 @pytest.mark.parametrize("log", ["warn", "info"])
