@@ -35,6 +35,12 @@ static inline bool stage_has(const struct stage *stage, unsigned actions)
     return __builtin_expect(atomic_load_explicit(&stage->actions, memory_order_relaxed) & actions, false);
 }
 
+/* Whether there is a delay or a rate cap. Needs the control lock. */
+static inline bool stage_slows_packets(const struct stage *stage)
+{
+    return stage_has(stage, FAULT_BIT(FAULT_DELAY)) || stage->spec.rates.count;
+}
+
 /* These three need the control lock. */
 
 /* Takes up UROCE_FAULT and UROCE_PCAP. Returns 0 or an errno, which has been explained. */
