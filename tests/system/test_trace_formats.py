@@ -205,7 +205,7 @@ def test_a_record_of_absurd_size_ends_the_reading(trace):
     assert "12 RDMA packets" in out and "damaged" in errors
 
 
-@pytest.mark.parametrize("options", [["--port", "0"], ["--port", "x"], ["--stall", "nan"], ["second.pcap"]])
+@pytest.mark.parametrize("options", [["--port", "0"], ["--port", "x"], ["--stall", "nan"], ["-", "-"]])
 def test_bad_options(trace, options):
     assert "uroce trace --help" in trace.run(SAMPLE, *options, status=2)[1]
 

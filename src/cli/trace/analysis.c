@@ -61,18 +61,28 @@ static bool is_damaged(const struct analysis *analysis, const struct sighting *s
     return sighting->icrc == ICRC_BAD && analysis->totals.good_icrcs > analysis->totals.tallies[TALLY_BAD_ICRCS];
 }
 
-static struct flow *find_flow(struct analysis *analysis, const struct sighting *sighting)
+/* False for a packet that belongs to no flow. */
+static bool find_key(struct flow_key *key, const struct sighting *sighting)
 {
     const struct packet *packet = &sighting->packet;
     uint32_t service = packet->opcode & SERVICE_MASK;
 
     if (sighting->decoded < (opcode_has(packet->opcode, HAS_KDETH) ? DECODED_HEADERS : DECODED_BTH) ||
         packet_qpn(packet) <= QPN_GSI)
-        return NULL;
-    struct flow_key key = flow_key_of(
-        &sighting->path, service == SERVICE_UC || service == SERVICE_UD ? service : SERVICE_RC, packet_qpn(packet));
-    key.source_qp = packet->source_qp;
+        return false;
+    *key = flow_key_of(&sighting->path, service == SERVICE_UC || service == SERVICE_UD ? service : SERVICE_RC,
+                       packet_qpn(packet));
+    key->source_qp = packet->source_qp;
+    return true;
+}
 
+static struct flow *find_flow(struct analysis *analysis, const struct sighting *sighting)
+{
+    const struct packet *packet = &sighting->packet;
+    struct flow_key key;
+
+    if (!find_key(&key, sighting))
+        return NULL;
     struct flow *flow = flow_find(&analysis->flows, &key);
     unsigned operation = opcode_table[packet->opcode].operation;
     if (is_damaged(analysis, sighting) || operation == OPERATION_UNKNOWN || operation == OPERATION_CNP)
@@ -83,31 +93,25 @@ static struct flow *find_flow(struct analysis *analysis, const struct sighting *
     return flow;
 }
 
-static void note_condition(struct analysis *analysis, struct flow *flow, struct sighting *sighting)
+/* What may be true of a packet at one place and not at another. Each is reported at the first that shows it. */
+enum condition { HAS_FAULT = 1, HAS_COMMENT = 2, HAS_BAD_ICRC = 4, IS_MALFORMED = 8, IS_CONGESTED = 16 };
+
+static unsigned conditions_of(const struct sighting *sighting)
 {
     const struct packet *packet = &sighting->packet;
-    char path[DESCRIPTION_SIZE];
+    unsigned conditions = 0;
 
-    if (sighting_has_fault(sighting, "")) {
-        sighting->marks |= MARK_FAULT;
-        analysis_tally(analysis, flow, TALLY_FAULTS);
-        event_add(analysis, EVENT_FAULT, flow, sighting, "%s at PSN %u, %s", opcode_name(packet->opcode), packet->psn,
-                  sighting->comment);
-    } else if (sighting->comment) {
-        event_add(analysis, EVENT_COMMENT, flow, sighting, "%s", sighting->comment);
-    }
-    if (sighting->icrc == ICRC_BAD) {
-        sighting->marks |= MARK_BAD_ICRC;
-        analysis_tally(analysis, flow, TALLY_BAD_ICRCS);
-        event_add(analysis, EVENT_BAD_ICRC, flow, sighting, "%s at PSN %u has a bad ICRC, so its receiver drops it",
-                  opcode_name(packet->opcode), packet->psn);
-    }
-    if (sighting->malformed) {
-        sighting->marks |= MARK_MALFORMED;
-        analysis_tally(analysis, flow, TALLY_MALFORMED);
-        event_add(analysis, EVENT_MALFORMED, flow, sighting, "%s: %u bytes that are no valid packet",
-                  describe_path(path, sizeof path, &sighting->path), sighting->size);
-    }
+    if (sighting->comment)
+        conditions |= sighting_has_fault(sighting, "") ? HAS_FAULT : HAS_COMMENT;
+    if (sighting->icrc == ICRC_BAD)
+        conditions |= HAS_BAD_ICRC;
+    if (sighting->malformed)
+        conditions |= IS_MALFORMED;
+    if (sighting->decoded >= DECODED_BTH &&
+        (opcode_table[packet->opcode].operation == OPERATION_CNP || packet->fecn || packet->becn ||
+         (sighting->path.traffic_class & ECN_MASK) == ECN_CONGESTED))
+        conditions |= IS_CONGESTED;
+    return conditions;
 }
 
 static void note_congestion(struct analysis *analysis, struct flow *flow, const struct sighting *sighting)
@@ -115,8 +119,6 @@ static void note_congestion(struct analysis *analysis, struct flow *flow, const 
     const struct packet *packet = &sighting->packet;
     bool is_cnp = opcode_table[packet->opcode].operation == OPERATION_CNP;
 
-    if (!is_cnp && !packet->fecn && !packet->becn && (sighting->path.traffic_class & ECN_MASK) != ECN_CONGESTED)
-        return;
     analysis_tally(analysis, flow, is_cnp ? TALLY_CNPS : TALLY_CONGESTION_MARKS);
     /* Congestion is a state, so only its first sign is an event. */
     if (flow && flow->has_congestion_event)
@@ -127,6 +129,36 @@ static void note_congestion(struct analysis *analysis, struct flow *flow, const 
               is_cnp ? "a CNP tells of congestion to" : "a congestion mark on a packet to", packet_qpn(packet));
 }
 
+static void note_conditions(struct analysis *analysis, struct flow *flow, struct sighting *sighting,
+                            unsigned conditions)
+{
+    const struct packet *packet = &sighting->packet;
+    char path[DESCRIPTION_SIZE];
+
+    if (conditions & IS_CONGESTED)
+        note_congestion(analysis, flow, sighting);
+    if (conditions & HAS_FAULT) {
+        sighting->marks |= MARK_FAULT;
+        analysis_tally(analysis, flow, TALLY_FAULTS);
+        event_add(analysis, EVENT_FAULT, flow, sighting, "%s at PSN %u, %s", opcode_name(packet->opcode), packet->psn,
+                  sighting->comment);
+    }
+    if (conditions & HAS_COMMENT)
+        event_add(analysis, EVENT_COMMENT, flow, sighting, "%s", sighting->comment);
+    if (conditions & HAS_BAD_ICRC) {
+        sighting->marks |= MARK_BAD_ICRC;
+        analysis_tally(analysis, flow, TALLY_BAD_ICRCS);
+        event_add(analysis, EVENT_BAD_ICRC, flow, sighting, "%s at PSN %u has a bad ICRC, so its receiver drops it",
+                  opcode_name(packet->opcode), packet->psn);
+    }
+    if (conditions & IS_MALFORMED) {
+        sighting->marks |= MARK_MALFORMED;
+        analysis_tally(analysis, flow, TALLY_MALFORMED);
+        event_add(analysis, EVENT_MALFORMED, flow, sighting, "%s: %u bytes that are no valid packet",
+                  describe_path(path, sizeof path, &sighting->path), sighting->size);
+    }
+}
+
 static void follow(struct analysis *analysis, struct flow *flow, struct sighting *sighting)
 {
     const struct packet *packet = &sighting->packet;
@@ -134,6 +166,7 @@ static void follow(struct analysis *analysis, struct flow *flow, struct sighting
 
     flow->packets++;
     flow->last_record = sighting->record;
+    flow->last_frame = sighting->frame;
     flow->first_time = MIN(flow->first_time, sighting->time);
     flow->last_time = MAX(flow->last_time, sighting->time);
     flow->source_port = sighting->envelope->udp.source_port;
@@ -167,9 +200,7 @@ static void classify(struct analysis *analysis, struct sighting *sighting)
         follow(analysis, flow, sighting);
     else if (!is_damaged(analysis, sighting))
         management_follow(analysis, sighting);
-    if (sighting->decoded >= DECODED_BTH)
-        note_congestion(analysis, flow, sighting);
-    note_condition(analysis, flow, sighting);
+    note_conditions(analysis, flow, sighting, conditions_of(sighting));
     if (flow && analysis->options.keeps_samples)
         samples_add(&analysis->samples, flow, sighting);
 }
@@ -180,25 +211,52 @@ static int64_t since_start(const struct analysis *analysis, uint64_t time)
     return MAX(MIN((int64_t)(time - analysis->start), INT64_MAX / 4), INT64_MIN / 4);
 }
 
+static void place(const struct analysis *analysis, struct sighting *sighting)
+{
+    sighting->record = analysis->totals.records;
+    sighting->frame = analysis->record->frame;
+    sighting->time = since_start(analysis, sighting->envelope->time);
+}
+
+/* Counts a sighting. If the packet has been seen before, returns true and leaves only the conditions that are new. */
+static bool was_seen(struct analysis *analysis, const struct sighting *sighting, unsigned *conditions)
+{
+    struct identity identity = identity_of(sighting);
+    uint8_t none = 0, *in_file = &none, *in_any_file = &none;
+    const struct clocks *clocks = analysis->options.clocks;
+
+    bool is_copy = sighting->decoded >= DECODED_BTH && copies_check(&analysis->copies, sighting, &identity, &in_file);
+    bool is_repeat = !is_copy && clocks && repeats_check(&analysis->repeats, clocks, sighting, &identity, &in_any_file);
+    unsigned known = *in_file | *in_any_file;
+
+    analysis->totals.packets += !is_repeat;
+    analysis->totals.copies += is_copy;
+    analysis->totals.repeats += is_repeat;
+    *in_file = *in_any_file = (uint8_t)(known | *conditions);
+    *conditions &= ~known;
+    return is_copy || is_repeat;
+}
+
 static void take_packet(void *context, struct sighting *sighting)
 {
     struct analysis *analysis = context;
     const struct record *record = analysis->record;
     char comment[TEXT_SIZE];
 
-    sighting->record = record->number;
-    sighting->time = since_start(analysis, sighting->envelope->time);
+    place(analysis, sighting);
     sighting->marks = sighting->cut ? MARK_CUT : 0;
     sighting->comment = NULL;
     if (record->comment && sighting->part == 0)
         sighting->comment = text_escape(comment, sizeof comment, record->comment, record->comment_size);
 
-    analysis->totals.packets++;
-    if (sighting->decoded >= DECODED_BTH && copies_check(&analysis->copies, sighting)) {
+    unsigned conditions = conditions_of(sighting);
+    if (was_seen(analysis, sighting, &conditions)) {
+        struct flow_key key;
         sighting->marks |= MARK_COPY;
-        analysis->totals.copies++;
-        /* The damage may have happened between the two places. */
-        note_condition(analysis, NULL, sighting);
+        /* The damage or the mark may have come between the two places. */
+        if (conditions)
+            note_conditions(analysis, find_key(&key, sighting) ? flow_find(&analysis->flows, &key) : NULL, sighting,
+                            conditions);
     } else {
         classify(analysis, sighting);
     }
@@ -212,12 +270,18 @@ static void suspect_port(void *context, struct sighting *sighting)
         ((struct analysis *)context)->likely_port = sighting->envelope->udp.destination_port;
 }
 
-static bool is_rdma(const struct analysis_options *options, const struct envelope *envelope, enum carrier carrier)
+static void take_pause(struct analysis *analysis, const struct envelope *envelope)
 {
-    for (size_t i = 0; carrier == CARRIER_UDP && i < options->port_count; i++)
-        if (options->ports[i] == envelope->udp.destination_port)
-            return true;
-    return carrier == CARRIER_ROCE_V1 || carrier == CARRIER_INFINIBAND;
+    struct sighting sighting = {.envelope = envelope};
+    const struct clocks *clocks = analysis->options.clocks;
+    struct pause_frame frame;
+
+    if (!pause_parse(&frame, envelope))
+        return;
+    struct identity identity = pause_identity(&frame, envelope);
+    place(analysis, &sighting);
+    if (!clocks || !repeats_check(&analysis->repeats, clocks, &sighting, &identity, &(uint8_t *){NULL}))
+        pauses_add(analysis, &frame, &sighting);
 }
 
 void analysis_add(struct analysis *analysis, const struct record *record)
@@ -229,12 +293,14 @@ void analysis_add(struct analysis *analysis, const struct record *record)
         analysis->start = envelope.time;
     analysis->duration = MAX(analysis->duration, since_start(analysis, envelope.time));
     analysis->record = record;
-    if (is_rdma(&analysis->options, &envelope, carrier) && decode(&envelope, carrier, take_packet, analysis))
+    if (carries_rdma(&envelope, carrier, &analysis->options.ports) && decode(&envelope, carrier, take_packet, analysis))
         return;
 
     analysis->totals.other_records++;
     if (carrier == CARRIER_UDP && !analysis->likely_port)
         decode(&envelope, carrier, suspect_port, analysis);
+    if (carrier == CARRIER_MAC_CONTROL)
+        take_pause(analysis, &envelope);
     if (carrier == CARRIER_UNKNOWN_LINK) {
         analysis->totals.unknown_link_records++;
         analysis->unknown_link_type = record->link_type;
@@ -250,12 +316,16 @@ __attribute__((format(printf, 2, 3))) static void warn(struct analysis *analysis
     va_end(arguments);
 }
 
-static void collect_warnings(struct analysis *analysis, const char *problem)
+void analysis_note_problem(struct analysis *analysis, const char *name, const char *problem, uint64_t frames)
+{
+    warn(analysis, "%s%s%s; showing the %s before that", name ?: "", name ? ": " : "", problem,
+         text_count(frames, "frame").text);
+}
+
+static void collect_warnings(struct analysis *analysis)
 {
     const struct totals *totals = &analysis->totals;
 
-    if (problem)
-        warn(analysis, "%s; showing the %s before that", problem, text_count(totals->records, "frame").text);
     if (totals->unknown_link_records)
         warn(analysis, "skipped %s of link type %u, which is not supported",
              text_count(totals->unknown_link_records, "frame").text, analysis->unknown_link_type);
@@ -272,17 +342,19 @@ static void collect_warnings(struct analysis *analysis, const char *problem)
     if (totals->untracked)
         warn(analysis, "only the first %u one-way flows are followed, which leaves out %s", MAX_FLOWS,
              text_count(totals->untracked, "packet").text);
+    if (analysis->pauses.is_full)
+        warn(analysis, "only the first %u senders of pauses are listed", MAX_PAUSERS);
     if (totals->tallies[TALLY_BAD_ICRCS] > 1 && !totals->good_icrcs)
         warn(analysis,
              "every ICRC is bad: NAT may have rewritten the packets, or they were captured before being sealed");
 }
 
-void analysis_finish(struct analysis *analysis, const char *problem)
+void analysis_finish(struct analysis *analysis)
 {
     for (size_t i = 0; i < analysis->flows.count; i++)
         finish_requests(analysis, analysis->flows.all[i]);
     flows_number(&analysis->flows);
     messages_sort(&analysis->messages);
     samples_finish(&analysis->samples);
-    collect_warnings(analysis, problem);
+    collect_warnings(analysis);
 }

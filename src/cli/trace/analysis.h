@@ -5,10 +5,12 @@
 #include "cli/trace/events.h"
 #include "cli/trace/flow.h"
 #include "cli/trace/management.h"
+#include "cli/trace/pauses.h"
+#include "cli/trace/repeats.h"
 #include "cli/trace/samples.h"
 #include "cli/trace/text.h"
 
-enum { MAX_PORTS = 16, MAX_WARNINGS = 8 };
+enum { MAX_WARNINGS = MAX_FILES + 8 };
 
 /* What the analysis made of one packet. */
 enum mark {
@@ -20,7 +22,7 @@ enum mark {
     MARK_BAD_ICRC = 1 << 5,
     MARK_AFTER_STALL = 1 << 6,
     MARK_FAULT = 1 << 7,
-    MARK_COPY = 1 << 8, /* already seen at another place in this capture */
+    MARK_COPY = 1 << 8, /* already seen at another place, or in another file */
     MARK_CUT = 1 << 9,
     MARK_MALFORMED = 1 << 10,
     MARK_COUNT = 11,
@@ -29,9 +31,9 @@ enum mark {
 extern const char *const mark_names[MARK_COUNT];
 
 struct analysis_options {
-    uint16_t ports[MAX_PORTS];
-    size_t port_count;
-    int64_t stall; /* the shortest silence that is one */
+    struct ports ports;
+    const struct clocks *clocks; /* NULL for one file */
+    int64_t stall;               /* the shortest silence that is one */
     bool keeps_samples;
     sighting_fn *on_packet; /* optional; sees each packet with its marks */
     void *context;
@@ -39,6 +41,7 @@ struct analysis_options {
 
 struct totals {
     uint64_t records, other_records, unknown_link_records;
+    uint64_t repeats; /* packets that another file had already. Unlike copies, they are not among `packets` */
     uint64_t packets, copies, cut, cut_headers, cut_batches, untracked, good_icrcs, unchecked_icrcs;
     uint64_t tallies[TALLY_COUNT];
 };
@@ -59,6 +62,8 @@ struct analysis {
     struct events events;
     struct handshakes handshakes;
     struct copies copies;
+    struct repeats repeats;
+    struct pauses pauses;
     struct samples samples;
 };
 
@@ -68,8 +73,11 @@ void analysis_free(struct analysis *analysis);
 
 void analysis_add(struct analysis *analysis, const struct record *record);
 
-/* Call once, before any report. `problem` says why the capture ended early, or is NULL. */
-void analysis_finish(struct analysis *analysis, const char *problem);
+/* Warns that a file ended early, after `frames`. `name` is NULL if it is the only one. */
+void analysis_note_problem(struct analysis *analysis, const char *name, const char *problem, uint64_t frames);
+
+/* Call once, before any report. */
+void analysis_finish(struct analysis *analysis);
 
 /* Adds one to a count, for the whole capture and for `flow` unless that is NULL. */
 void analysis_tally(struct analysis *analysis, struct flow *flow, enum tally tally);

@@ -328,7 +328,7 @@ bool capture_next(struct capture *capture, struct record *record)
         return false;
     capture->held = 0;
     capture->last_time = record->time;
-    record->number = ++capture->records;
+    record->frame.number = ++capture->records;
     record->size = MAX(record->size, record->captured);
     return true;
 }
@@ -336,6 +336,11 @@ bool capture_next(struct capture *capture, struct record *record)
 const char *capture_format(const struct capture *capture)
 {
     return capture->format;
+}
+
+uint64_t capture_count(const struct capture *capture)
+{
+    return capture->records;
 }
 
 const char *capture_problem(const struct capture *capture)

@@ -10,12 +10,22 @@
 
 enum { NANOSECONDS = 1000000000, LINK_TYPE_ERF = 197, ERF_HEADER_SIZE = 16 };
 
+/* One for each host of the largest lab, and a few more. */
+enum { MAX_FILES = 256 };
+
+/* Where Wireshark shows a record. */
+struct frame_number {
+    uint64_t file : 9; /* from 1, or 0 if there is only one */
+    uint64_t number : 55;
+};
+
 enum direction { DIRECTION_UNKNOWN, DIRECTION_IN, DIRECTION_OUT };
 
 /* Pointers last until the next record is read. */
 struct record {
-    uint64_t number; /* from 1, as Wireshark counts */
-    uint64_t time;   /* nanoseconds since 1970 */
+    struct frame_number frame;
+    uint64_t time;        /* nanoseconds since 1970 */
+    int64_t clock_offset; /* how far its file's clock is ahead, which has yet to be taken off */
     uint32_t link_type, interface;
     enum direction direction;
     const uint8_t *bytes;
@@ -38,6 +48,9 @@ bool capture_next(struct capture *capture, struct record *record);
 
 /* "pcap", "pcapng", "ERF" or NULL. */
 const char *capture_format(const struct capture *capture);
+
+/* How many records it has given. */
+uint64_t capture_count(const struct capture *capture);
 
 /* Why reading stopped early, or NULL. */
 const char *capture_problem(const struct capture *capture);

@@ -56,6 +56,7 @@ static void decode_frame(struct sighting *sighting, struct span frame)
     sighting->icrc = ICRC_UNCHECKED;
     if (parsed && !sighting->cut && !sighting->envelope->has_ip_options)
         sighting->icrc = icrc_is_good(sighting, frame.bytes, &layout) ? ICRC_GOOD : ICRC_BAD;
+    sighting->icrc_value = sighting->icrc == ICRC_GOOD ? get_le32(frame.bytes + layout.icrc) : 0;
 }
 
 static struct span batch_part(struct span batch, uint32_t stride, uint32_t part)
@@ -165,6 +166,14 @@ static struct span restore_lrh(uint8_t out[MAX_9B_SIZE], struct span content)
     put_be16(out + 4, (uint16_t)((LRH_SIZE + content.size) / 4));
     memcpy(out + LRH_SIZE, content.bytes, content.captured);
     return (struct span){out, LRH_SIZE + content.captured, LRH_SIZE + content.size};
+}
+
+bool carries_rdma(const struct envelope *envelope, enum carrier carrier, const struct ports *ports)
+{
+    for (size_t i = 0; carrier == CARRIER_UDP && i < ports->count; i++)
+        if (ports->list[i] == envelope->udp.destination_port)
+            return true;
+    return carrier == CARRIER_ROCE_V1 || carrier == CARRIER_INFINIBAND;
 }
 
 uint32_t decode(const struct envelope *envelope, enum carrier carrier, sighting_fn *visit, void *context)

@@ -17,6 +17,7 @@ const struct event_info event_table[EVENT_KIND_COUNT] = {
     [EVENT_BAD_ICRC] = {"bad_icrc", "bad ICRC", true},
     [EVENT_MALFORMED] = {"malformed", "malformed", true},
     [EVENT_CONGESTION] = {"congestion", "congestion", true},
+    [EVENT_PAUSE] = {"pause", "pause", true},
     [EVENT_FAULT] = {"fault", "injected", true},
     [EVENT_RESYNC] = {"resync", "RESYNC", true},
     [EVENT_CM_REFUSAL] = {"cm_refusal", "CM refusal", true},
@@ -40,6 +41,7 @@ struct event *event_add(struct analysis *analysis, enum event_kind kind, struct 
     *event = (struct event){.kind = kind,
                             .flow = flow,
                             .record = sighting->record,
+                            .frame = sighting->frame,
                             .time = sighting->time,
                             .psn = sighting->packet.psn,
                             .packets = 1};

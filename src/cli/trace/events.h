@@ -19,6 +19,7 @@ enum event_kind {
     EVENT_BAD_ICRC,
     EVENT_MALFORMED,
     EVENT_CONGESTION,
+    EVENT_PAUSE,
     EVENT_FAULT,
     EVENT_RESYNC,
     EVENT_CM_REFUSAL,
@@ -40,6 +41,7 @@ struct event {
     enum event_kind kind;
     const struct flow *flow; /* may be NULL */
     uint64_t record;
+    struct frame_number frame;
     int64_t time;
     int64_t duration; /* of a stall or an RNR wait */
     uint32_t psn;

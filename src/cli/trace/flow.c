@@ -57,6 +57,7 @@ struct flow *flow_start(struct flows *flows, const struct flow_key *key, const s
     flow->key = *key;
     flow->link = sighting_link(sighting);
     flow->first_record = flow->last_record = sighting->record;
+    flow->last_frame = sighting->frame;
     flow->first_time = flow->last_time = sighting->time;
     flow->index = (uint32_t)flows->count;
     flows->all[flows->count++] = flow;

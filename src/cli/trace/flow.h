@@ -67,6 +67,7 @@ struct flow {
     uint64_t packets, bytes; /* `bytes` is payload, without resends */
     uint64_t troubles, tallies[TALLY_COUNT];
     uint64_t first_record, last_record;
+    struct frame_number last_frame;
     int64_t first_time, last_time;
     int64_t rnr_wait, stall_time;
 

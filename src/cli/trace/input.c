@@ -31,6 +31,28 @@ bool input_open(struct input *input, const char *path)
     return true;
 }
 
+bool input_allow_rewind(struct input *input)
+{
+    return S_ISREG(input->status.st_mode) || (input->spool = tmpfile());
+}
+
+bool input_rewind(struct input *input)
+{
+    if (!input->spool)
+        return gzrewind(input->file) == 0;
+    if (fflush(input->spool) != 0 || ferror(input->spool) || fseek(input->spool, 0, SEEK_SET) != 0)
+        return false;
+    gzFile spooled = gzdopen(dup(fileno(input->spool)), "r");
+    if (!spooled)
+        return false;
+    gzbuffer(spooled, BUFFER_SIZE);
+    gzclose(input->file);
+    fclose(input->spool);
+    input->file = spooled;
+    input->spool = NULL;
+    return true;
+}
+
 static void draw_progress(struct input *input)
 {
     uint64_t now = clock_now();
@@ -74,8 +96,10 @@ size_t input_read(void *context, void *buffer, size_t size)
         return 0;
     }
     size_t count = gzfread(buffer, 1, size, input->file);
-    if (count < size)
+    if (count < size && !input->problem)
         input->problem = problem_of(input->file);
+    if (input->spool)
+        fwrite(buffer, 1, count, input->spool);
     input->done += count;
     if (input->done >= input->next_look)
         draw_progress(input);
@@ -86,5 +110,11 @@ void input_close(struct input *input)
 {
     if (input->last_drawn)
         fputs("\r\033[K", stderr);
-    gzclose(input->file);
+    if (input->spool)
+        fclose(input->spool);
+    if (input->file)
+        gzclose(input->file);
+    input->spool = NULL;
+    input->file = NULL;
+    input->last_drawn = 0;
 }

@@ -34,6 +34,52 @@ static void put_tallies(json_t *object, const uint64_t tallies[TALLY_COUNT])
         put_number(object, tally_table[tally].key, tallies[tally]);
 }
 
+static void put_frame(json_t *object, struct frame_number frame)
+{
+    if (frame.file)
+        put_number(object, "file", frame.file);
+    put_number(object, "frame", frame.number);
+}
+
+static json_t *json_of_files(const struct merge *merge)
+{
+    json_t *array = json_array();
+
+    for (unsigned file = 0; file < merge->count; file++) {
+        const struct source *source = &merge->sources[file];
+        json_t *object = json_object();
+        int64_t offset;
+        bool is_known = merge->clocks && clocks_typical_offset(merge->clocks, file, &offset);
+        put_text(object, "file", source->name);
+        put_text(object, "format", capture_format(source->capture));
+        put_number(object, "frames", capture_count(source->capture));
+        json_object_set_new(object, "clock_offset", is_known ? json_seconds(offset) : json_null());
+        json_array_append_new(array, object);
+    }
+    return array;
+}
+
+static void put_pauses(json_t *summary, const struct pauses *pauses)
+{
+    json_t *array = json_array();
+
+    put_number(summary, "pfc_pauses", pauses->pfc_pauses);
+    put_number(summary, "pfc_resumes", pauses->pfc_resumes);
+    put_number(summary, "link_pauses", pauses->link_pauses);
+    put_number(summary, "link_resumes", pauses->link_resumes);
+    for (const struct pauser *pauser = pauses->pausers; pauser < pauses->pausers + pauses->count; pauser++) {
+        json_t *object = json_object();
+        put_text(object, "source", pauser_name(pauser).text);
+        json_object_set_new(object, "priority",
+                            pauser->priority == WHOLE_LINK ? json_null() : json_integer(pauser->priority));
+        put_number(object, "pauses", pauser->pauses);
+        put_number(object, "resumes", pauser->resumes);
+        put_number(object, "quanta", pauser->quanta);
+        json_array_append_new(array, object);
+    }
+    json_object_set_new(summary, "flow_control", array);
+}
+
 json_t *json_of_summary(const struct report *report, const struct analysis *analysis)
 {
     const struct totals *totals = &analysis->totals;
@@ -41,18 +87,21 @@ json_t *json_of_summary(const struct report *report, const struct analysis *anal
 
     put_text(object, "file", report->name);
     put_text(object, "format", report->format);
+    json_object_set_new(object, "files", json_of_files(report->merge));
     put_time(object, "start", (int64_t)analysis->start);
     put_time(object, "duration", analysis->duration);
     put_number(object, "frames", totals->records);
     put_number(object, "other_frames", totals->other_records);
     put_number(object, "packets", totals->packets);
     put_number(object, "copies", totals->copies);
+    put_number(object, "repeats", totals->repeats);
     put_number(object, "cut_packets", totals->cut);
     put_number(object, "good_icrcs", totals->good_icrcs);
     put_number(object, "unchecked_icrcs", totals->unchecked_icrcs);
     put_number(object, "connections", analysis->flows.connection_count);
     put_number(object, "messages", analysis->messages.count + analysis->messages.omitted);
     put_tallies(object, totals->tallies);
+    put_pauses(object, &analysis->pauses);
     for (size_t kind = 0; kind < EVENT_KIND_COUNT; kind++)
         put_number(events, event_table[kind].key, analysis->events.totals[kind]);
     json_object_set_new(object, "events", events);
@@ -127,7 +176,7 @@ json_t *json_of_event(const struct event *event)
 
     put_text(object, "kind", event_table[event->kind].key);
     json_object_set_new(object, "trouble", json_boolean(event_table[event->kind].is_trouble));
-    put_number(object, "frame", event->record);
+    put_frame(object, event->frame);
     put_time(object, "time", event->time);
     json_object_set_new(object, "connection", event->flow ? json_integer(event->flow->connection) : json_null());
     put_number(object, "psn", event->psn);
@@ -142,7 +191,7 @@ json_t *json_of_message(const struct message *message)
 {
     json_t *object = json_object();
 
-    put_number(object, "frame", message->record);
+    put_frame(object, message->frame);
     put_time(object, "time", message->time);
     put_number(object, "connection", message->flow->connection);
     put_ends(object, message->flow);
@@ -232,7 +281,7 @@ json_t *json_of_packet(const struct sighting *sighting)
     static const char *const icrcs[] = {[ICRC_UNCHECKED] = "unchecked", [ICRC_GOOD] = "good", [ICRC_BAD] = "bad"};
     json_t *object = json_object(), *marks = json_array();
 
-    put_number(object, "frame", sighting->record);
+    put_frame(object, sighting->frame);
     if (sighting->parts > 1)
         put_number(object, "part", sighting->part + 1);
     put_time(object, "time", sighting->time);

@@ -85,6 +85,7 @@ static struct message *place(struct messages *messages, struct flow *flow, const
         return NULL;
     *message = (struct message){.flow = flow,
                                 .record = sighting->record,
+                                .frame = sighting->frame,
                                 .time = sighting->time,
                                 .first_psn = packet->psn,
                                 .last_psn = packet->psn,

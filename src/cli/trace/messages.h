@@ -30,6 +30,7 @@ struct message {
     struct list_node node;
     const struct flow *flow;
     uint64_t record, length;
+    struct frame_number frame;
     uint64_t received;     /* of a READ's data */
     int64_t time, latency; /* from its first packet to its answer */
     uint32_t first_psn, last_psn;

@@ -46,10 +46,11 @@ static json_t *json_of_samples(const struct samples *samples, const struct flow 
 
     for (const struct sample *sample = samples->kept; sample < samples->kept + samples->count; sample++)
         if (sample->flow->connection == leader->connection)
-            json_array_append_new(array, json_pack("[IIoiiiiIi]", (json_int_t)sample->record,
-                                                   (json_int_t)sample->ordinal, json_seconds(sample->time),
-                                                   sample->flow != leader, sample->opcode, (int)sample->psn,
-                                                   sample->syndrome, (json_int_t)sample->length, sample->marks));
+            json_array_append_new(array,
+                                  json_pack("[IIoiiiiIis]", (json_int_t)sample->record, (json_int_t)sample->ordinal,
+                                            json_seconds(sample->time), sample->flow != leader, sample->opcode,
+                                            (int)sample->psn, sample->syndrome, (json_int_t)sample->length,
+                                            sample->marks, text_frame(sample->frame).text));
     return array;
 }
 
@@ -85,6 +86,7 @@ static json_t *json_of_events(const struct events *events)
         if (++counts[event->kind] > PAGE_EVENTS_OF_KIND)
             continue;
         json_t *object = json_of_event(event);
+        json_object_set_new(object, "record", json_integer((json_int_t)event->record));
         json_object_set_new(object, "label", json_string(event_table[event->kind].label));
         json_array_append_new(array, object);
     }

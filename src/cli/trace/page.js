@@ -32,22 +32,23 @@ const TROUBLES = [
   ["resent_packets", "resent packet", "resent"], ["naks", "NAK", "error"], ["rnr_naks", "RNR NAK", "wait"],
   ["stalls", "stall", "wait"], ["bad_icrcs", "bad ICRC", "error"], ["gaps", "gap", "error"],
   ["late_packets", "late packet", "resent"], ["malformed_packets", "malformed packet", "error"],
-  ["cnps", "CNP", "wait"], ["faults", "injected fault", "error"],
+  ["cnps", "CNP", "wait"], ["pfc_pauses", "PFC pause", "wait"], ["link_pauses", "link pause", "wait"],
+  ["faults", "injected fault", "error"],
 ];
-const EVENT_STYLES = { resend: "resent", late: "resent", rnr_nak: "wait", stall: "wait", congestion: "wait" };
+const EVENT_STYLES = { resend: "resent", late: "resent", rnr_nak: "wait", stall: "wait", congestion: "wait", pause: "wait" };
 const MARK_STYLES = [
   ["NAK", "error"], ["bad ICRC", "error"], ["injected fault", "error"], ["after a gap", "error"], ["RNR NAK", "wait"],
   ["resent", "resent"], ["late", "resent"],
 ];
 
-function unpack([frame, ordinal, time, side, opcode, psn, syndrome, length, verdict]) {
+function unpack([record, ordinal, time, side, opcode, psn, syndrome, length, verdict, frame]) {
   const { name, response, aeth } = names.opcodes[opcode];
   const marks = names.verdicts.filter((mark, bit) => (verdict >> bit) & 1 && mark !== "cut short");
   const trouble = MARK_STYLES.find(([mark]) => marks.includes(mark));
   const bare = name.replace(/^(RC|UC|UD|XRC)_/, "");
   const refuses = aeth && names.syndromes[syndrome] !== "ACK";
   return {
-    frame, ordinal, time, side, psn, length, response, marks,
+    record, frame, ordinal, time, side, psn, length, response, marks,
     name: refuses || bare === "ACKNOWLEDGE" ? names.syndromes[syndrome] : bare,
     style: trouble ? trouble[1] : response ? "response" : "request",
     kdeth: /^TID_(WRITE_DATA|READ_RESPONSE|RESYNC|ACK)/.test(name),
@@ -123,8 +124,8 @@ function drawDiagram(firstRow, chosen = -1) {
   byId("later").disabled = view.firstRow + ROWS_AT_ONCE >= view.rows.length;
 }
 
-function showFrame(frame) {
-  const index = view.rows.findIndex((row) => row.last && row.last.frame >= frame);
+function showFrame(record) {
+  const index = view.rows.findIndex((row) => row.last && row.last.record >= record);
   drawDiagram(index - ROWS_AT_ONCE / 2, index);
 }
 
@@ -226,7 +227,7 @@ function watchPointer(plot, { packets, x, y, timeAt, bottom }) {
     const at = place(event), from = anchor ?? at.x;
     anchor = null;
     if (Math.abs(at.x - from) > 4) drawPlots([timeAt(Math.min(from, at.x)), timeAt(Math.max(from, at.x))]);
-    else showFrame(nearest(at).frame);
+    else showFrame(nearest(at).record);
   };
 }
 
@@ -294,7 +295,7 @@ function connectionRow(connection) {
 
 function showEvent(event, connection) {
   if (connection !== view.connection) choose(connection);
-  showFrame(event.frame);
+  showFrame(event.record);
 }
 
 function eventRow(event) {
@@ -335,7 +336,7 @@ byId("plots").ondblclick = () => view.connection && drawPlots();
 if (data.connections.length) {
   choose(data.connections[0]);
   const first = data.events.find((event) => event.trouble && event.connection === view.connection.id);
-  if (first) showFrame(first.frame);
+  if (first) showFrame(first.record);
 } else {
   byId("plots").append(html("p", { class: "quiet" }, "The capture holds no connection."));
   drawDiagram(0);

@@ -12,21 +12,40 @@ static void write_packet(void *context, struct sighting *sighting)
         text_write_packet(report->out, sighting);
 }
 
-struct analysis *report_read(struct report *report, struct capture *capture, struct analysis_options options)
+static void name_captures(struct report *report)
 {
-    struct record record;
+    const struct merge *merge = report->merge;
 
+    if (merge->count == 1)
+        snprintf(report->name, sizeof report->name, "%s", merge->sources->name);
+    else
+        snprintf(report->name, sizeof report->name, "%s and %s", merge->sources->name,
+                 text_count(merge->count - 1, "more file").text);
+    report->format = capture_format(merge->sources->capture);
+    for (unsigned i = 1; i < merge->count; i++)
+        if (strcmp(capture_format(merge->sources[i].capture), report->format) != 0)
+            report->format = "mixed";
+}
+
+struct analysis *report_read(struct report *report, struct analysis_options options)
+{
+    options.clocks = report->merge->clocks;
     options.on_packet = report->lists_packets ? write_packet : NULL;
     options.context = report;
     struct analysis *analysis = analysis_new(&options);
     if (!analysis)
         return NULL;
+    if (!merge_start(report->merge)) {
+        analysis_free(analysis);
+        return NULL;
+    }
 
-    report->format = capture_format(capture);
+    name_captures(report);
     if (report->is_json)
         fputs(report->lists_packets ? "{\n\"packets\": [" : "{", report->out);
-    while (!ferror(report->out) && capture_next(capture, &record))
-        analysis_add(analysis, &record);
+    for (const struct record *record; !ferror(report->out) && (record = merge_next(report->merge));)
+        analysis_add(analysis, record);
+    merge_end(report->merge);
     if (report->is_json && report->lists_packets)
         fputs("\n],", report->out);
     return analysis;

@@ -4,17 +4,19 @@
 #include <stdio.h>
 
 #include "cli/trace/analysis.h"
+#include "cli/trace/merge.h"
 
 struct report {
     FILE *out;
-    const char *name; /* of the capture; safe to print */
+    struct merge *merge;
+    char name[TEXT_SIZE + 32]; /* of the captures together; safe to print */
     const char *format;
     bool is_json, lists_packets, lists_messages;
     uint64_t packets_written;
 };
 
-/* Reads the capture to its end, writing its packets if asked. Returns NULL when out of memory. */
-struct analysis *report_read(struct report *report, struct capture *capture, struct analysis_options options);
+/* Reads the captures to their ends, writing their packets if asked. Returns NULL when out of memory. */
+struct analysis *report_read(struct report *report, struct analysis_options options);
 
 /* Writes the rest, once the analysis is finished. */
 void report_write(const struct report *report, const struct analysis *analysis);

@@ -149,7 +149,10 @@ void finish_requests(struct analysis *analysis, struct flow *flow)
 
     if (flow->queue.awaited && (flow->is_retrying || flow->recovery == RECOVERY_RNR ||
                                 analysis->duration - flow->last_activity >= analysis->options.stall)) {
-        struct sighting last = {.record = flow->last_record, .time = flow->last_time, .packet.psn = oldest->first_psn};
+        struct sighting last = {.record = flow->last_record,
+                                .frame = flow->last_frame,
+                                .time = flow->last_time,
+                                .packet.psn = oldest->first_psn};
         event_add(analysis, EVENT_UNANSWERED, flow, &last, "the %s at PSN %u never completed: %s",
                   message_kind_names[oldest->kind], oldest->first_psn,
                   flow->recovery == RECOVERY_RNR ? "no receive was posted in time" : "the capture has no answer to it");

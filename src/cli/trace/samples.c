@@ -59,6 +59,7 @@ void samples_add(struct samples *samples, struct flow *flow, const struct sighti
     *sample = (struct sample){
         .flow = flow,
         .record = sighting->record,
+        .frame = sighting->frame,
         .ordinal = flow->packets + (reverse ? reverse->packets : 0),
         .time = sighting->time,
         .psn = packet->psn,

@@ -13,6 +13,7 @@ enum { MAX_SAMPLES = 20000, SAMPLE_CONTEXT = 12, RECENT_SAMPLES = 64 };
 struct sample {
     struct flow *flow;
     uint64_t record, ordinal; /* `ordinal` counts the connection's packets */
+    struct frame_number frame;
     int64_t time;
     uint32_t psn, length;
     uint16_t marks;

@@ -5,7 +5,7 @@
 #include "cli/trace/report.h"
 #include "wire/describe.h"
 
-enum { SHOWN_CONNECTIONS = 20, SHOWN_EVENTS_OF_KIND = 12 };
+enum { SHOWN_CONNECTIONS = 20, SHOWN_PAUSERS = 20, SHOWN_EVENTS_OF_KIND = 12 };
 
 static double seconds(int64_t nanoseconds)
 {
@@ -18,7 +18,7 @@ void text_write_packet(FILE *out, const struct sighting *sighting)
     char text[DESCRIPTION_SIZE];
     struct cm_message message;
 
-    fprintf(out, "%6" PRIu64, sighting->record);
+    fprintf(out, "%6s", text_frame(sighting->frame).text);
     if (sighting->parts > 1)
         fprintf(out, ".%u", sighting->part + 1);
     fprintf(out, " %11.6f%s %s", seconds(sighting->time), directions[sighting->envelope->direction],
@@ -128,7 +128,8 @@ static void write_messages(FILE *out, const struct messages *messages)
 {
     fputs("\n Frame    Time (s)  Conn  Message\n", out);
     for (const struct message *message = messages->listed; message < messages->listed + messages->count; message++) {
-        fprintf(out, "%6" PRIu64 " %11.6f %5u  ", message->record, seconds(message->time), message->flow->connection);
+        fprintf(out, "%6s %11.6f %5u  ", text_frame(message->frame).text, seconds(message->time),
+                message->flow->connection);
         write_ends(out, message->flow, "->");
         fprintf(out, ": %s of %s, PSN %u", message_kind_names[message->kind], text_count(message->length, "byte").text,
                 message->first_psn);
@@ -156,7 +157,7 @@ static void write_events(FILE *out, const struct events *events)
             continue;
         }
         /* A precision of 0 prints nothing for connection 0. */
-        fprintf(out, "%6" PRIu64 " %11.6f %5.0u  %-10s  %s", event->record, seconds(event->time),
+        fprintf(out, "%6s %11.6f %5.0u  %-10s  %s", text_frame(event->frame).text, seconds(event->time),
                 event->flow ? event->flow->connection : 0, event_table[event->kind].label, event->text);
         if (event->packets > 1)
             fprintf(out, " (%" PRIu64 " packets)", event->packets);
@@ -172,19 +173,51 @@ static void write_conclusion(FILE *out, const struct analysis *analysis)
     const uint64_t *events = analysis->events.totals;
     bool any = write_tallies(out, "Trouble: ", analysis->totals.tallies);
     const struct {
-        enum event_kind kind;
+        uint64_t count;
         const char *noun;
-    } others[] = {{EVENT_UNANSWERED, "unanswered request"}, {EVENT_CM_REFUSAL, "CM refusal"}, {EVENT_RESYNC, "RESYNC"}};
+    } others[] = {{events[EVENT_UNANSWERED], "unanswered request"},
+                  {events[EVENT_CM_REFUSAL], "CM refusal"},
+                  {events[EVENT_RESYNC], "RESYNC"},
+                  {analysis->pauses.pfc_pauses, "PFC pause"},
+                  {analysis->pauses.link_pauses, "link pause"}};
 
     for (size_t i = 0; i < ARRAY_SIZE(others); i++) {
-        if (events[others[i].kind])
-            fprintf(out, "%s%s", any ? ", " : "Trouble: ", text_count(events[others[i].kind], others[i].noun).text);
-        any |= events[others[i].kind] > 0;
+        if (others[i].count)
+            fprintf(out, "%s%s", any ? ", " : "Trouble: ", text_count(others[i].count, others[i].noun).text);
+        any |= others[i].count > 0;
     }
     if (any)
         fputs(".\n", out);
     else
         fputs(analysis->totals.packets ? "No trouble found.\n" : "No RoCE or InfiniBand packets found.\n", out);
+}
+
+static void write_pauses(FILE *out, const struct pauses *pauses)
+{
+    if (pauses->count)
+        fputs("\nPauses\n", out);
+    for (const struct pauser *pauser = pauses->pausers; pauser < pauses->pausers + MIN(pauses->count, SHOWN_PAUSERS);
+         pauser++)
+        fprintf(out, "  from %s, of %s: %s for %" PRIu64 " quanta, %s\n", pauser_name(pauser).text,
+                pauser_scope(pauser).text, text_count(pauser->pauses, "pause").text, pauser->quanta,
+                text_count(pauser->resumes, "resume").text);
+    if (pauses->count > SHOWN_PAUSERS)
+        fprintf(out, "%s; --json lists them.\n", text_count(pauses->count - SHOWN_PAUSERS, "more sender").text);
+}
+
+static void write_files(FILE *out, const struct merge *merge)
+{
+    for (unsigned file = 0; merge->clocks && file < merge->count; file++) {
+        int64_t offset;
+        fprintf(out, "  %u: %s, %s", file + 1, merge->sources[file].name,
+                text_count(capture_count(merge->sources[file].capture), "frame").text);
+        if (!clocks_typical_offset(merge->clocks, file, &offset))
+            fputs("; it shares no packet, so its clock is taken as it is", out);
+        else if (offset)
+            fprintf(out, "; its clock is %s %s", text_duration(offset < 0 ? -offset : offset).text,
+                    offset < 0 ? "behind" : "ahead");
+        fputc('\n', out);
+    }
 }
 
 void text_write_report(const struct report *report, const struct analysis *analysis)
@@ -199,6 +232,9 @@ void text_write_report(const struct report *report, const struct analysis *analy
     if (totals->other_records)
         fprintf(out, ", %s", text_count(totals->other_records, "other frame").text);
     fputc('\n', out);
+    write_files(out, report->merge);
+    if (totals->repeats)
+        fprintf(out, "%s seen again in another file, and counted once.\n", text_count(totals->repeats, "packet").text);
     if (totals->copies)
         fprintf(out, "%s seen again at another interface or direction, and counted once.\n",
                 text_count(totals->copies, "packet").text);
@@ -207,6 +243,7 @@ void text_write_report(const struct report *report, const struct analysis *analy
                 text_count(totals->cut, "packet").text);
     write_conclusion(out, analysis);
     write_connections(out, &analysis->flows);
+    write_pauses(out, &analysis->pauses);
     if (report->lists_messages)
         write_messages(out, &analysis->messages);
     write_events(out, &analysis->events);

@@ -88,3 +88,14 @@ struct phrase text_address(const struct gid *gid, uint16_t lid)
         describe_gid(phrase.text, gid);
     return phrase;
 }
+
+struct phrase text_frame(struct frame_number frame)
+{
+    struct phrase phrase;
+
+    if (frame.file)
+        snprintf(phrase.text, sizeof phrase.text, "%u:%llu", (unsigned)frame.file, (unsigned long long)frame.number);
+    else
+        snprintf(phrase.text, sizeof phrase.text, "%llu", (unsigned long long)frame.number);
+    return phrase;
+}

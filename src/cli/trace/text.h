@@ -5,6 +5,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "cli/trace/capture.h"
 #include "wire/path.h"
 
 enum { TEXT_SIZE = 320 };
@@ -28,6 +29,9 @@ struct phrase text_bytes(double bytes);
 
 /* "1 packet", "2 packets". */
 struct phrase text_count(uint64_t count, const char *noun);
+
+/* "17", or "2:17" in the second of several files. */
+struct phrase text_frame(struct frame_number frame);
 
 /* The IP address or GID if there is one, and otherwise the LID. */
 struct phrase text_address(const struct gid *gid, uint16_t lid);

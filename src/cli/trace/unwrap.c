@@ -1,11 +1,11 @@
 #include "cli/trace/unwrap.h"
 
-#include <net/ethernet.h>
 #include <netinet/in.h>
 #include <netpacket/packet.h>
 
 #include "base/bytes.h"
 #include "base/util.h"
+#include "wire/crc32.h"
 
 enum {
     LINK_TYPE_NULL = 0,
@@ -23,7 +23,7 @@ enum {
 /* Each step below takes off one header and returns the Ethernet type of what follows, or one of these. */
 enum { NEXT_NOTHING = 0x10000, NEXT_UNKNOWN_LINK, NEXT_IP, NEXT_GRE, NEXT_UDP, NEXT_DATAGRAM, NEXT_LRH };
 
-enum { TYPE_ETHERNET = 0x6558, TYPE_ERSPAN = 0x88be, TYPE_ROCE_V1 = 0x8915, VXLAN_PORT = 4789 };
+enum { TYPE_ETHERNET = 0x6558, TYPE_ERSPAN = 0x88be, TYPE_ERSPAN_3 = 0x22eb, TYPE_ROCE_V1 = 0x8915, VXLAN_PORT = 4789 };
 
 bool span_skip(struct span *span, uint32_t count)
 {
@@ -54,6 +54,7 @@ static uint32_t take_cooked(struct envelope *envelope, bool second_version)
     if (!header)
         return NEXT_NOTHING;
     envelope->direction = header[second_version ? 10 : 1] == PACKET_OUTGOING ? DIRECTION_OUT : DIRECTION_IN;
+    memcpy(envelope->source_mac, header + (second_version ? 12 : 6), ETHER_ADDR_LEN);
     if (second_version)
         envelope->vantage |= (uint64_t)get_be32(header + 4) << 32;
     return get_be16(header + (second_version ? 0 : 14));
@@ -166,6 +167,44 @@ static uint32_t take_ip(struct envelope *envelope)
     return version == 6 ? take_ipv6(envelope) : NEXT_NOTHING;
 }
 
+/* A switch may mirror one packet as it enters and again as it leaves, and so may the next switch. */
+static void add_mirror(struct envelope *envelope, uint64_t place)
+{
+    uint64_t state = envelope->vantage ^ crc32_update(0, &envelope->path.source, sizeof(struct gid));
+
+    state = random_next(&state) ^ place;
+    envelope->vantage = random_next(&state);
+}
+
+static uint32_t take_erspan_2(struct envelope *envelope)
+{
+    enum { SESSION_MASK = 0x3ff, INDEX_MASK = 0xfffff };
+    const uint8_t *header = take(envelope, 8);
+    if (!header)
+        return NEXT_NOTHING;
+
+    add_mirror(envelope, (uint64_t)(get_be16(header + 2) & SESSION_MASK) << 32 | (get_be32(header + 4) & INDEX_MASK));
+    return TYPE_ETHERNET;
+}
+
+/* The last two bytes of its header hold the frame's type, the mirroring engine, the direction and a flag for more. */
+static uint32_t take_erspan_3(struct envelope *envelope)
+{
+    enum { SESSION_MASK = 0x3ff, ENGINE_MASK = 0x3f0, EGRESS = 8, HAS_PLATFORM_HEADER = 1, ETHERNET = 0, IP = 2 };
+    const uint8_t *header = take(envelope, 12);
+    if (!header)
+        return NEXT_NOTHING;
+    unsigned flags = get_be16(header + 10), frame_type = flags >> 10 & 0x1f;
+    if (flags & HAS_PLATFORM_HEADER && !take(envelope, 8))
+        return NEXT_NOTHING;
+
+    add_mirror(envelope, (uint64_t)(get_be16(header + 2) & SESSION_MASK) << 32 | (flags & (ENGINE_MASK | EGRESS)));
+    envelope->direction = flags & EGRESS ? DIRECTION_OUT : DIRECTION_IN;
+    if (frame_type == IP)
+        return NEXT_IP;
+    return frame_type == ETHERNET ? TYPE_ETHERNET : NEXT_NOTHING;
+}
+
 /* Switches mirror traffic to a remote collector in GRE. */
 static uint32_t take_gre(struct envelope *envelope)
 {
@@ -173,10 +212,12 @@ static uint32_t take_gre(struct envelope *envelope)
     const uint8_t *header = take(envelope, 4);
     if (!header || !take(envelope, 4 * (uint32_t)__builtin_popcount(header[0] & (CHECKSUM | KEY | SEQUENCE))))
         return NEXT_NOTHING;
+    if (get_be16(header + 2) == TYPE_ERSPAN_3)
+        return take_erspan_3(envelope);
     if (get_be16(header + 2) != TYPE_ERSPAN)
         return get_be16(header + 2);
     /* ERSPAN type II has a sequence number and a header of its own; type I has neither. */
-    return take(envelope, header[0] & SEQUENCE ? 8 : 0) ? TYPE_ETHERNET : NEXT_NOTHING;
+    return header[0] & SEQUENCE ? take_erspan_2(envelope) : TYPE_ETHERNET;
 }
 
 static uint32_t take_udp(struct envelope *envelope)
@@ -204,8 +245,10 @@ static uint32_t take_header(struct envelope *envelope, uint32_t type)
 
     switch (type) {
     case TYPE_ETHERNET:
-        header = take(envelope, ETHER_HDR_LEN);
-        return header ? get_be16(header + 12) : NEXT_NOTHING;
+        if (!(header = take(envelope, ETHER_HDR_LEN)))
+            return NEXT_NOTHING;
+        memcpy(envelope->source_mac, header + ETHER_ADDR_LEN, ETHER_ADDR_LEN);
+        return get_be16(header + 12);
     case ETH_P_8021Q:
     case ETH_P_8021AD:
     case ETH_P_QINQ1:
@@ -235,6 +278,7 @@ enum carrier unwrap(struct envelope *envelope, const struct record *record)
                                   .vlan = -1};
     uint32_t type = take_link(envelope, record->link_type);
     envelope->vantage |= envelope->direction;
+    envelope->time -= (uint64_t)record->clock_offset;
 
     for (; type != NEXT_NOTHING; type = take_header(envelope, type)) {
         if (type == NEXT_DATAGRAM)
@@ -243,6 +287,8 @@ enum carrier unwrap(struct envelope *envelope, const struct record *record)
             return CARRIER_ROCE_V1;
         if (type == NEXT_LRH)
             return CARRIER_INFINIBAND;
+        if (type == ETH_P_PAUSE)
+            return CARRIER_MAC_CONTROL;
         if (type == NEXT_UNKNOWN_LINK)
             return CARRIER_UNKNOWN_LINK;
     }

@@ -1,6 +1,8 @@
 /* Takes the link, IP and UDP headers off a record, to find what may be RDMA traffic. */
 #pragma once
 
+#include <net/ethernet.h>
+
 #include "cli/trace/capture.h"
 #include "wire/icrc.h"
 
@@ -15,9 +17,10 @@ struct span {
 enum carrier {
     CARRIER_OTHER,
     CARRIER_UNKNOWN_LINK,
-    CARRIER_UDP,        /* the payload of a datagram, to any port */
-    CARRIER_ROCE_V1,    /* from the GRH on */
-    CARRIER_INFINIBAND, /* from the LRH on */
+    CARRIER_UDP,         /* the payload of a datagram, to any port */
+    CARRIER_ROCE_V1,     /* from the GRH on */
+    CARRIER_INFINIBAND,  /* from the LRH on */
+    CARRIER_MAC_CONTROL, /* from the opcode on */
 };
 
 struct envelope {
@@ -25,7 +28,8 @@ struct envelope {
     uint64_t time;
     uint64_t vantage; /* tells apart the places where one packet may have been captured */
     enum direction direction;
-    int vlan; /* the innermost, or -1 */
+    uint8_t source_mac[ETHER_ADDR_LEN]; /* the innermost, or zeros */
+    int vlan;                           /* the innermost, or -1 */
     struct path path;
     struct udp_fields udp;
     uint16_t ip_flags;
