@@ -23,6 +23,7 @@ enum { CHANNEL_MARK = 0x75726f63 };
 static struct table channels;
 static struct list all_channels;
 static atomic_bool ever_opened;
+static _Thread_local int injected_error;
 
 bool channels_ever_opened(void)
 {
@@ -101,7 +102,8 @@ int rdma_cm_open(int flags)
     struct event_socket events;
 
     control_on_fork(&on_fork);
-    if (ever_opened && fault_on_device(VERB_CREATE_EVENT_CHANNEL, NULL, NULL))
+    injected_error = ever_opened ? fault_on_device(VERB_CREATE_EVENT_CHANNEL, NULL, NULL) : 0;
+    if (injected_error)
         return -1;
     struct cm_channel *channel = calloc(1, sizeof *channel);
     if (!channel)
@@ -124,6 +126,14 @@ int rdma_cm_open(int flags)
     channel->is_probe = !ever_opened;
     ever_opened = true;
     return events.program_fd;
+}
+
+int rdma_cm_take_injected_error(void)
+{
+    int error = injected_error;
+
+    injected_error = 0;
+    return error;
 }
 
 int rdma_cm_close(int fd, int (*close_function)(int))

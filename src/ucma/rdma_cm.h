@@ -10,6 +10,9 @@
 /* Takes open's O_CLOEXEC and O_NONBLOCK. Returns the descriptor, or -1 with errno. */
 int rdma_cm_open(int flags);
 
+/* Once after this thread's rdma_cm_open has been failed by a fault, its errno; otherwise 0. */
+int rdma_cm_take_injected_error(void);
+
 /* Whether a descriptor is a channel, this process's own or inherited. Async-signal-safe, and keeps errno. */
 bool rdma_cm_is_channel(int fd);
 

@@ -4,6 +4,8 @@
 #include <stdint.h>
 
 #include <cmocka.h>
+#include <errno.h>
+#include <infiniband/verbs.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -68,6 +70,31 @@ static void refuses_mistakes_at_their_position(void **state)
         {"rate=100mb/s", "position 9: expected a unit that says bits or bytes"},
         {"seed=99999999999999999999", "position 6: expected a whole number"},
         {"drop=1%,off", "position 9: 'off' must stand alone"},
+        {"fail", "position 5: expected a verb or a status"},
+        {"fail:verb=reg_mrr", "position 11: unknown verb 'reg_mrr'"},
+        {"fail:verb=ibv_", "position 11: unknown verb 'ibv_'"},
+        {"verb=reg_mr", "position 1: a condition follows its fault"},
+        {"fail:verb=reg_mr:errno=0", "position 24: expected a whole number from 1"},
+        {"fail:verb=reg_mr:errno=NOMEM", "position 24: unknown errno 'NOMEM'"},
+        {"fail:verb=reg_mr:peer=10.0.0.1", "position 18: peer= does not apply to ibv_reg_mr"},
+        {"fail:verb=create_id:device=lo", "position 21: device= does not apply to rdma_create_id"},
+        {"fail:verb=post_send:opcode=ack", "position 21: no work request has that opcode"},
+        {"status=success", "position 8: unknown status 'success'"},
+        {"status=rem", "position 8: unknown status 'rem'"},
+        {"status=", "position 8: expected an error of"},
+        {"status=24", "position 8: expected a whole number from 1 to 23"},
+        {"status=fatal:errno=EIO", "position 14: errno= does not apply to a status"},
+        {"status=fatal:verb=reg_mr", "position 14: only what post_send"},
+        {"status=fatal:verb=post_recv:opcode=send", "position 29: opcode= does not apply to ibv_post_recv"},
+        {"drop:opcode=recv", "position 6: opcode=recv applies only to a status"},
+        {"drop:verb=reg_mr", "position 6: verb= does not apply to drop"},
+        {"drop:device=", "position 13: expected the name of a device"},
+        {"drop:peer=10.0.0", "position 11: expected an address"},
+        {"drop:peer=10.0.0.256", "position 11: expected an address"},
+        {"drop:peer=10.0.0.0/33", "position 20: expected a whole number from 0 to 32"},
+        {"drop:peer=[fd00::1", "position 19: expected ']'"},
+        {"rate=1Gbit:nth=2", "position 12: nth= does not apply to rate"},
+        {"rate=1Gbit,rate=2Gbit", "position 12: rate is given twice"},
     };
     struct fault_spec spec;
     struct fault_error error;
@@ -112,6 +139,56 @@ static void conditions_aim_a_rule(void **state)
         assert_int_equal(strikes(*text), 0);
 }
 
+static void takes_names_as_people_write_them(void **state)
+{
+    EACH_TEXT (verb, "reg_mr", "ibv_reg_mr", "IBV_REG_MR", " reg-mr ", "ibv_reg_mr_iova2")
+        assert_int_equal(parse("fail:verb=%s", *verb).rules[0].verb, VERB_REG_MR);
+    for (enum verb verb = 0; verb < VERB_COUNT; verb++)
+        assert_int_equal(parse("fail:verb=%s", verb_table[verb].name).rules[0].verb, verb);
+    EACH_TEXT (error, "EOPNOTSUPP", "enotsup", "95")
+        assert_int_equal(parse("fail:errno=%s:verb=any", *error).rules[0].error, EOPNOTSUPP);
+    EACH_TEXT (status, "IBV_WC_RETRY_EXC_ERR", "wc_retry_exc_err", "retry-exc", "12")
+        assert_int_equal(parse("status=%s", *status).rules[0].status, IBV_WC_RETRY_EXC_ERR);
+    for (unsigned status = 1; status < WC_STATUS_COUNT; status++)
+        assert_int_equal(parse("fail=1%%:status=%s", wc_status_name(status)).rules[0].status, status);
+}
+
+static bool fits(const char *target, const char *peer)
+{
+    struct fault_spec spec = parse("drop:%s", target), address = parse("drop:peer=%s", peer);
+    struct fault_subject subject = {
+        .device = "uroce1", .interface = "eth0.5", .peer = address.rules[0].target.peer.addresses};
+
+    return fault_target_fits(&spec.rules[0].target, &subject);
+}
+
+static void devices_and_peers_aim_a_rule(void **state)
+{
+    EACH_TEXT (target, "device=uroce1", "dev = UROCE1", "device=eth0.5", "peer=10.0.5.9", "peer=::ffff:10.0.5.9",
+               "peer=10.0.4.0/23:device=uroce1", "peer=0.0.0.0/0")
+        assert_true(fits(*target, "10.0.5.9"));
+    EACH_TEXT (target, "device=uroce10", "device=eth0", "peer=10.0.5.90", "peer=10.0.4.0/24", "peer=fd00::/8",
+               "peer=10.0.5.9:device=uroce0", "peer=unresolved")
+        assert_false(fits(*target, "10.0.5.9"));
+    EACH_TEXT (target, "peer=fd00::e", "peer=[FD00::E]:nth=1", "peer=fd00::e:every=1", "peer=fd00::e:device=uroce1",
+               "peer=fd00::/64")
+        assert_true(fits(*target, "fd00::e"));
+    struct fault_spec anyone = parse("drop:peer=%s", "::/0");
+    assert_false(fault_target_fits(&anyone.rules[0].target, &(struct fault_subject){0}));
+}
+
+static void jitter_varies_only_its_own_device(void **state)
+{
+    struct fault_spec spec = parse("%s", "delay=2ms,jitter=1ms:device=a");
+    struct fault_counts counts = {0};
+
+    EACH_TEXT (device, "a", "b") {
+        struct fault_subject subject = {.device = *device, .interface = "lo"};
+        uint64_t delay = fault_match_packet(&spec, &counts, ~0U, &subject, &(struct packet){0}).delay;
+        assert_int_equal(delay == MILLISECONDS(2), **device == 'b');
+    }
+}
+
 static void access_error_counts_requests_and_survives_resends(void **state)
 {
     static const uint32_t psns[] = {0xffffff, 0xffffff, 0, 1, 0, 1, 2};
@@ -152,6 +229,9 @@ int main(void)
         cmocka_unit_test(takes_quantities_as_people_write_them),
         cmocka_unit_test(refuses_mistakes_at_their_position),
         cmocka_unit_test(conditions_aim_a_rule),
+        cmocka_unit_test(takes_names_as_people_write_them),
+        cmocka_unit_test(devices_and_peers_aim_a_rule),
+        cmocka_unit_test(jitter_varies_only_its_own_device),
         cmocka_unit_test(access_error_counts_requests_and_survives_resends),
         cmocka_unit_test(faults_strike_their_share_independently),
     };

@@ -3,7 +3,24 @@
 #include <netdb.h>
 #include <stdio.h>
 
+#include "os/lab_state.h"
 #include "os/netdev.h"
+#include "os/sys.h"
+
+/* A lab's host2 is an address on the first rail, but as a peer it stands for the whole host, unlike host2-rail0. */
+static void add_other_rails(struct fault_peer *peer)
+{
+    unsigned host, rail;
+
+    if (peer->count != 1 || strchr(peer->host, '-') || !lab_locate(&peer->addresses[0], &host, &rail))
+        return;
+    int state = lab_open_state();
+    if (state < 0)
+        return;
+    sys_close(state);
+    for (; peer->count < LAB_MAX_RAILS; peer->count++)
+        peer->addresses[peer->count] = gid_from_ipv4(&(uint32_t){htonl(LAB_SUBNET << 16 | peer->count << 8 | host)});
+}
 
 static bool resolve(struct fault_peer *peer, struct fault_error *error)
 {
@@ -19,6 +36,7 @@ static bool resolve(struct fault_peer *peer, struct fault_error *error)
         gid_from_sockaddr(&peer->addresses[peer->count++], entry->ai_addr);
     bool has_room = !entry;
     freeaddrinfo(found);
+    add_other_rails(peer);
     if (!has_room)
         snprintf(error->text, sizeof error->text, "peer=%s: it has more than %d addresses; give one, or a subnet",
                  peer->host, MAX_PEER_ADDRESSES);

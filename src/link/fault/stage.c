@@ -331,12 +331,6 @@ bool stage_has_request_faults(const struct links *links)
     return stage_has(&links->stage, RESPONDER_ACTIONS);
 }
 
-unsigned stage_match_request(struct link_route *route, uint32_t peer_number, const struct packet *request)
-{
-    return stage_match_arrival(
-        route, &(struct fault_subject){route->qp_number, peer_number, route->qp_ordinal, NULL, NULL, NULL}, request);
-}
-
 void stage_set_device(struct fault_subject *subject, const struct port *port)
 {
     if (!port)

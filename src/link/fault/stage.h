@@ -65,13 +65,10 @@ void stage_drain(struct links *links, const struct timespec *limit);
 /* Whether there are faults that a responder answers with. */
 bool stage_has_request_faults(const struct links *links);
 
-/* Counts a request that has come in sequence to the route's QP, and returns the FAULT_BITs of those that strike it. */
-unsigned stage_match_request(struct link_route *route, uint32_t peer_number, const struct packet *request);
-
 /* Names the subject's device, unless `port` is NULL. */
 void stage_set_device(struct fault_subject *subject, const struct port *port);
 
-/* As stage_match_request. */
+/* Counts a request that has come in sequence to the route's QP, and returns the FAULT_BITs of those that strike it. */
 unsigned stage_match_arrival(struct link_route *route, const struct fault_subject *subject,
                              const struct packet *request);
 
