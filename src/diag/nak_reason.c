@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "diag/check/check.h"
 #include "diag/peer_query.h"
 #include "fabric/control_socket.h"
 #include "os/control.h"
@@ -51,9 +52,16 @@ static void keep(const void *body, size_t size)
     lock_give(&kept.lock);
 }
 
+static void take_notice(const void *body, size_t size)
+{
+    keep(body, size);
+    check_take_notice(body, size);
+}
+
 static void forget_notices(void)
 {
     kept = (struct kept_notices){0};
+    check_forget_notices();
 }
 
 void nak_reasons_start(void)
@@ -61,7 +69,7 @@ void nak_reasons_start(void)
     static struct fork_handler on_fork = {.child = forget_notices};
 
     control_on_fork(&on_fork);
-    control_socket_handle_notices(keep);
+    control_socket_handle_notices(take_notice);
 }
 
 void nak_reason_send(const struct diag_qp *responder, const struct text *reason)

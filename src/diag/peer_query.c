@@ -11,13 +11,14 @@
 #include "os/control.h"
 #include "os/descriptor.h"
 #include "os/settings.h"
-#include "os/sys.h"
+#include "os/wait.h"
 
 /* Where a process that is older than the control socket takes queries, which are a bare QP number. */
 #define LEGACY_NAME_FORMAT "slot.%u/why"
 
 #define MIN_INTERVAL MILLISECONDS(100)
 #define ANSWER_TIMEOUT MILLISECONDS(250)
+#define WAIT_TIMEOUT MILLISECONDS(1000)
 #define RECENT MILLISECONDS(1000)
 
 /* Each takes one of the program's descriptors, and thousands of QPs may fall silent together. */
@@ -47,6 +48,8 @@ static void describe(const struct diag_qp *dqp, struct qp_facts *facts)
     facts->service = qp->service;
     facts->port_down = port_is_down(dqp->engine->port);
     facts->started = qp->responder.started;
+    facts->tells_read_depth = true;
+    facts->max_dest_rd_atomic = qp->attr.max_dest_rd_atomic;
     facts->dest_qp = qp->attr.dest_qp_num;
     facts->expected_psn = qp->responder.expected_psn;
     facts->address = qp->path.source;
@@ -112,6 +115,23 @@ bool slot_is_free(uint8_t slot)
     }
     descriptor_close(fd);
     return fd < 0 && errno == ECONNREFUSED;
+}
+
+void peer_query_wait(uint32_t number, struct qp_facts *facts)
+{
+    /* A process that is stopped holds up one of its peers' QPs, not each of them. */
+    static _Atomic uint64_t silent_until[UINT8_MAX + 1];
+    uint8_t slot = qpn_slot(number);
+    int saved_errno = errno;
+    int fd = clock_now() < silent_until[slot] ? -1 : control_socket_connect(slot, CONTROL_QUERY_QP);
+
+    bool is_sent = fd >= 0 && !control_socket_send(fd, CONTROL_QUERY_QP, &number, sizeof number, -1);
+    if (is_sent && !wait_for(fd, POLLIN, clock_now() + WAIT_TIMEOUT))
+        silent_until[slot] = clock_now() + 10 * WAIT_TIMEOUT;
+    if (!is_sent || local_receive(fd, facts, sizeof *facts, NULL) != sizeof *facts)
+        *facts = (struct qp_facts){.status = PEER_UNKNOWN};
+    descriptor_close(fd);
+    errno = saved_errno;
 }
 
 static void close_query(struct peer_query *query)

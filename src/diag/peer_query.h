@@ -16,6 +16,8 @@ struct qp_facts {
     uint8_t format;
     uint8_t state, service;
     bool port_down, started;
+    bool tells_read_depth; /* older ones leave these two bytes zero */
+    uint8_t max_dest_rd_atomic;
     uint32_t dest_qp, expected_psn;
     struct gid address, peer_address;
     char failure[FAILURE_TEXT_SIZE]; /* why it is in ERR; empty if its program put it there */
@@ -26,6 +28,9 @@ void peer_queries_start(struct diag_qp *(*find)(uint32_t number));
 
 /* Whether no process of this fabric has the slot. Needs no lock. */
 bool slot_is_free(uint8_t slot);
+
+/* For --check: asks about a QP, and waits for the answer. No lock may be held. Keeps errno. */
+void peer_query_wait(uint32_t number, struct qp_facts *facts);
 
 /* The rest needs the worker's lock and the QP's. */
 

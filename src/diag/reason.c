@@ -6,6 +6,8 @@
 #include "wire/aeth.h"
 #include "wire/describe.h"
 
+struct rule_origins rule_origins;
+
 static void add_no_receive(struct text *text, const struct qp *qp)
 {
     if (qp->shares_receives || qp->service == SERVICE_XRC)
@@ -44,6 +46,8 @@ static void add_message_length(struct text *text, const struct error_context *er
                  limit);
     else if (limit == sizeof(uint64_t))
         text_add(text, "an atomic works on exactly 8 bytes. Give it one element of that length");
+    else if (rule_origins.max_message_size)
+        text_add(text, "%s's max_msg_sz is %" PRIu64 " bytes. Split the message", rule_origins.max_message_size, limit);
     else
         text_add(text, "a message may have at most %" PRIu64 " bytes. Split it", limit);
 }

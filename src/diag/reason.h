@@ -25,6 +25,12 @@ struct error_context {
 };
 
 /* reason.c */
+
+/* Whose rules the transport has been given under --adapter, such as "the ConnectX". Set before any QP is made. */
+extern struct rule_origins {
+    const char *max_message_size, *invalidation;
+} rule_origins;
+
 void reason_add(struct text *text, const struct error_context *error);
 void reason_add_link_format(struct text *text, uint8_t theirs, uint8_t ours);
 void reason_add_psn(struct text *text, uint32_t theirs, uint32_t ours);

@@ -232,7 +232,12 @@ void reason_add_access(struct text *text, const struct error_context *error)
         add_range(text, error);
         break;
     case CAUSE_KEY_OTHER_QP:
-        text_add(text, "rkey 0x%x is a type 2 window that another QP bound. Bind it through QP 0x%x", key, number);
+        text_add(text, "rkey 0x%x is a type 2 window that another QP bound", key);
+        if (why->access.remote)
+            text_add(text, ". Bind it through QP 0x%x", number);
+        else
+            text_add(text, ", and %s lets only that QP invalidate it. Post the request there",
+                     rule_origins.invalidation);
         break;
     case CAUSE_KEY_KIND:
         add_wrong_kind(text, error);

@@ -90,14 +90,6 @@ int refuse_harmless(int error, const char *verb, const char *format, ...)
     return errno = error;
 }
 
-int check_limit(const char *verb, const char *name, unsigned value, const char *limit_name, unsigned limit)
-{
-    if (value <= limit)
-        return 0;
-    return refuse(EINVAL, verb, "%s is %u, but the device's %s is %u (see ibv_query_device)", name, value, limit_name,
-                  limit);
-}
-
 void refusal_forget(void)
 {
     held.count = 0;

@@ -14,9 +14,6 @@ int refuse_harmless(int error, const char *verb, const char *format, ...) __attr
 /* The same for a verb that returns a pointer. */
 #define REFUSE_NULL(...) (refuse(__VA_ARGS__), NULL)
 
-/* Refuses a value above a limit that ibv_query_device reports under the name `limit_name`; otherwise 0. */
-int check_limit(const char *verb, const char *name, unsigned value, const char *limit_name, unsigned limit);
-
 /* The program has made another object, so the refusal that is held back did not stop it. */
 void refusal_forget(void);
 

@@ -9,6 +9,7 @@
 #include "os/descriptor.h"
 #include "os/log.h"
 #include "preload/hook.h"
+#include "preload/memory.h"
 #include "ucma/rdma_cm.h"
 
 /* A vfork child has copies, which it may do with as it likes. */
@@ -96,5 +97,7 @@ HOOK(long, syscall, long number, ...)
         return hook_close_range((unsigned)arguments[0], (unsigned)arguments[1], (int)arguments[2]);
     if (replaces_descriptor(number) && is_spared((int)arguments[1]))
         return refuse_to_replace((int)arguments[1]);
+    if (memory_is_followed() && memory_syscall_matters(number))
+        return memory_follow_syscall(number, arguments, CALLER);
     return NEXT(syscall)(number, arguments[0], arguments[1], arguments[2], arguments[3], arguments[4], arguments[5]);
 }

@@ -340,7 +340,7 @@ enum cause key_bind(struct key_table *table, const struct window_bind *bind, uin
 }
 
 static enum cause check_invalidation(const struct key *key, enum key_state state, const struct key_request *request,
-                                     bool remote)
+                                     bool binder_only)
 {
     /* Invalidating a window that is already unbound is allowed. */
     enum cause cause = check_identity(key, state == KEY_UNBOUND ? KEY_VALID : state, request);
@@ -348,7 +348,7 @@ static enum cause check_invalidation(const struct key *key, enum key_state state
         return cause;
     if (key->kind != KEY_WINDOW_2)
         return CAUSE_KEY_KIND;
-    return remote && state == KEY_VALID && key->qp_number != request->qp_number ? CAUSE_KEY_OTHER_QP : CAUSE_NONE;
+    return binder_only && state == KEY_VALID && key->qp_number != request->qp_number ? CAUSE_KEY_OTHER_QP : CAUSE_NONE;
 }
 
 enum cause key_invalidate(struct key_table *table, const struct key_request *request, bool remote,
@@ -359,11 +359,12 @@ enum cause key_invalidate(struct key_table *table, const struct key_request *req
         return refuse(why, CAUSE_KEY_UNKNOWN, NULL, request);
 
     /* Checking before begin_change keeps a bad request from failing a region's other users. */
-    enum cause cause = check_invalidation(key, pin(key), request, remote);
+    bool binder_only = remote || table->only_binder_invalidates;
+    enum cause cause = check_invalidation(key, pin(key), request, binder_only);
     key_unpin(key);
     if (!cause) {
         enum key_state state = begin_change(table, key);
-        cause = check_invalidation(key, state, request, remote);
+        cause = check_invalidation(key, state, request, binder_only);
         if (!cause)
             unbind(key);
         publish(key, cause ? state : KEY_UNBOUND);

@@ -49,7 +49,8 @@ struct key_table {
     _Atomic uint32_t used; /* key_covering reads it while keys are being made */
     uint32_t secret[4];
     uint64_t random;
-    void (*relax)(void); /* lets another thread run while we wait for it */
+    bool only_binder_invalidates; /* a local invalidation too must come through the QP that bound the window */
+    void (*relax)(void);          /* lets another thread run while we wait for it */
     struct key *blocks[KEY_TABLE_SIZE / KEY_BLOCK_SIZE];
 };
 

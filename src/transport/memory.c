@@ -16,6 +16,7 @@ struct access {
 };
 
 static _Thread_local struct access *volatile current;
+static _Thread_local struct placer *diversion;
 
 /* Runs `statement`, which touches these parts, and returns from the enclosing function whether it had no fault. */
 #define RETURN_GUARDED(touched, touched_count, statement)                                                              \
@@ -195,9 +196,21 @@ __attribute__((noinline)) static void scatter(const struct span *span, const uin
     }
 }
 
-bool span_write(const struct span *span, const void *from, unsigned placing)
+bool span_write_now(const struct span *span, const void *from, unsigned placing)
 {
     RETURN_GUARDED(span->parts, span->count, scatter(span, from, placing));
+}
+
+void memory_divert(struct placer *placer)
+{
+    diversion = placer;
+}
+
+bool span_write(const struct span *span, const void *from, unsigned placing)
+{
+    if (__builtin_expect(diversion != NULL, 0))
+        return diversion->place(diversion, span, from, placing);
+    return span_write_now(span, from, placing);
 }
 
 bool memory_compare_swap(void *word, uint64_t compare, uint64_t swap, uint64_t *original)

@@ -56,6 +56,15 @@ enum placing {
 /* Fills a span. `placing` is a mask. */
 bool span_write(const struct span *span, const void *from, unsigned placing);
 
+/* Stands in for span_write, to imitate when an adapter writes. It uses span_write_now. */
+struct placer {
+    bool (*place)(struct placer *placer, const struct span *span, const void *from, unsigned placing);
+};
+
+/* For this thread, until it is called with NULL. */
+void memory_divert(struct placer *placer);
+bool span_write_now(const struct span *span, const void *from, unsigned placing);
+
 /* `word` must be aligned. These are atomic against the program's own atomic instructions too. */
 bool memory_compare_swap(void *word, uint64_t compare, uint64_t swap, uint64_t *original);
 bool memory_fetch_add(void *word, uint64_t add, uint64_t *original);

@@ -4,12 +4,16 @@
 #include <stdlib.h>
 
 #include "link/link.h"
-#include "os/settings.h"
+#include "verbs/pinning.h"
+#include "verbs/placement.h"
+#include "verbs/profile.h"
+#include "verbs/unpolled.h"
 
 enum {
     KNOWN_FIELDS =
         IBV_WC_STANDARD_FLAGS | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK,
     KNOWN_FLAGS = IBV_CREATE_CQ_ATTR_SINGLE_THREADED | IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN,
+    SMALLEST_CQE = 32, /* bytes, of the cards that are imitated */
 };
 
 static int destroy_channel(struct object *object)
@@ -87,23 +91,45 @@ void device_ack_cq_events(struct ibv_cq *cq, unsigned count)
 
 static int check_size(int64_t entries, const char *verb)
 {
-    if (entries >= 1 && entries <= LIMIT_CQE)
+    uint64_t limit = profile_get(PROFILE_MAX_CQE);
+
+    if (entries >= 1 && profile_is_on())
+        return profile_check_limit(verb, "cqe", (uint64_t)entries, PROFILE_MAX_CQE);
+    if (entries >= 1 && (uint64_t)entries <= limit)
         return 0;
-    return refuse(EINVAL, verb, "cqe is %lld, but must be 1 to %d", (long long)entries, LIMIT_CQE);
+    return refuse(EINVAL, verb, "cqe is %lld, but must be 1 to %d", (long long)entries, (int)limit);
 }
 
-/* Moves the entries to a new ring. As on an adapter, its capacity is one less than a power of two. */
-static int resize(struct cq *cq, uint32_t entries)
+static uint32_t capacity_for(uint32_t entries)
 {
-    uint32_t slots = round_up_power_of_two(entries + 1);
+    switch (profile_get(PROFILE_CQ_ROUNDING)) {
+    case CQ_EXACT:
+        return entries;
+    case CQ_TWICE_PLUS_ONE:
+        return MIN(2 * entries + 1, (uint32_t)profile_get(PROFILE_MAX_CQE));
+    default:
+        return round_up_power_of_two(entries + 1) - 1;
+    }
+}
+
+/* Moves the entries to a new ring. Returns 0 or the errno that it has set. */
+static int resize(struct cq *cq, uint32_t entries, const char *verb)
+{
+    uint32_t capacity = capacity_for(entries), slots = round_up_power_of_two(capacity + 1);
+    size_t charged = profile_get(PROFILE_RINGS_ARE_PINNED) ? (size_t)capacity * SMALLEST_CQE : 0;
     struct queue_memory memory;
 
-    if (!queue_memory_alloc(&memory, cq->parent, slots * sizeof(struct cq_entry)))
+    if (charged && memlock_charge(charged, verb))
+        return errno;
+    if (!queue_memory_alloc(&memory, cq->parent, slots * sizeof(struct cq_entry))) {
+        memlock_release(charged);
         return ENOMEM;
+    }
     cq_lock(cq);
     bool fits = cq->count <= entries;
     if (fits) {
         struct queue_memory old = cq->memory;
+        size_t old_charge = cq->charged;
         struct cq_entry *ring = memory.bytes;
         for (uint32_t i = 0; i < cq->count; i++)
             ring[i] = cq->entries[(cq->first + i) & cq->mask];
@@ -111,19 +137,23 @@ static int resize(struct cq *cq, uint32_t entries)
         cq->entries = ring;
         cq->first = 0;
         cq->mask = slots - 1;
-        cq->ibv.cqe = (int)cq->mask;
+        cq->capacity = capacity;
+        cq->ibv.cqe = (int)capacity;
+        cq->charged = charged;
         memory = old;
+        charged = old_charge;
     }
     lock_give(&cq->lock);
     queue_memory_free(&memory);
-    return fits ? 0 : refuse(EINVAL, "ibv_resize_cq", "the queue holds more than %u completions", entries);
+    memlock_release(charged);
+    return fits ? 0 : refuse(EINVAL, verb, "the queue holds more than %u completions", entries);
 }
 
 int device_resize_cq(struct ibv_cq *cq, int entries)
 {
     if (object_check(cq, OBJECT_CQ, "ibv_resize_cq") || check_size(entries, "ibv_resize_cq"))
         return errno;
-    return resize(cq_of(cq), (uint32_t)entries);
+    return resize(cq_of(cq), (uint32_t)entries, "ibv_resize_cq");
 }
 
 static int check_attributes(struct ibv_context *context, const struct ibv_cq_init_attr_ex *attr, uint32_t flags)
@@ -151,7 +181,17 @@ static int check_attributes(struct ibv_context *context, const struct ibv_cq_ini
     return 0;
 }
 
-struct ibv_cq_ex *cq_create_ex(struct ibv_context *context, struct ibv_cq_init_attr_ex *attr)
+static void observe(struct cq *cq)
+{
+    cq->checked = settings()->check;
+    cq->observed = cq->checked || profile_is_on();
+    cq->notifies_on_arm = profile_get(PROFILE_EVENT_ON_ARM);
+    cq->error_completion = (uint8_t)profile_get(PROFILE_ERROR_COMPLETION);
+    cq->short_receive_status = (uint8_t)profile_get(PROFILE_SHORT_RECEIVE_STATUS);
+    unpolled_follow(cq);
+}
+
+static struct ibv_cq_ex *create(struct ibv_context *context, struct ibv_cq_init_attr_ex *attr)
 {
     CONTROL_SCOPE();
     static unsigned created;
@@ -161,7 +201,7 @@ struct ibv_cq_ex *cq_create_ex(struct ibv_context *context, struct ibv_cq_init_a
     if (!cq)
         return NULL;
     cq->parent = attr->comp_mask & IBV_CQ_INIT_ATTR_MASK_PD ? pd_of(attr->parent_domain) : NULL;
-    if (resize(cq, attr->cqe)) {
+    if (resize(cq, attr->cqe, "ibv_create_cq")) {
         OBJECT_DELETE(cq);
         return NULL;
     }
@@ -171,7 +211,7 @@ struct ibv_cq_ex *cq_create_ex(struct ibv_context *context, struct ibv_cq_init_a
     cq->ibv.handle = cq->object.handle;
     cq->ignores_overrun = flags & IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN;
     cq->timestamps = attr->wc_flags & ~(uint64_t)IBV_WC_STANDARD_FLAGS;
-    cq->checked = settings()->check;
+    observe(cq);
     cq->tx_queue = created++ % LINK_TX_QUEUES;
     cq->async_events.element = cq->completion_events.element = &cq->ibv;
     cq_set_polling_operations(&cq->extended);
@@ -182,12 +222,17 @@ struct ibv_cq_ex *cq_create_ex(struct ibv_context *context, struct ibv_cq_init_a
     return &cq->extended;
 }
 
+struct ibv_cq_ex *cq_create_ex(struct ibv_context *context, struct ibv_cq_init_attr_ex *attr)
+{
+    return profile_require("ibv_create_cq_ex", PROFILE_EXTENDED_CQ) ? NULL : create(context, attr);
+}
+
 struct ibv_cq *device_create_cq(struct ibv_context *context, int entries, void *cq_context,
                                 struct ibv_comp_channel *channel, int vector)
 {
     struct ibv_cq_init_attr_ex attr = {
         .cqe = (uint32_t)entries, .cq_context = cq_context, .channel = channel, .comp_vector = (uint32_t)vector};
-    return ibv_cq_ex_to_cq(cq_create_ex(context, &attr));
+    return ibv_cq_ex_to_cq(create(context, &attr));
 }
 
 int device_destroy_cq(struct ibv_cq *ibv)
@@ -210,7 +255,11 @@ int device_destroy_cq(struct ibv_cq *ibv)
     if (ibv->channel)
         ibv->channel->refcnt = (int)--channel_of(ibv->channel)->object.users;
     queue_memory_free(&cq->memory);
+    memlock_release(cq->charged);
     free(cq->purged);
+    LIST_EACH (struct late_bytes, late, &cq->late_bytes, node)
+        free(late);
+    unpolled_forget(cq);
     if (cq->parent)
         cq->parent->object.users--;
     OBJECT_DELETE(cq);

@@ -9,6 +9,7 @@ struct cq_entry {
     struct ibv_wc wc;
     struct send_queue *sq; /* whose slots polling this entry frees, or NULL */
     uint32_t released;
+    bool solicited, has_source, has_late_bytes; /* only if the CQ is `observed` */
     uint64_t time;
 };
 
@@ -21,12 +22,19 @@ struct cq {
     /* Covers the ring and the notification. */
     struct lock lock;
     _Atomic uint32_t count; /* also read without the lock, to skip an empty queue */
-    uint32_t first, mask;
+    uint32_t first, mask, capacity;
     struct cq_entry *entries;
     struct purged_qps *purged; /* whose entries are still in the ring, or NULL */
     enum { ARMED_NOT, ARMED_SOLICITED, ARMED_ANY } armed;
-    bool overrun, ignores_overrun, timestamps, checked;
+    bool overrun, ignores_overrun, timestamps;
+    bool observed; /* by --check or --adapter */
     uint8_t tx_queue;
+
+    /* These count only if it is observed. */
+    bool checked, notifies_on_arm;
+    uint8_t error_completion, short_receive_status; /* as in the profile */
+    struct list late_bytes;                         /* of the entries that have any, in their order */
+    struct unpolled *unpolled;
 
     /* Held from ibv_start_poll to ibv_end_poll. */
     struct lock batch_lock;
@@ -35,6 +43,7 @@ struct cq {
     struct object object;
     struct pd *parent;
     struct queue_memory memory;
+    size_t charged; /* against RLIMIT_MEMLOCK */
     struct event_source async_events, completion_events;
 };
 
@@ -57,6 +66,11 @@ static inline struct channel *channel_of(struct ibv_comp_channel *channel)
 /* cq.c */
 
 struct ibv_cq_ex *cq_create_ex(struct ibv_context *context, struct ibv_cq_init_attr_ex *attr);
+
+/* cq_fields.c */
+
+/* Gives the program an observed CQ's entry, as the adapter that is imitated would. */
+void cq_fill_fields(const struct cq *cq, struct ibv_wc *wc, const struct cq_entry *entry);
 
 /* cq_purge.c */
 

@@ -1,11 +1,16 @@
 /* A completion queue's data path. */
+#include <stdlib.h>
+
 #include "diag/check/check.h"
 #include "diag/message.h"
 #include "os/clock.h"
+#include "os/guard.h"
 #include "verbs/adapter.h"
 #include "verbs/cq.h"
 #include "verbs/faults.h"
+#include "verbs/placement.h"
 #include "verbs/qp.h"
+#include "verbs/unpolled.h"
 
 static bool take_notification(struct cq *cq, const struct completion *completion)
 {
@@ -16,16 +21,34 @@ static bool take_notification(struct cq *cq, const struct completion *completion
     return cq->ibv.channel;
 }
 
+__attribute__((noinline)) static void observe_push(struct cq *cq, struct cq_entry *entry,
+                                                   const struct completion *completion)
+{
+    struct late_bytes *late = placement_take_unpolled();
+
+    entry->solicited = completion->solicited || completion->wc.status != IBV_WC_SUCCESS;
+    /* On RoCE only a UD receive has a GRH. Elsewhere it may lack one, so every receive keeps its source. */
+    entry->has_source = completion->wc.wc_flags & IBV_WC_GRH || settings()->link != LINK_ROCE;
+    entry->has_late_bytes = late;
+    if (late)
+        list_append(&cq->late_bytes, &late->node);
+}
+
 bool cq_push(struct cq *cq, const struct completion *completion, struct send_queue *sq)
 {
     cq_lock(cq);
     uint32_t count = atomic_load_explicit(&cq->count, memory_order_relaxed);
-    bool fits = count < cq->mask && !cq->overrun;
+    bool fits = count < cq->capacity && !cq->overrun;
     bool overruns = !fits && !cq->overrun && !cq->ignores_overrun;
     bool notifies = fits && take_notification(cq, completion);
     if (fits) {
-        cq->entries[(cq->first + count) & cq->mask] =
-            (struct cq_entry){completion->wc, sq, completion->released, cq->timestamps ? clock_now() : 0};
+        struct cq_entry *entry = &cq->entries[(cq->first + count) & cq->mask];
+        entry->wc = completion->wc;
+        entry->sq = sq;
+        entry->released = completion->released;
+        entry->time = cq->timestamps ? clock_now() : 0;
+        if (cq->observed)
+            observe_push(cq, entry, completion);
         atomic_store_explicit(&cq->count, count + 1, memory_order_relaxed);
     }
     cq->overrun |= overruns;
@@ -53,33 +76,99 @@ static void check_send_completion(uint32_t qp_number)
     lock_give(&vqp->engine.lock);
 }
 
+static void remove_first(struct cq *cq, uint32_t taken)
+{
+    uint32_t count = atomic_load_explicit(&cq->count, memory_order_relaxed);
+
+    /* Starting over keeps a huge, mostly empty queue in a few pages. */
+    cq->first = taken == count ? 0 : cq->first + taken;
+    atomic_store_explicit(&cq->count, count - taken, memory_order_relaxed);
+}
+
+static void release_slots(const struct cq_entry *entry)
+{
+    if (entry->sq)
+        atomic_store_explicit(&entry->sq->released, entry->released, memory_order_relaxed);
+}
+
+/* Under the lock, so that another thread which polls a later completion also sees these bytes. */
+static void write_late_bytes(struct cq *cq)
+{
+    struct late_bytes *late = LIST_FIRST_ITEM(&cq->late_bytes, struct late_bytes, node);
+
+    list_remove(&cq->late_bytes, &late->node);
+    guard_thread();
+    late_bytes_write(late);
+    free(late);
+}
+
+/* Copies out up to `wanted` entries, as take does. Sets a bit in `sends` for each of a send. */
+static uint32_t take_some_observed(struct cq *cq, uint32_t wanted, struct ibv_wc *wc, uint64_t *time, uint64_t *sends)
+{
+    cq_lock(cq);
+    uint32_t taken = MIN(atomic_load_explicit(&cq->count, memory_order_relaxed), wanted);
+    for (uint32_t i = 0; i < taken; i++) {
+        const struct cq_entry *entry = &cq->entries[(cq->first + i) & cq->mask];
+        if (entry->has_late_bytes)
+            write_late_bytes(cq);
+        cq_fill_fields(cq, &wc[i], entry);
+        *time = entry->time;
+        *sends |= (uint64_t)(entry->sq != NULL) << i;
+        release_slots(entry);
+    }
+    remove_first(cq, taken);
+    if (cq->unpolled)
+        unpolled_note_poll(cq);
+    lock_give(&cq->lock);
+    return taken;
+}
+
+__attribute__((noinline)) static uint32_t take_observed(struct cq *cq, uint32_t wanted, struct ibv_wc *wc,
+                                                        uint64_t *time)
+{
+    enum { BATCH = 64 };
+    uint32_t total = 0;
+
+    for (uint32_t taken = BATCH; taken == BATCH && total < wanted; total += taken, wc += taken) {
+        uint64_t sends = 0;
+        uint32_t checked_qp = 0;
+        taken = take_some_observed(cq, MIN(wanted - total, (uint32_t)BATCH), wc, time, &sends);
+        for (uint32_t i = 0; cq->checked && i < taken; i++) {
+            if (sends >> i & 1 && wc[i].qp_num != checked_qp) {
+                checked_qp = wc[i].qp_num;
+                check_send_completion(checked_qp);
+            }
+        }
+    }
+    return total;
+}
+
+static uint32_t take_plain(struct cq *cq, uint32_t wanted, struct ibv_wc *wc, uint64_t *time)
+{
+    cq_lock(cq);
+    uint32_t taken = MIN(atomic_load_explicit(&cq->count, memory_order_relaxed), wanted);
+    for (uint32_t i = 0; i < taken; i++) {
+        const struct cq_entry *entry = &cq->entries[(cq->first + i) & cq->mask];
+        wc[i] = entry->wc;
+        *time = entry->time;
+        release_slots(entry);
+    }
+    remove_first(cq, taken);
+    lock_give(&cq->lock);
+    return taken;
+}
+
 /* `time` gets the last entry's timestamp. */
 static int take(struct cq *cq, uint32_t wanted, struct ibv_wc *wc, uint64_t *time)
 {
     if (!worker_poll(adapter_worker(), &cq->count, &this_caller))
         return 0;
 
-    cq_lock(cq);
-    uint32_t count = atomic_load_explicit(&cq->count, memory_order_relaxed), taken = MIN(count, wanted);
-    for (uint32_t i = 0; i < taken; i++) {
-        const struct cq_entry *entry = &cq->entries[(cq->first + i) & cq->mask];
-        wc[i] = entry->wc;
-        *time = entry->time;
-        if (entry->sq)
-            atomic_store_explicit(&entry->sq->released, entry->released, memory_order_relaxed);
-    }
-    /* Starting over keeps a huge, mostly empty queue in a few pages. */
-    cq->first = taken == count ? 0 : cq->first + taken;
-    atomic_store_explicit(&cq->count, count - taken, memory_order_relaxed);
-    lock_give(&cq->lock);
-
-    for (uint32_t i = 0; i < taken; i++) {
-        /* The program may die of this error in a way that runs no handler. */
+    uint32_t taken = cq->observed ? take_observed(cq, wanted, wc, time) : take_plain(cq, wanted, wc, time);
+    /* The program may die of an error in a way that runs no handler. */
+    for (uint32_t i = 0; i < taken; i++)
         if (wc[i].status != IBV_WC_SUCCESS)
             messages_flush();
-        if (cq->checked && !(wc[i].opcode & IBV_WC_RECV))
-            check_send_completion(wc[i].qp_num);
-    }
     return (int)taken;
 }
 
@@ -98,6 +187,15 @@ int cq_poll(struct ibv_cq *ibv, int count, struct ibv_wc *wc)
     return take(cq_of(ibv), (uint32_t)count, wc, &(uint64_t){0});
 }
 
+/* As the ConnectX does, it looks at all that has not been polled. */
+static bool has_awaited_entry(const struct cq *cq)
+{
+    for (uint32_t i = 0; i < cq->count; i++)
+        if (cq->armed == ARMED_ANY || cq->entries[(cq->first + i) & cq->mask].solicited)
+            return true;
+    return false;
+}
+
 int cq_request_notification(struct ibv_cq *ibv, int solicited_only)
 {
     struct cq *cq = cq_of(ibv);
@@ -109,7 +207,13 @@ int cq_request_notification(struct ibv_cq *ibv, int solicited_only)
         return errno;
     cq_lock(cq);
     cq->armed = MAX(cq->armed, solicited_only ? ARMED_SOLICITED : ARMED_ANY);
+    bool notifies =
+        cq->notifies_on_arm && has_awaited_entry(cq) && take_notification(cq, &(struct completion){.solicited = true});
+    if (cq->unpolled)
+        unpolled_note_arm(cq);
     lock_give(&cq->lock);
+    if (notifies)
+        event_raise(&channel_of(cq->ibv.channel)->events, &cq->completion_events, 0);
     worker_expect_sleep(adapter_worker());
     return 0;
 }

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "verbs/cq.h"
+#include "verbs/placement.h"
 
 enum { SHORT_QUEUE = 256, QPS_PER_SLOT = 1 << 16 };
 
@@ -30,6 +31,12 @@ void cq_sweep(struct cq *cq, uint32_t qp_number)
             cq->entries[(cq->first + kept++) & cq->mask] = *entry;
     }
     atomic_store_explicit(&cq->count, kept, memory_order_relaxed);
+    LIST_EACH (struct late_bytes, late, &cq->late_bytes, node) {
+        if (late->access.qp_number != qp_number && !is_marked(purged, late->access.qp_number))
+            continue;
+        list_remove(&cq->late_bytes, &late->node);
+        free(late);
+    }
     cq->purged = NULL;
     free(purged);
 }

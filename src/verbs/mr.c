@@ -6,11 +6,16 @@
 #include <sys/mman.h>
 
 #include "diag/check/check.h"
+#include "diag/check/pages.h"
+#include "diag/check/report.h"
+#include "diag/reason.h"
 #include "os/guard.h"
 #include "os/sys.h"
 #include "os/thread.h"
 #include "transport/memory.h"
 #include "verbs/pd.h"
+#include "verbs/pinning.h"
+#include "verbs/profile.h"
 
 enum {
     KNOWN_ACCESS = ACCESS_REMOTE_ANY | IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND | IBV_ACCESS_ZERO_BASED |
@@ -34,6 +39,10 @@ struct key_table *mr_keys(void)
     if (!block)
         return NULL;
     key_table_init(&keys, block, KEY_BLOCK_SIZE, sys_random(), thread_yield);
+    keys.only_binder_invalidates = profile_get(PROFILE_ONLY_BINDER_INVALIDATES);
+    if (profile_is_on())
+        rule_origins = (struct rule_origins){profile_origin(PROFILE_MAX_MSG_SIZE),
+                                             profile_origin(PROFILE_ONLY_BINDER_INVALIDATES)};
     guard_install(memory_is_touching, memory_recover);
     return &keys;
 }
@@ -54,12 +63,7 @@ void mrs_after_fork(void)
 {
     key_table_unpin_all(&keys);
     keys.random ^= sys_random();
-}
-
-static int advise_pages(uintptr_t address, size_t length, int advice)
-{
-    uintptr_t start = address & ~(uintptr_t)(getpagesize() - 1);
-    return syscall(SYS_madvise, start, address - start + length, advice) ? errno : 0;
+    memlock_after_fork();
 }
 
 bool mr_persist(void *memory, uint64_t length)
@@ -73,47 +77,37 @@ bool mr_persist(void *memory, uint64_t length)
     return syscall(SYS_msync, start, (uintptr_t)memory - start + length, MS_SYNC) == 0;
 }
 
-static int populate(uintptr_t address, size_t length, bool writable)
-{
-    return advise_pages(address, length, writable ? MADV_POPULATE_WRITE : MADV_POPULATE_READ);
-}
-
-/*
- * An adapter refuses memory that it cannot pin. We check that all of it is mapped and that its ends have the rights,
- * which commits no more than two pages. EINVAL also comes from a kernel too old to populate, so a page of ours decides.
- */
-static bool could_be_pinned(uintptr_t address, size_t length, bool writable)
-{
-    if (advise_pages(address, length, MADV_WILLNEED) == ENOMEM)
-        return false;
-    if (!populate(address, 1, writable) && !populate(address + length - 1, 1, writable))
-        return true;
-    return populate((uintptr_t)&keys, 1, true) != 0;
-}
-
 static int check_access(const char *verb, unsigned access)
 {
     if (access & ~(unsigned)KNOWN_ACCESS)
         return refuse(EINVAL, verb, "access has unknown bits %#x", access & ~(unsigned)KNOWN_ACCESS);
     if (access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC) && !(access & IBV_ACCESS_LOCAL_WRITE))
         return refuse(EINVAL, verb, "remote write and atomic access need IBV_ACCESS_LOCAL_WRITE as well");
+    if (access & IBV_ACCESS_ON_DEMAND && profile_require(verb, PROFILE_ODP))
+        return errno;
+    if (access & (ACCESS_FLUSH_GLOBAL | ACCESS_FLUSH_PERSISTENT) && profile_require(verb, PROFILE_FLUSH))
+        return errno;
+    if (access & IBV_ACCESS_HUGETLB && profile_get(PROFILE_REFUSES_HUGETLB))
+        return refuse(EOPNOTSUPP, verb, "%s does not take IBV_ACCESS_HUGETLB", profile_origin(PROFILE_REFUSES_HUGETLB));
     return 0;
 }
 
-static int check_memory(const char *verb, const struct grant *grant)
+/* Returns 0, or an errno that has been explained. `charged` gets what to pass to memlock_release. */
+static int check_memory(const char *verb, const struct grant *grant, uint64_t iova, size_t *charged)
 {
-    if (grant->base + grant->length < grant->base || grant->iova + grant->length < grant->iova)
-        return refuse(EINVAL, verb, "the range wraps around the address space");
-    bool writable = grant->rights & IBV_ACCESS_LOCAL_WRITE;
-    if (grant->rights & IBV_ACCESS_ON_DEMAND || grant->length == 0 ||
-        could_be_pinned(grant->base, grant->length, writable))
-        return 0;
-    /* Registration caches ask for every right, and settle for fewer. */
-    if (writable && could_be_pinned(grant->base, grant->length, false))
-        return refuse_probe(EFAULT, verb, "the %llu bytes at %p are read-only, but access has IBV_ACCESS_LOCAL_WRITE",
-                            (unsigned long long)grant->length, (void *)grant->base);
-    return refuse(EFAULT, verb, "the %llu bytes at %p are not all mapped and readable; check addr and length",
-                  (unsigned long long)grant->length, (void *)grant->base);
+    bool is_implicit = grant->rights & IBV_ACCESS_ON_DEMAND && grant->length == SIZE_MAX;
+
+    if (!is_implicit && profile_check_limit(verb, "length", grant->length, PROFILE_MAX_MR_SIZE))
+        return errno;
+    return pinning_register(verb, grant, iova, charged);
+}
+
+static void follow_pages(const struct key *key)
+{
+    if (key->grant.rights & IBV_ACCESS_ON_DEMAND || !key->grant.length || !check_looks_for(FINDING_STALE_MR))
+        return;
+    struct site site = site_here();
+    pages_follow(key, &site);
 }
 
 static struct mr *mr_of(struct ibv_mr *ibv)
@@ -173,9 +167,19 @@ struct ibv_mr *device_reg_mr(struct ibv_pd *pd, void *address, size_t length, ui
     if (object_check(pd, OBJECT_PD, "ibv_reg_mr"))
         return NULL;
     struct grant grant = grant_for(pd, address, length, iova, access);
-    if (check_access("ibv_reg_mr", access) || check_memory("ibv_reg_mr", &grant))
+    size_t charged;
+    if (check_access("ibv_reg_mr", access) || check_memory("ibv_reg_mr", &grant, iova, &charged))
         return NULL;
-    return mr_create(pd, address, length, iova, access);
+
+    CONTROL_SCOPE();
+    struct ibv_mr *ibv = mr_create(pd, address, length, iova, access);
+    if (!ibv) {
+        memlock_release(charged);
+        return NULL;
+    }
+    mr_of(ibv)->charged = charged;
+    follow_pages(mr_of(ibv)->key);
+    return ibv;
 }
 
 static int check_reregistration(const struct mr *mr, int flags, struct ibv_pd *pd, bool has_range, int access)
@@ -193,6 +197,30 @@ static int check_reregistration(const struct mr *mr, int flags, struct ibv_pd *p
     return mr->device_memory ? refuse(EINVAL, verb, "a region of device memory cannot change") : 0;
 }
 
+/* A region that does not move keeps its pages, whether or not they are stale. */
+static int regrant(struct mr *mr, const struct grant *grant, bool moves)
+{
+    const char *verb = "ibv_rereg_mr";
+    bool pins_again = moves || (grant->rights ^ mr->key->grant.rights) & IBV_ACCESS_ON_DEMAND;
+    size_t charged = 0;
+
+    memlock_release(mr->charged);
+    int error = check_memory(verb, grant, grant->base, &charged);
+    if (!error && !key_regrant(&keys, mr->key, grant))
+        error = refuse(EBUSY, verb, "memory windows are bound to the region");
+    if (error) {
+        memlock_release(charged);
+        memlock_restore(mr->charged);
+        return error;
+    }
+    mr->charged = charged;
+    if (pins_again) {
+        pages_forget(mr->key);
+        follow_pages(mr->key);
+    }
+    return 0;
+}
+
 int device_rereg_mr(struct ibv_mr *ibv, int flags, struct ibv_pd *pd, void *address, size_t length, int access)
 {
     CONTROL_SCOPE();
@@ -200,7 +228,7 @@ int device_rereg_mr(struct ibv_mr *ibv, int flags, struct ibv_pd *pd, void *addr
     struct mr *mr = mr_of(ibv);
     bool moves = flags & IBV_REREG_MR_CHANGE_TRANSLATION;
 
-    if (object_check(ibv, OBJECT_MR, verb))
+    if (object_check(ibv, OBJECT_MR, verb) || profile_require(verb, PROFILE_REREGISTRATION))
         return IBV_REREG_MR_ERR_CMD;
     if (!(flags & IBV_REREG_MR_CHANGE_PD))
         pd = ibv->pd;
@@ -212,12 +240,8 @@ int device_rereg_mr(struct ibv_mr *ibv, int flags, struct ibv_pd *pd, void *addr
     unsigned rights = flags & IBV_REREG_MR_CHANGE_ACCESS ? (unsigned)access : grant.rights;
     grant = moves ? grant_for(pd, address, length, (uintptr_t)address, rights)
                   : grant_for(pd, ibv->addr, ibv->length, grant.iova, rights);
-    if (check_access(verb, rights) || check_memory(verb, &grant))
+    if (check_access(verb, rights) || regrant(mr, &grant, moves))
         return IBV_REREG_MR_ERR_CMD;
-    if (!key_regrant(&keys, mr->key, &grant)) {
-        refuse(EBUSY, verb, "memory windows are bound to the region");
-        return IBV_REREG_MR_ERR_CMD;
-    }
     pd_of(ibv->pd)->object.users--;
     pd_of(pd)->object.users++;
     ibv->pd = pd;
@@ -236,6 +260,8 @@ int device_dereg_mr(struct ibv_mr *ibv)
     if (!key_destroy(&keys, mr->key))
         return refuse(EBUSY, "ibv_dereg_mr", "memory windows are bound to the region");
     check_deregistration(ibv->lkey);
+    pages_forget(mr->key);
+    memlock_release(mr->charged);
     pd_of(ibv->pd)->object.users--;
     if (mr->device_memory)
         mr->device_memory->users--;
@@ -265,14 +291,14 @@ static int prefetch(struct ibv_pd *pd, enum ibv_advise_mr_advice advice, const s
     if (advice == IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT)
         return 0;
     /* Only advice: a kernel that cannot populate is no error. */
-    int error = populate(memory, sge->length, writable);
+    int error = pinning_populate(memory, sge->length, writable);
     return error == ENOMEM || error == EFAULT ? EFAULT : 0;
 }
 
 int mr_advise(struct ibv_pd *pd, enum ibv_advise_mr_advice advice, uint32_t flags, struct ibv_sge *list, uint32_t count)
 {
     CONTROL_SCOPE();
-    if (object_check(pd, OBJECT_PD, "ibv_advise_mr"))
+    if (object_check(pd, OBJECT_PD, "ibv_advise_mr") || profile_require("ibv_advise_mr", PROFILE_ODP))
         return errno;
     if (advice > IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT)
         return refuse(EOPNOTSUPP, "ibv_advise_mr", "advice %d is unknown", advice);

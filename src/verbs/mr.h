@@ -9,6 +9,7 @@ struct mr {
     struct object object;
     struct key *key;
     struct object *device_memory; /* that it lies in, or NULL */
+    size_t charged;               /* against RLIMIT_MEMLOCK */
 };
 
 /* The process's one table, made on first use; NULL with errno if there is no memory. Needs the control lock. */

@@ -1,6 +1,7 @@
 /* Memory windows. The transport binds them. */
 #include "verbs/mr.h"
 #include "verbs/pd.h"
+#include "verbs/profile.h"
 
 struct mw {
     struct ibv_mw ibv;
@@ -18,7 +19,7 @@ static const struct object_class mw_class = {"memory window", OBJECT_MW, LIMIT_M
 struct ibv_mw *mw_alloc(struct ibv_pd *pd, enum ibv_mw_type type)
 {
     CONTROL_SCOPE();
-    if (object_check(pd, OBJECT_PD, "ibv_alloc_mw"))
+    if (object_check(pd, OBJECT_PD, "ibv_alloc_mw") || profile_require("ibv_alloc_mw", PROFILE_MEMORY_WINDOWS))
         return NULL;
     if (type != IBV_MW_TYPE_1 && type != IBV_MW_TYPE_2)
         return REFUSE_NULL(EINVAL, "ibv_alloc_mw", "the type must be 1 or 2");

@@ -1,9 +1,13 @@
 #include "verbs/observe.h"
 
+#include <stdlib.h>
+
 #include "diag/check/check.h"
 #include "diag/trace.h"
 #include "os/clock.h"
 #include "os/log.h"
+#include "verbs/adapter.h"
+#include "verbs/placement.h"
 #include "verbs/profile.h"
 
 static int emit(struct qp *qp, const struct path *path, const struct packet *run, const struct span *payload)
@@ -20,13 +24,22 @@ static int emit(struct qp *qp, const struct path *path, const struct packet *run
     return taken;
 }
 
+/* Those of the queue that a receive came from. NULL if that was an XRC SRQ which has gone since. */
+static struct checks *receiving_checks(const struct verbs_qp *vqp, const struct completion *completion)
+{
+    if (!vqp->srq && !vqp->xrcd)
+        return vqp->diag.checks;
+    const struct srq *srq = vqp->srq ?: srq_find(vqp->xrcd, completion->srq_number);
+    return srq ? srq->checks : NULL;
+}
+
 static bool complete(struct qp *qp, const struct completion *completion)
 {
     struct checks *checks = verbs_qp_around(qp)->diag.checks;
 
     trace_completion(qp, completion);
-    if (completion->is_receive && qp->rq.ring.max_wr && checks)
-        check_receive_taken(checks);
+    if (completion->is_receive && checks)
+        check_receive_completed(checks, receiving_checks(verbs_qp_around(qp), completion), &completion->wc);
     return verbs_qp_ops.complete(qp, completion);
 }
 
@@ -57,9 +70,16 @@ static void receive(struct links *links, struct arrival *arrival, uint64_t now)
     struct verbs_qp *vqp = verbs_qp_find(number);
 
     trace_packet(clock_now(), number, "input", &arrival->path, packet, arrival->known_opcode);
-    if (vqp && vqp->diag.checks && !is_response)
-        check_peer_request(vqp->diag.checks);
-    worker_receive(links, arrival, now);
+    if (vqp && vqp->diag.checks && !is_response && arrival->known_opcode)
+        check_peer_request(vqp->diag.checks, packet, now);
+    if (vqp && vqp->placement) {
+        struct arriving arriving = {.placement = vqp->placement, .qp = &vqp->engine.qp, .packet = packet};
+        placement_begin(&arriving);
+        worker_receive(links, arrival, now);
+        placement_end();
+    } else {
+        worker_receive(links, arrival, now);
+    }
     if (vqp && log_enabled(LOG_TRACE)) {
         lock_take(&vqp->engine.lock);
         if (is_response)
@@ -72,7 +92,7 @@ static void receive(struct links *links, struct arrival *arrival, uint64_t now)
 
 bool observe_is_on(void)
 {
-    return log_enabled(LOG_TRACE) || settings()->check;
+    return log_enabled(LOG_TRACE) || settings()->check || profile_is_on();
 }
 
 const struct transport_ops *observe_operations(void)
@@ -98,14 +118,38 @@ void observe_worker(struct worker *worker)
         worker->links.receiver = receive;
 }
 
-void observe_posts(struct verbs_qp *vqp, uint32_t count)
+int observe_request(struct verbs_qp *vqp, uint32_t ahead, unsigned opcode)
+{
+    bool is_atomic = opcode == IBV_WR_ATOMIC_CMP_AND_SWP || opcode == IBV_WR_ATOMIC_FETCH_AND_ADD;
+    bool is_flush = opcode == WR_FLUSH || opcode == WR_ATOMIC_WRITE;
+    enum property feature = is_atomic ? PROFILE_ATOMICS : PROFILE_FLUSH;
+
+    /* Libraries refuse an opcode that they lack with EINVAL. */
+    if ((is_atomic || is_flush) && !profile_get(feature))
+        return refuse(EINVAL, "ibv_post_send", "%s has no %s", profile_origin(feature), wr_table[opcode].name);
+    if (vqp->diag.checks)
+        check_slot_claimed(vqp->diag.checks, vqp->engine.qp.sq.posted + ahead);
+    return 0;
+}
+
+void observe_post_and_unlock(struct verbs_qp *vqp, uint32_t count)
 {
     trace_posts(&vqp->engine.qp, count);
-    if (vqp->diag.checks)
-        check_sends(vqp->diag.checks, count);
+    bool asks_peer = vqp->diag.checks && check_sends(vqp->diag.checks, count);
+    engine_qp_post_and_unlock(&vqp->engine, count, &this_caller);
+    if (asks_peer)
+        check_ask_peer(vqp->diag.checks);
 }
 
 void observe_modified(struct verbs_qp *vqp, int mask)
 {
-    vqp->engine.qp.max_message_size = (uint32_t)profile_get(PROFILE_MAX_MSG_SIZE);
+    struct qp *qp = &vqp->engine.qp;
+
+    if (vqp->diag.checks)
+        check_modified(vqp->diag.checks, mask, device_mtu(vqp->device));
+    if (!profile_is_on() || qp->state != IBV_QPS_INIT)
+        return;
+    qp->max_message_size = (uint32_t)profile_get(PROFILE_MAX_MSG_SIZE);
+    free(vqp->placement);
+    vqp->placement = placement_new();
 }

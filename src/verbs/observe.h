@@ -1,6 +1,6 @@
 /*
- * --log trace and --check stand between the engine and the transport only when they are on, so that the data path
- * need not ask.
+ * --log trace, --check and --adapter stand between the engine and the transport only when they are on, so that the
+ * data path need not ask.
  */
 #pragma once
 
@@ -12,8 +12,10 @@ void observe_worker(struct worker *worker);
 
 bool observe_is_on(void);
 
-/* For a QP that is `observed`: these requests have been filled in, and are about to be posted. The QP is locked. */
-void observe_posts(struct verbs_qp *vqp, uint32_t count);
+/* For a QP that is `observed`. A free slot is about to be filled in. Returns 0 or an errno that has been explained. */
+int observe_request(struct verbs_qp *vqp, uint32_t ahead, unsigned opcode);
+/* Likewise, as verbs_qp_post_and_unlock. */
+void observe_post_and_unlock(struct verbs_qp *vqp, uint32_t count);
 
 /* The attributes in `mask` have just been changed. Needs the control lock, the worker's and the QP's. */
 void observe_modified(struct verbs_qp *vqp, int mask);

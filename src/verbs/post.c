@@ -5,17 +5,24 @@
 #include "verbs/ah.h"
 #include "verbs/faults.h"
 #include "verbs/observe.h"
+#include "verbs/profile.h"
 #include "verbs/qp.h"
 
 #define VERB "ibv_post_send"
 
 enum { KNOWN_FLAGS = IBV_SEND_FENCE | IBV_SEND_SIGNALED | IBV_SEND_SOLICITED, KEY_TAG_MASK = 0xff };
 
+/* A card's library does not look at the state. The work waits until the QP is ready. */
+static bool posts_in_any_state(void)
+{
+    return profile_get(PROFILE_POSTS_IN_ANY_STATE);
+}
+
 int wqe_check_state(struct verbs_qp *vqp)
 {
     if (vqp->inherited)
         return refuse(EINVAL, VERB, "QP %#x belongs to the parent process", vqp->engine.qp.number);
-    if (!qp_accepts_sends(&vqp->engine.qp))
+    if (!qp_accepts_sends(&vqp->engine.qp) && !(vqp->engine.qp.type != IBV_QPT_XRC_RECV && posts_in_any_state()))
         return refuse(EINVAL, VERB, "QP %#x is in %s; take it to RTS before sending", vqp->engine.qp.number,
                       state_name(vqp->engine.qp.state));
     return 0;
@@ -46,8 +53,8 @@ int wqe_start(struct verbs_qp *vqp, uint32_t ahead, unsigned opcode, struct send
     *wqe = send_queue_vacancy(&qp->sq, ahead);
     if (!*wqe)
         return refuse_full(vqp);
-    if (vqp->diag.checks)
-        check_slot_claimed(vqp->diag.checks, qp->sq.posted + ahead);
+    if (vqp->observed && observe_request(vqp, ahead, opcode))
+        return errno;
     static const struct send_wqe blank; /* copying it is several times faster than the `rep stos` of a literal */
     **wqe = *(const volatile struct send_wqe *)&blank;
     (*wqe)->opcode = (uint8_t)opcode;
@@ -77,6 +84,8 @@ int wqe_add_inline(struct verbs_qp *vqp, struct send_wqe *wqe, const void *data,
                       "the inline data has %zu bytes, but max_inline_data is %u; ask ibv_create_qp for more, or leave "
                       "out IBV_SEND_INLINE",
                       wqe->length + length, vqp->engine.qp.sq.max_inline);
+    if (vqp->diag.checks)
+        check_inline_source(vqp->diag.checks, wqe, data, length);
     if (length)
         memcpy((uint8_t *)wqe->sges + wqe->length, data, length);
     wqe->flags |= IBV_SEND_INLINE;
@@ -164,8 +173,9 @@ void verbs_qp_post_and_unlock(struct verbs_qp *vqp, uint32_t count)
     if (faults_strike(vqp->engine.worker, FAULT_SEND_STATUS))
         faults_force_statuses(vqp, count);
     if (vqp->observed)
-        observe_posts(vqp, count);
-    engine_qp_post_and_unlock(&vqp->engine, count, &this_caller);
+        observe_post_and_unlock(vqp, count);
+    else
+        engine_qp_post_and_unlock(&vqp->engine, count, &this_caller);
 }
 
 static int post_list(struct verbs_qp *vqp, struct ibv_send_wr **wr, enum ibv_mw_type mw_type)
@@ -225,6 +235,18 @@ static int refuse_receive(const struct qp *qp, int error, const struct ibv_recv_
                   qp->state == IBV_QPS_RESET ? "is in RESET; take it to INIT first" : "belongs to the parent process");
 }
 
+/* Posts the receives from `*wr` on, which the transport has just refused with EINVAL. */
+static int post_receives_in_reset(struct qp *qp, struct ibv_recv_wr **wr)
+{
+    int error = 0;
+
+    if (qp->state != IBV_QPS_RESET || qp->shares_receives || qp->service == SERVICE_XRC || !posts_in_any_state())
+        return EINVAL;
+    while (*wr && !(error = receive_queue_post(&qp->rq, *wr)))
+        *wr = (*wr)->next;
+    return error;
+}
+
 int post_receive(struct ibv_qp *qp, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad_wr)
 {
     struct verbs_qp *vqp = verbs_qp_resolve(qp);
@@ -236,6 +258,8 @@ int post_receive(struct ibv_qp *qp, struct ibv_recv_wr *wr, struct ibv_recv_wr *
     error = injected ?: error;
     while (wr && !error && !(error = qp_post_receive(&vqp->engine.qp, wr)))
         wr = wr->next;
+    if (error == EINVAL && !injected && !vqp->inherited)
+        error = post_receives_in_reset(&vqp->engine.qp, &wr);
     if (vqp->diag.checks)
         check_receives(vqp->diag.checks, first, wr);
     if (error && !injected)

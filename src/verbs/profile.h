@@ -47,6 +47,7 @@ enum property {
     PROFILE_CQ_ROUNDING,             /* enum cq_rounding */
     PROFILE_RD_ATOMIC_RULE,          /* enum rd_atomic_rule */
     PROFILE_RINGS_ARE_PINNED,        /* QPs, SRQs and CQs count against RLIMIT_MEMLOCK */
+    PROFILE_REFUSES_HUGETLB,         /* as an access flag */
     PROFILE_EVENT_ON_ARM,            /* arming a CQ that is not empty raises an event */
     PROFILE_ERROR_COMPLETION,        /* enum error_completion */
     PROFILE_SHORT_RECEIVE_STATUS,    /* enum ibv_wc_status, of a receive that is too small for its message */

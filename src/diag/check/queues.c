@@ -108,6 +108,8 @@ void checks_reset(struct checks *checks)
 {
     forget_work(checks);
     checks->settled = checks->signalled_end = checks->dqp->engine->qp.sq.posted;
+    fences_reset(checks);
+    checks->depth = (struct read_depth){0};
 }
 
 void checks_free(struct checks *checks)
@@ -115,6 +117,8 @@ void checks_free(struct checks *checks)
     if (!checks)
         return;
     forget_work(checks);
+    if (checks->dqp)
+        fences_reset(checks);
     free(checks->sends);
     free(checks);
 }
@@ -158,9 +162,20 @@ void note_send_use(struct checks *checks, uint32_t lkey, uint32_t index)
     release_lock();
 }
 
+bool find_receive_site(struct checks *checks, uint32_t lkey, struct site *site)
+{
+    take_lock();
+    const struct use *use = find_use(checks, lkey);
+    if (use)
+        *site = use->receive_site;
+    release_lock();
+    return use;
+}
+
 static void report_overlap(const struct buffer *fresh, const struct buffer *old)
 {
-    struct finding finding = {.kind = FINDING_OVERLAPPING_RECEIVES, .places = {{"posted", &fresh->site}, {"the other", &old->site}}};
+    struct finding finding = {.kind = FINDING_OVERLAPPING_RECEIVES,
+                              .places = {{"posted", &fresh->site}, {"the other", &old->site}}};
     uintptr_t start = MAX(fresh->start, old->start);
     struct text text = {0};
 
@@ -200,8 +215,7 @@ static bool claim(const struct buffer *fresh, struct buffer *old)
     return false;
 }
 
-/* Where an element lies in the process, which its address does not say in a region with an IOVA; or 0. */
-static uintptr_t locate(const struct checks *checks, const struct ibv_sge *sge)
+uintptr_t locate_sge(const struct checks *checks, const struct ibv_sge *sge)
 {
     struct key_request request = {.key = sge->lkey, .pd = checks->pd, .address = sge->addr, .length = sge->length};
     struct key *key = key_pin(checks->keys, &request, &(struct diagnosis){0});
@@ -226,7 +240,7 @@ static void check_receive(struct checks *checks, const struct ibv_recv_wr *wr, c
     for (int i = 0; i < wr->num_sge && !overlaps && fresh.receive >= checks->receives_taken; i++) {
         const struct ibv_sge *sge = &wr->sg_list[i];
         uint32_t skipped = MIN(to_skip, sge->length);
-        uintptr_t start = sge->length ? locate(checks, sge) : 0;
+        uintptr_t start = sge->length ? locate_sge(checks, sge) : 0;
         struct use *use = start ? find_use(checks, sge->lkey) : NULL;
         to_skip -= skipped;
         if (!use)
@@ -247,8 +261,10 @@ void check_receives(struct checks *checks, const struct ibv_recv_wr *first, cons
 {
     struct site site = site_here_cached(&checks->sites);
 
-    for (const struct ibv_recv_wr *wr = first; wr != end; wr = wr->next)
+    for (const struct ibv_recv_wr *wr = first; wr != end; wr = wr->next) {
         check_receive(checks, wr, &site);
+        check_receive_is_fresh(checks, wr, &site);
+    }
 }
 
 void check_receive_taken(struct checks *checks)
@@ -261,6 +277,16 @@ void check_receive_taken(struct checks *checks)
         buffer_free(buffer);
     }
     release_lock();
+}
+
+void check_receive_completed(struct checks *checks, struct checks *queue, const struct ibv_wc *wc)
+{
+    if (!queue)
+        return;
+    check_received(queue, &checks->dqp->engine->qp.responder.receive, wc);
+    check_landing(checks, queue, wc);
+    if (queue == checks)
+        check_receive_taken(checks);
 }
 
 static void report_deregistration(uint32_t lkey, const struct text *work, const struct site *posted)

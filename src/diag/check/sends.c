@@ -10,11 +10,6 @@ static bool is_signalled(const struct qp *qp, const struct send_wqe *request)
     return qp->signal_all || request->flags & IBV_SEND_SIGNALED;
 }
 
-static bool is_before(uint32_t index, uint32_t other)
-{
-    return (int32_t)(index - other) < 0;
-}
-
 /* False if the request reads no buffer, or one that cannot be read. */
 static bool checksum(const struct qp *qp, const struct send_wqe *request, uint32_t *crc)
 {
@@ -54,9 +49,14 @@ static void settle(struct checks *checks, uint32_t end)
 {
     const struct qp *qp = &checks->dqp->engine->qp;
 
-    for (; is_before(checks->settled, end); checks->settled++)
-        if (qp->state != IBV_QPS_ERR)
-            verify(qp, send_queue_at(&qp->sq, checks->settled), send_record_at(checks, checks->settled));
+    for (; is_before(checks->settled, end); checks->settled++) {
+        const struct send_record *record = send_record_at(checks, checks->settled);
+        if (qp->state == IBV_QPS_ERR)
+            continue;
+        verify(qp, send_queue_at(&qp->sq, checks->settled), record);
+        if (record->may_overtake)
+            check_overtaking(checks, checks->settled);
+    }
 }
 
 bool send_is_in_use(const struct checks *checks, uint32_t index)
@@ -113,15 +113,17 @@ void check_slot_claimed(struct checks *checks, uint32_t index)
 {
     uint32_t max_wr = checks->dqp->engine->qp.sq.ring.max_wr;
 
+    checks->claimed_end = index + 1;
     if (is_before(checks->settled + max_wr, index + 1))
         checks->settled = index + 1 - max_wr;
 }
 
-void check_sends(struct checks *checks, uint32_t count)
+bool check_sends(struct checks *checks, uint32_t count)
 {
     const struct qp *qp = &checks->dqp->engine->qp;
     uint32_t end = qp->sq.posted + count;
     struct site site = site_here_cached(&checks->sites);
+    bool asks_peer = false;
 
     for (uint32_t index = qp->sq.posted; index != end; index++) {
         const struct send_wqe *request = send_queue_at(&qp->sq, index);
@@ -129,6 +131,8 @@ void check_sends(struct checks *checks, uint32_t count)
         record->site = site;
         record->has_crc = check_looks_for(FINDING_CHANGED_BUFFER) && checksum(qp, request, &record->crc);
         exempt_repeated_write(checks, request, index);
+        check_send_is_fresh(checks, request, &site);
+        asks_peer |= check_read_depth(checks, check_order(checks, index), &site);
         for (unsigned i = 0; i < request->sge_count; i++)
             if (request->sges[i].length)
                 note_send_use(checks, request->sges[i].lkey, index);
@@ -137,6 +141,7 @@ void check_sends(struct checks *checks, uint32_t count)
     }
     if (end - checks->signalled_end >= qp->sq.ring.max_wr)
         report_unsignalled(qp, &site);
+    return asks_peer;
 }
 
 void check_polled(struct checks *checks)
@@ -144,11 +149,7 @@ void check_polled(struct checks *checks)
     settle(checks, checks->dqp->engine->qp.sq.released);
 }
 
-void check_peer_request(struct checks *checks)
+void sends_note_reply(struct checks *checks)
 {
-    struct engine_qp *eqp = checks->dqp->engine;
-
-    lock_take(&eqp->lock);
-    settle(checks, eqp->qp.sq.posted);
-    lock_give(&eqp->lock);
+    settle(checks, checks->dqp->engine->qp.sq.posted);
 }

@@ -1,0 +1,57 @@
+/* Where a QP's modifications and its peer's requests meet the checks. */
+#include "diag/check/internal.h"
+
+static void check_path_mtu(const struct qp *qp, uint32_t port_mtu, const struct site *site)
+{
+    struct finding finding = {.kind = FINDING_PATH_MTU, .places = {{"set", site}}};
+    struct text text = {0};
+
+    if (qp->mtu <= port_mtu || !finding_is_new(&finding))
+        return;
+    text_add(&text,
+             "QP 0x%x: path_mtu is %u bytes, but the port's active_mtu is %u, so an adapter's full packets would be "
+             "lost. Use the smaller of both ports' active_mtu.",
+             qp->number, qp->mtu, port_mtu);
+    finding_report(&finding, &text);
+}
+
+void check_modified(struct checks *checks, int mask, uint32_t port_mtu)
+{
+    if (!(mask & (IBV_QP_PATH_MTU | IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_MAX_DEST_RD_ATOMIC)))
+        return;
+    struct site site = site_here();
+    if (mask & IBV_QP_PATH_MTU)
+        check_path_mtu(&checks->dqp->engine->qp, port_mtu, &site);
+    if (mask & IBV_QP_MAX_QP_RD_ATOMIC)
+        checks->depth.own_site = site;
+    if (mask & IBV_QP_MAX_DEST_RD_ATOMIC)
+        checks->depth.dest_site = site;
+}
+
+/* A repeated request may come long after the program has heard that the first was done. */
+static bool will_be_served(const struct qp *qp, const struct packet *request)
+{
+    bool is_tid = opcode_has(request->opcode, HAS_KDETH);
+
+    if (qp->state < IBV_QPS_RTR || qp->state == IBV_QPS_ERR)
+        return false;
+    if (!is_tid && (request->opcode & SERVICE_MASK) != qp->service)
+        return false;
+    return qp->service == SERVICE_UC || (request->psn & PSN_MASK) == qp->responder.expected_psn;
+}
+
+void check_peer_request(struct checks *checks, const struct packet *request, uint64_t now)
+{
+    struct engine_qp *eqp = checks->dqp->engine;
+    struct qp *qp = &eqp->qp;
+
+    lock_take(&eqp->lock);
+    sends_note_reply(checks);
+    fences_note_reply(checks);
+    if (opcode_has(request->opcode, HAS_RETH | HAS_ATOMIC_ETH | HAS_KDETH) && will_be_served(qp, request)) {
+        uint32_t pd = qp->service == SERVICE_XRC ? qp->ops->shared_domain(qp, request->srq_number) : qp->pd;
+        check_request_is_fresh(checks, request, pd);
+        check_arriving_depth(checks, request, now);
+    }
+    lock_give(&eqp->lock);
+}
