@@ -35,7 +35,7 @@ _uroce_program_position() {
 
 _uroce_fault() {
     case $COMP_CWORD:$1 in
-    2:*) _uroce_offer -W 'partition heal' -A hostname ;;
+    2:*) _uroce_offer -W 'partition heal verbs' -A hostname ;;
     *:port) _uroce_offer -W 'down up' ;;
     3:partition) _uroce_offer -A hostname ;;
     3:[0-9]*) _uroce_offer -W 'off port fail remove add fatal' ;;

@@ -148,6 +148,33 @@ def test_nothing_is_left(host, ending):
     assert not members(namespace) and traces() == before
 
 
+def test_a_lab_that_waits_for_a_captures_reader_can_be_interrupted(host):
+    host.run("mkfifo pipe", device=False)
+    job = host.start("uroce lab --pcap pipe --log info true", device=False)
+    job.wait_for("waiting for a reader")
+    job.kill(signal.SIGTERM)
+    job.finish(-signal.SIGTERM)
+
+
+@pytest.mark.skipif(not has_other_users(), reason="needs root")
+@pytest.mark.parametrize("folder, script, output", [
+    ("closed/open", "cd -P inner; uroce on host2 sh -c 'ls; pwd -P'", "file\n{}/closed/open/inner\n"),
+    ("closed", "uroce on host2 ls", ""),
+])
+def test_a_folder_that_root_left_us_in(host, folder, script, output):
+    host.admin(["sh", "-ec", "mkdir -p closed/open/inner; touch closed/open/inner/file; chmod 700 closed"])
+    job = host.run(["env", "-C", folder, "setpriv", f"--reuid={NOBODY}", "uroce", "lab", "sh", "-ec", script],
+                   device=False, user=0)
+    assert job.output == output.format(host.folder)
+
+
+def test_under_the_environment_of_another_run(host):
+    """The GitHub action sets one for the whole job."""
+    job = host.run("uroce lab --rails 2 uroce on host2 busybox ls /sys/class/infiniband",
+                   options="--devices 3 --name mlx5_ --check=strict --pcap all.pcapng")
+    assert job.output == "mlx5_0\nmlx5_1\n"
+
+
 def test_labs_run_at_once(host):
     script = """uroce fault host2 port $0 >/dev/null; touch $0; until [ -e up -a -e down ]; do sleep 0.01; done
                 uroce on host2 cat /sys/class/infiniband/uroce0/ports/1/state"""

@@ -1,22 +1,22 @@
 """Faults on a lab's links, and the options and tools that cover all its hosts."""
 import json
 import re
+import shutil
 
 import pytest
 
 from harness.counters import counters_by_process
 from harness.lab import check_one_rail_down, check_partition, in_lab
 
-# Prints which hosts answer a TCP connection, from each host in turn. A refusal is an answer, and comes at once.
-WHO_ANSWERS = r"""
-probe='import errno, select, socket, sys
-sockets = {host: socket.socket() for host in range(1, 5)}
+# Connects by TCP to a closed port of every host, and awaits the refusals of those that it is given. No other may come.
+PROBE = """
+import select, socket, sys
+sockets = {host: socket.socket() for host in "1234"}
 for host, one in sockets.items():
     one.setblocking(False)
     one.connect_ex((f"host{host}-rail1", 1))
-answers = [host for host, one in sockets.items() if select.select([], [one], [], 0.1)[1]]
-print(*answers, sep="", end=" ")'
-who_answers() { for host in 1 2 3 4; do uroce on host$host python3 -c "$probe"; done; echo; }
+assert all(select.select([], [sockets.pop(host)], [], 30)[1] for host in sys.argv[1])
+assert not select.select([], sockets.values(), [], 0.1)[1]
 """
 TRANSFER = """uroce on host2 transfer -m send,write -n 1 -s 100000 & listening host2 18515
               transfer -m send,write -n 1 -s 100000 10.77.0.2; wait $!"""
@@ -31,13 +31,13 @@ def test_one_rail_down_leaves_the_other_running(host):
 
 
 def test_partitions_cut_tcp_between_the_named_hosts_and_add_up(host):
-    job = in_lab(host, WHO_ANSWERS + """
-        uroce fault partition 'HOST1, host2' host3; who_answers
-        uroce fault partition host4 host1; who_answers
+    job = in_lab(host, f"""
+        reach() {{ for host in 1 2 3 4; do uroce on host$host python3 -c '{PROBE}' $1; shift; done; }}
+        uroce fault partition 'HOST1, host2' host3; reach 124 124 34 1234
+        uroce fault partition host4 host1; reach 12 124 34 234
         uroce fault host1 | tail -n 1
-        uroce fault heal; who_answers""", "--hosts 4 --rails 2")
-    assert job.stdout.splitlines() == ["124 124 34 1234 ", "12 124 34 234 ", "host1 is cut off from host3,host4",
-                                       "1234 1234 1234 1234 "]
+        uroce fault heal; reach 1234 1234 1234 1234""", "--hosts 4 --rails 2")
+    assert job.stdout == "host1 is cut off from host3,host4\n"
 
 
 def test_a_partition_cuts_broadcasts(host):
@@ -77,6 +77,20 @@ def test_stat_and_fault_reach_every_host(host):
     assert client["qps"][0]["peer"] == {"qp": server["qps"][0]["qp"], "address": "10.77.0.2", "pid": server["pid"],
                                         "link": "udp"}
     assert f"{client['pid']} steady on host3  uroce0 on rail0" in job.stdout and "faults: delay=1us" in job.stdout
+
+
+@pytest.mark.skipif(not shutil.which("tmux"), reason="needs tmux")
+def test_top_shows_every_host(host):
+    in_lab(host, """
+        connect pair 2 3 0
+        SHELL=/bin/sh tmux new-session -d -x 120 'uroce top'
+        until tmux capture-pane -p | grep -c 'steady on host[23]' | grep -q 2; do sleep 0.05; done""", "--hosts 3")
+
+
+def test_check_covers_every_host(host):
+    job = in_lab(host, "cd /; uroce on host2 mistakes overlapping-receives || echo $?",
+                 "--check=strict --check-report report")
+    assert job.stdout.endswith("70\n") and json.loads((host.folder / "report").read_text().splitlines()[0])
 
 
 def test_faults_apply_to_every_host_with_one_seed(host):

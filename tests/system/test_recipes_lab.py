@@ -43,6 +43,15 @@ def test_the_readmes_lab(host):
     assert "host1 is cut off from host3,host4" in job.stdout
 
 
+def test_the_readmes_bug(host):
+    def without_numbers(text):
+        return re.sub(r"0x\w+", "", text).split()
+    shutil.copytree(ROOT / "examples", host.folder / "examples")
+    job = host.run(["sh", "-ec", block("A caught bug", "README.md")], device=False)
+    shown = sections("README.md")["A caught bug"].split("```")[3]
+    assert without_numbers(job.stderr) == without_numbers(shown)
+
+
 @pytest.mark.parametrize("heading, page", [("Failover under UCX", "docs/recipes.md"), ("A failover", "README.md")])
 def test_failover(host, build, newer_rdma_core, heading, page):
     libraries = newer_rdma_core["LD_LIBRARY_PATH"]

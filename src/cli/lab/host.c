@@ -27,6 +27,8 @@ static void keep_namespaces(struct lab *lab, unsigned host)
         lab->namespaces[host][kind] = open(paths[kind], O_RDONLY | O_CLOEXEC);
         lab_require(lab->namespaces[host][kind] >= 0, "keep a host's namespaces");
     }
+    lab->start_folders[host] = open("/proc/self/cwd", O_PATH | O_CLOEXEC);
+    lab_require(lab->start_folders[host] >= 0, "keep the current directory");
 }
 
 void host_enter_network(const struct lab *lab, unsigned host)
@@ -38,6 +40,8 @@ void host_enter(const struct lab *lab, unsigned host)
 {
     for (enum namespace kind = 0; kind < NAMESPACES; kind++)
         lab_require(setns(lab->namespaces[host][kind], 0) == 0, "enter a host");
+    /* That has taken us to the root. A folder that we may not search is of no use, so an empty one does as well. */
+    lab_require(fchdir(lab->start_folders[host]) == 0 || chdir(LAB_EMPTY) == 0, "enter the current directory");
 }
 
 static void share_state(struct lab *lab)
@@ -102,6 +106,7 @@ void hosts_prepare(struct lab *lab)
     make_folder(LAB_FOLDER);
     make_folder(LAB_FOLDER "/tmp");
     make_folder(STAGE);
+    lab_require(mkdir(LAB_EMPTY, 0555) == 0, "make a folder for the lab");
     share_state(lab);
     name_hosts(lab);
     resolve_by_file_only();

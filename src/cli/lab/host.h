@@ -9,5 +9,6 @@ void hosts_prepare(struct lab *lab);
 /* Makes a host, and leaves this process on it. */
 void host_create(struct lab *lab, unsigned host);
 
+/* Also goes to the folder that the lab began in. */
 void host_enter(const struct lab *lab, unsigned host);
 void host_enter_network(const struct lab *lab, unsigned host);

@@ -91,6 +91,7 @@ void lab_init(struct lab *lab, int first)
     int listener = listen_for_requests(), children = signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK);
     lab_require(children >= 0, "watch the lab's processes");
     struct pollfd watched[] = {{listener, POLLIN, 0}, {children, POLLIN, 0}};
+    lab_send(first, "", 1, -1);
     pid_t first_worker = start_worker(lab, first);
     while (first_worker > 0 && !reap(children, first_worker)) {
         poll(watched, ARRAY_SIZE(watched), -1);

@@ -32,6 +32,7 @@ void each_inherited_descriptor(void (*visit)(int fd, void *context), void *conte
 
 static void describe_caller(struct job *job)
 {
+    job->may_search_folder = access(".", X_OK) == 0;
     job->group = getpgrp();
     job->umask = umask(0);
     umask(job->umask);

@@ -13,6 +13,7 @@
 struct job {
     enum job_flags flags;
     unsigned word_count;
+    bool may_search_folder;
     pid_t group;
     mode_t umask;
     sigset_t blocked, ignored;

@@ -69,6 +69,19 @@ static void place_descriptors(struct received_job *received)
         require(syscall(SYS_dup3, passed->fd, passed->number, 0) >= 0, "pass on a descriptor");
 }
 
+/* After `sudo -u`, a process may be in a folder that it could not reach from the root. We are in the lab's first. */
+static bool enter_folder(const char *path, bool may_search)
+{
+    char start[PATH_MAX];
+
+    if (chdir(may_search ? path : LAB_EMPTY) == 0)
+        return true;
+    if (errno != EACCES || !getcwd(start, sizeof start))
+        return false;
+    const char *rest = path + strlen(start);
+    return strncmp(path, start, strlen(start)) == 0 && (!*rest || (*rest == '/' && chdir(rest + 1) == 0));
+}
+
 static _Noreturn void become_command(struct received_job *received, unsigned host)
 {
     const struct job *job = &received->job;
@@ -79,7 +92,7 @@ static _Noreturn void become_command(struct received_job *received, unsigned hos
     arguments[1] = "lab-exec";
     memcpy(arguments + 2, words, job->word_count * sizeof *words);
     place_descriptors(received);
-    if (chdir(received->strings[0]) < 0) {
+    if (!enter_folder(received->strings[0], job->may_search_folder)) {
         complain("cannot enter %s on host%u: %m", received->strings[0], host);
         _exit(EXIT_LAB_FAILED);
     }

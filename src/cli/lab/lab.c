@@ -104,7 +104,7 @@ static void fill_standard_streams(void)
 static pid_t start_init(struct lab *lab, char **argv, int *connection)
 {
     int ends[2];
-    char mapped;
+    char byte;
 
     fill_standard_streams();
     require(socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) == 0, "make a socket");
@@ -116,7 +116,7 @@ static pid_t start_init(struct lab *lab, char **argv, int *connection)
     if (init == 0) {
         /* If the parent has died already, the read finds the end of the socket. */
         prctl(PR_SET_PDEATHSIG, SIGKILL, 0L, 0L, 0L);
-        if (read(ends[1], &mapped, 1) != 1)
+        if (read(ends[1], &byte, 1) != 1)
             _exit(EXIT_LAB_FAILED);
         rename_process(argv);
         lab_init(lab, ends[1]);
@@ -125,6 +125,8 @@ static pid_t start_init(struct lab *lab, char **argv, int *connection)
     map_ids((pid_t)init, "gid", getegid());
     *connection = ends[0];
     lab_send(*connection, "", 1, -1);
+    /* Until the lab is built a signal ends us, and so it. It may wait long, for the reader of a capture. */
+    lab_receive(*connection, &byte, 1, NULL);
     return (pid_t)init;
 }
 

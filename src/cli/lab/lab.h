@@ -11,6 +11,7 @@
 #define LAB_SOCKET LAB_FOLDER "/socket"
 #define LAB_BIN LAB_FOLDER "/bin"
 #define LAB_UROCE LAB_BIN "/uroce"
+#define LAB_EMPTY LAB_FOLDER "/empty"
 
 /* The status when the lab itself fails, as `uroce run` has it. */
 enum { EXIT_LAB_FAILED = 125 };
@@ -25,9 +26,10 @@ struct lab {
     unsigned hosts, rails, mtu;
     struct lab_state *state; /* shared; a writer holds the lock on its file */
     int namespaces[LAB_MAX_HOSTS + 1][NAMESPACES];
+    int start_folders[LAB_MAX_HOSTS + 1]; /* the one that the lab began in, in each mount namespace */
 };
 
-/* Process 1. `first` is a connection whose end is the lab's end. The ids have been mapped. */
+/* Process 1. It sends a byte on `first` when the lab is built, and ends with the job that then comes there. */
 _Noreturn void lab_init(struct lab *lab, int first);
 
 /* Serves one connection, in a process of its own. */

@@ -43,7 +43,7 @@ static const char *find_cause(int error)
         return "This user may make no more namespaces; 'sysctl user' shows the limits, and 'sudo sysctl "
                "user.max_user_namespaces=10000' raises one";
     if (error == EMFILE)
-        return "Each host takes four descriptors; raise 'ulimit -Hn'";
+        return "Each host takes five descriptors; raise 'ulimit -Hn'";
     if (error == EOPNOTSUPP)
         return "The kernel needs the modules bridge and veth, and for a partition sch_ingress and cls_bpf";
     if (error != EPERM && error != EACCES && error != ENOSYS)
