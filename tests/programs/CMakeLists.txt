@@ -22,6 +22,12 @@ target_link_libraries(program_refuse seccomp)
 target_link_libraries(program_sandboxed seccomp)
 target_link_libraries(program_stopped_peer seccomp)
 
+# And for faults in calls and devices.
+file(GLOB injected_sources CONFIGURE_DEPENDS injected/*.c)
+add_executable(program_injected conformance.c conformance/case.c connections/common.c ${injected_sources})
+set_target_properties(program_injected PROPERTIES OUTPUT_NAME injected RUNTIME_OUTPUT_DIRECTORY bin)
+target_link_libraries(program_injected program_support)
+
 # Built against newer headers than Debian's; see scripts/fetch-newer-rdma-core.
 file(GLOB newer_headers CONFIGURE_DEPENDS LIST_DIRECTORIES true ${PROJECT_BINARY_DIR}/newer-rdma-core/include)
 if(newer_headers)
