@@ -35,7 +35,8 @@ static bool check_interface(const char *name)
     problem_text problem;
     if (!machine_has_interface(name, &netdev, problem) || !machine_interface_is_ready(&netdev, problem))
         return finding(VERDICT_FAIL, "interface", "%s", problem);
-    finding(VERDICT_OK, "interface", "%s is up, and GID 0 is %s%s", name, gid_text(&netdev.gids[0]).text,
+    finding(VERDICT_OK, "interface", "%s is up, and %s is %s%s", name,
+            settings()->adapter ? "its first address" : "GID 0", gid_text(&netdev.gids[0]).text,
             netdev.loopback ? "; to reach other hosts, use --netdev" : "");
     bool fits = check_mtu(&netdev);
     if (!machine_port_is_usable(&netdev, problem))

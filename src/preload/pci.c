@@ -12,7 +12,6 @@
 #include "os/settings.h"
 #include "os/sys.h"
 #include "preload/real_file.h"
-#include "verbs/device.h"
 #include "verbs/profile.h"
 
 /* Several programs keep a domain in 16 bits. All of these begin with DOMAIN_PREFIX. */
@@ -84,6 +83,11 @@ uint16_t pci_vendor(void)
     return vendor <= UINT16_MAX ? (uint16_t)vendor : OWN_VENDOR;
 }
 
+uint16_t pci_device(void)
+{
+    return (uint16_t)profile_get(PROFILE_PART_ID);
+}
+
 uint32_t pci_class(void)
 {
     if (settings()->link == LINK_ROCE)
@@ -100,10 +104,10 @@ static void put_pair(uint8_t *at, uint32_t low, uint32_t high)
 void pci_config(uint8_t config[PCI_CONFIG_SIZE])
 {
     memset(config, 0, PCI_CONFIG_SIZE);
-    put_pair(config + PCI_VENDOR_ID, pci_vendor(), DEVICE_PART_ID);
+    put_pair(config + PCI_VENDOR_ID, pci_vendor(), pci_device());
     put_pair(config + PCI_COMMAND, PCI_COMMAND_MEMORY | PCI_COMMAND_MASTER, 0);
     put_pair(config + PCI_CLASS_REVISION, 0, pci_class() >> 8);
-    put_pair(config + PCI_SUBSYSTEM_VENDOR_ID, pci_vendor(), DEVICE_PART_ID);
+    put_pair(config + PCI_SUBSYSTEM_VENDOR_ID, pci_vendor(), pci_device());
 }
 
 uint64_t pci_region_start(unsigned device_index)

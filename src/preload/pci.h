@@ -20,8 +20,9 @@ struct pci_name pci_address(unsigned device_index);
 /* False if the text cannot hold one of those names. Makes no system call. */
 bool pci_may_be_named_in(const char *text);
 
-/* Ours, or that of the imitated card. */
+/* Ours, or those of the imitated card. */
 uint16_t pci_vendor(void);
+uint16_t pci_device(void);
 
 /* The class, subclass and programming interface. */
 uint32_t pci_class(void);

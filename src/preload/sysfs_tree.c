@@ -77,15 +77,14 @@ SHOW(link_from_real_function, "/sys/devices/%s/%s/%s", FUNCTION, facts->node->en
 SHOW(link_to_interface, "/sys/class/net/%s", facts->netdev.name)
 
 SHOW(show_pci_vendor, "0x%04x\n", pci_vendor())
-SHOW(show_pci_device, "0x%04x\n", DEVICE_PART_ID)
+SHOW(show_pci_device, "0x%04x\n", pci_device())
 SHOW(show_pci_class, "0x%06x\n", pci_class())
 #define ALIAS_FORMAT "pci:v%08Xd%08Xsv%08Xsd%08Xbc%02Xsc%02Xi00\n"
-#define ALIAS_PARTS                                                                                                    \
-    pci_vendor(), DEVICE_PART_ID, pci_vendor(), DEVICE_PART_ID, pci_class() >> 16, pci_class() >> 8 & 0xff
+#define ALIAS_PARTS pci_vendor(), pci_device(), pci_vendor(), pci_device(), pci_class() >> 16, pci_class() >> 8 & 0xff
 SHOW(show_pci_alias, ALIAS_FORMAT, ALIAS_PARTS)
 SHOW(show_pci_uevent,
      "PCI_CLASS=%04X\nPCI_ID=%04X:%04X\nPCI_SUBSYS_ID=%04X:%04X\nPCI_SLOT_NAME=%s\nMODALIAS=" ALIAS_FORMAT, pci_class(),
-     pci_vendor(), DEVICE_PART_ID, pci_vendor(), DEVICE_PART_ID, ADDRESS, ALIAS_PARTS)
+     pci_vendor(), pci_device(), pci_vendor(), pci_device(), ADDRESS, ALIAS_PARTS)
 /* Six regions and the ROM, each with its first address, last address and flags. The flags mean 64-bit memory. */
 #define NO_REGION "0x0000000000000000 0x0000000000000000 0x0000000000000000\n"
 SHOW(show_pci_regions,

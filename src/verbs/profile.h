@@ -41,6 +41,7 @@ enum property {
     /* Identity and habits, 0 or 1 unless said. `portable` has values of its own. */
     PROFILE_FIRST_HABIT,
     PROFILE_VENDOR_ID = PROFILE_FIRST_HABIT,
+    PROFILE_PART_ID,
     PROFILE_GIDS_PER_ADDRESS,        /* 2 if each has a RoCE v1 entry before its v2 one */
     PROFILE_ADVERTISES_WINDOWS,      /* even without PROFILE_MEMORY_WINDOWS */
     PROFILE_GLOBAL_ATOMICS,          /* atomic_cap is IBV_ATOMIC_GLOB */

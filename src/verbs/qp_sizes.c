@@ -40,12 +40,12 @@ static int check_inline(const struct ibv_qp_cap *cap, uint32_t limit)
                         limit, profile_origin(PROFILE_MAX_INLINE));
 }
 
-static int check_depth(const char *field, uint32_t depth, uint32_t limit)
+static int check_depth(enum adapter adapter, const char *field, uint32_t depth, uint32_t limit)
 {
     if (depth <= limit)
         return 0;
     return refuse_probe(EINVAL, VERB, "%s is %u, but %s's ring holds only %u requests with these SGEs and inline data",
-                        field, depth, profile_title(settings()->adapter), limit);
+                        field, depth, profile_title(adapter), limit);
 }
 
 static int check_elements(const struct ibv_qp_cap *cap)
@@ -54,10 +54,19 @@ static int check_elements(const struct ibv_qp_cap *cap)
                ?: profile_check_limit(VERB, "cap.max_recv_sge", cap->max_recv_sge, PROFILE_MAX_SGE);
 }
 
-static int check_max_qp_wr(const struct ibv_qp_cap *cap)
+/*
+ * An E810's max_qp_wr is what fits with the largest requests, and only its rings set a limit. UCX counts on that for
+ * its 4096 receives, so `portable` leaves the receive queue to the rings too.
+ */
+static int check_max_qp_wr(const struct ibv_qp_cap *cap, enum adapter adapter)
 {
-    return profile_check_limit(VERB, "cap.max_send_wr", cap->max_send_wr, PROFILE_MAX_QP_WR)
-               ?: profile_check_limit(VERB, "cap.max_recv_wr", cap->max_recv_wr, PROFILE_MAX_QP_WR);
+    if (adapter == ADAPTER_E810)
+        return 0;
+    if (profile_check_limit(VERB, "cap.max_send_wr", cap->max_send_wr, PROFILE_MAX_QP_WR))
+        return EINVAL;
+    return adapter == ADAPTER_PORTABLE
+               ? 0
+               : profile_check_limit(VERB, "cap.max_recv_wr", cap->max_recv_wr, PROFILE_MAX_QP_WR);
 }
 
 static uint32_t mlx5_header(const struct ibv_qp_init_attr_ex *init)
@@ -80,7 +89,7 @@ static int settle_as_mlx5(struct qp_sizes *sizes, const struct ibv_qp_init_attr_
             return EINVAL;
         uint32_t data = MAX(cap->max_send_sge * SGE_BYTES, cap->max_inline_data + MLX5_INLINE_HEADER);
         uint32_t wqe = DIV_ROUND_UP(header + data, MLX5_BLOCK) * MLX5_BLOCK;
-        if (check_depth("cap.max_send_wr", cap->max_send_wr, MLX5_MAX_RING / wqe))
+        if (check_depth(ADAPTER_CONNECTX, "cap.max_send_wr", cap->max_send_wr, MLX5_MAX_RING / wqe))
             return EINVAL;
         uint32_t ring = round_up_power_of_two(cap->max_send_wr * wqe);
         cap->max_send_wr = ring / wqe;
@@ -111,7 +120,7 @@ static int settle_irdma_ring(struct qp_sizes *sizes, const char *field, uint32_t
 {
     if (*depth == 0)
         return 0;
-    if (check_depth(field, *depth, (IRDMA_MAX_RING - reserve) / quanta))
+    if (check_depth(ADAPTER_E810, field, *depth, (IRDMA_MAX_RING - reserve) / quanta))
         return EINVAL;
     uint32_t ring = MAX(round_up_power_of_two(*depth * quanta + reserve), IRDMA_MIN_DEPTH * quanta);
     *depth = (ring - reserve) / quanta;
@@ -119,7 +128,7 @@ static int settle_irdma_ring(struct qp_sizes *sizes, const char *field, uint32_t
     return 0;
 }
 
-/* Its max_qp_wr is what always fits, and smaller requests may go deeper. Immediate data takes an element's place. */
+/* Immediate data takes an element's place. */
 static int settle_as_irdma(struct qp_sizes *sizes)
 {
     struct ibv_qp_cap *cap = &sizes->cap;
@@ -156,14 +165,15 @@ static size_t plain_ring_bytes(const struct ibv_qp_cap *cap)
            (size_t)cap->max_recv_wr * cap->max_recv_sge * SGE_BYTES;
 }
 
-/* `portable` gives no more than was asked for, and pins as much as the card with the largest rings. */
-static size_t largest_ring_bytes(const struct qp_sizes *sizes, const struct ibv_qp_init_attr_ex *init)
+/* The queues must fit the cards' rings, and pin as much as the largest. But they get no more than was asked for. */
+static int settle_as_portable(struct qp_sizes *sizes, const struct ibv_qp_init_attr_ex *init)
 {
-    struct qp_sizes on_mlx5 = *sizes, on_irdma = *sizes;
+    struct qp_sizes on_irdma = *sizes, on_mlx5 = *sizes;
 
-    settle_as_mlx5(&on_mlx5, init);
-    settle_as_irdma(&on_irdma);
-    return MAX(on_mlx5.ring_bytes, on_irdma.ring_bytes);
+    if (settle_as_irdma(&on_irdma) || settle_as_mlx5(&on_mlx5, init))
+        return EINVAL;
+    sizes->ring_bytes = MAX(on_mlx5.ring_bytes, on_irdma.ring_bytes);
+    return 0;
 }
 
 int qp_sizes_settle(struct qp_sizes *sizes, const struct ibv_qp_init_attr_ex *init)
@@ -171,7 +181,7 @@ int qp_sizes_settle(struct qp_sizes *sizes, const struct ibv_qp_init_attr_ex *in
     enum adapter adapter = settings()->adapter;
     struct ibv_qp_cap *cap = &sizes->cap;
 
-    if ((adapter != ADAPTER_E810 && check_max_qp_wr(cap)) || check_elements(cap) ||
+    if (check_max_qp_wr(cap, adapter) || check_elements(cap) ||
         (adapter != ADAPTER_CONNECTX && check_inline(cap, (uint32_t)profile_get(PROFILE_MAX_INLINE))))
         return EINVAL;
     /* As on an adapter, a queue has room for one element. */
@@ -190,8 +200,7 @@ int qp_sizes_settle(struct qp_sizes *sizes, const struct ibv_qp_init_attr_ex *in
         settle_as_rxe(cap);
         return 0;
     case ADAPTER_PORTABLE:
-        sizes->ring_bytes = largest_ring_bytes(sizes, init);
-        return 0;
+        return settle_as_portable(sizes, init);
     default:
         share_inline_room(cap);
         sizes->ring_bytes = plain_ring_bytes(cap);

@@ -54,7 +54,7 @@ void device_attributes(const struct device *device, struct ibv_device_attr *attr
         .max_mr_size = profile_get(PROFILE_MAX_MR_SIZE),
         .page_size_cap = ~(uint64_t)0xfff,
         .vendor_id = (uint32_t)profile_get(PROFILE_VENDOR_ID),
-        .vendor_part_id = DEVICE_PART_ID,
+        .vendor_part_id = (uint32_t)profile_get(PROFILE_PART_ID),
         .max_qp = LIMIT_QP,
         .max_qp_wr = (int)profile_get(PROFILE_MAX_QP_WR),
         .device_cap_flags = capability_flags(),

@@ -128,7 +128,8 @@ def test_gids_follow_the_addresses(veth):
     "portable": {
         "rc 100 100 2 3 0": "100 100 2 3 0", "rc 4063 4063 6 6 96": "4063 4063 6 6 96",
         "rc 4064 1 1 1 0": "the E810's max_qp_wr is 4063", "rc 1 1 7 1 0": "the Thor's max_sge is 6",
-        "rc 1 1 1 1 97": "at most 96 on the Thor"},
+        "rc 1 1 1 1 97": "at most 96 on the Thor", "ud 1 4096 1 1 0": "1 4096 1 1 0",
+        "rc 1 8192 1 6 0": "the E810's ring holds only 8191"},
 }.items(), ids=list(NAMES))
 def test_queue_sizes(host, adapter, cases):
     for sizes, expected in cases.items():
@@ -206,9 +207,8 @@ def test_a_device_uses_only_its_own_interface(network, veth):
 
 
 @pytest.mark.parametrize("where", ["host", "veth"])
-def test_rdma_cm_connects(request, where):
-    found = request.getfixturevalue(where)
-    pair = found if where == "veth" else Pair(found, found)
+def test_rdma_cm_connects(network, where):
+    pair = network.veth() if where == "veth" else Pair(*[network.host()] * 2)
     for host in {pair.server, pair.client}:
         host.options += ["--adapter", "thor"]
     _, client = run_cm(pair, "rping -s -C 3 -V", "rping -c -C 3 -V -v -a {}")
