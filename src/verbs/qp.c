@@ -11,6 +11,7 @@
 #include "verbs/leaks.h"
 #include "verbs/mr.h"
 #include "verbs/observe.h"
+#include "verbs/pinning.h"
 #include "verbs/profile.h"
 #include "verbs/qp_sizes.h"
 
@@ -231,6 +232,7 @@ static void release(struct verbs_qp *vqp)
         leaks_exempt_spare_cq(vqp);
     checks_free(vqp->diag.checks);
     free(vqp->placement);
+    memlock_release(vqp->pinned_bytes);
     queue_memory_free(&vqp->send_memory);
     queue_memory_free(&vqp->receive_memory);
     count_uses(vqp, -1);
@@ -253,7 +255,7 @@ struct ibv_qp *verbs_qp_create_ex(struct ibv_context *context, struct ibv_qp_ini
     if (!vqp)
         return NULL;
     connect_objects(vqp, context, init);
-    int error = set_up(vqp, init, &sizes.cap);
+    int error = rings_pin(&vqp->pinned_bytes, sizes.ring_bytes, VERB) ?: set_up(vqp, init, &sizes.cap);
     if (error) {
         release(vqp);
         errno = error;

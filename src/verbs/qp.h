@@ -43,7 +43,8 @@ struct verbs_qp {
     /* The control lock covers the rest. */
     struct object object;
     struct read_depths read_depths; /* changed with the QP's lock too */
-    bool creator_closed;            /* destroyed by its creator, but still open elsewhere */
+    size_t pinned_bytes;
+    bool creator_closed; /* destroyed by its creator, but still open elsewhere */
     struct queue_memory send_memory, receive_memory;
     struct event_source async_events;
 };

@@ -4,6 +4,7 @@
 
 #include "base/util.h"
 #include "diag/refuse.h"
+#include "verbs/pinning.h"
 #include "verbs/profile.h"
 
 #define VERB "ibv_create_qp"
@@ -211,4 +212,14 @@ int qp_sizes_settle(struct qp_sizes *sizes, const struct ibv_qp_init_attr_ex *in
 uint32_t srq_depth(uint32_t max_wr)
 {
     return settings()->adapter == ADAPTER_RXE ? rxe_depth(max_wr) : max_wr;
+}
+
+int rings_pin(size_t *pinned_bytes, size_t bytes, const char *verb)
+{
+    if (bytes == 0 || !profile_get(PROFILE_RINGS_ARE_PINNED))
+        return 0;
+    int error = memlock_charge(bytes, verb);
+    if (!error)
+        *pinned_bytes = bytes;
+    return error;
 }

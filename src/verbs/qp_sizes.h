@@ -13,3 +13,6 @@ int qp_sizes_settle(struct qp_sizes *sizes, const struct ibv_qp_init_attr_ex *in
 
 /* The depth of an SRQ that is asked to hold `max_wr`. */
 uint32_t srq_depth(uint32_t max_wr);
+
+/* Counts rings against RLIMIT_MEMLOCK if the adapter pins them, and sets what to release. Returns 0, or refuses. */
+int rings_pin(size_t *pinned_bytes, size_t bytes, const char *verb);

@@ -4,6 +4,7 @@
 #include "os/sys.h"
 #include "verbs/adapter.h"
 #include "verbs/mr.h"
+#include "verbs/pinning.h"
 #include "verbs/profile.h"
 #include "verbs/qp_sizes.h"
 
@@ -107,7 +108,10 @@ struct ibv_srq *srq_create_ex(struct ibv_context *context, struct ibv_srq_init_a
         .context = context, .srq_context = init->srq_context, .pd = init->pd, .handle = srq->object.handle};
     init->attr.max_wr = srq_depth(init->attr.max_wr);
     init->attr.max_sge = MAX(init->attr.max_sge, 1);
-    if (resize(srq, init->attr.max_wr, init->attr.max_sge)) {
+    size_t ring_bytes = (size_t)init->attr.max_wr * init->attr.max_sge * sizeof(struct ibv_sge);
+    if (rings_pin(&srq->pinned_bytes, ring_bytes, "ibv_create_srq") ||
+        resize(srq, init->attr.max_wr, init->attr.max_sge)) {
+        memlock_release(srq->pinned_bytes);
         OBJECT_DELETE(srq);
         return NULL;
     }
@@ -200,6 +204,7 @@ int device_destroy_srq(struct ibv_srq *ibv)
 
     CONTROL_SCOPE();
     checks_free(srq->checks);
+    memlock_release(srq->pinned_bytes);
     queue_memory_free(&srq->memory);
     pd_of(ibv->pd)->object.users--;
     if (srq->xrcd) {

@@ -18,6 +18,7 @@ struct srq {
     struct checks *checks;
 
     struct object object;
+    size_t pinned_bytes;
     struct queue_memory memory;
     struct event_source async_events;
 };

@@ -133,7 +133,7 @@ def test_gids_follow_the_addresses(veth):
 }.items(), ids=list(NAMES))
 def test_queue_sizes(host, adapter, cases):
     for sizes, expected in cases.items():
-        answer, said = ask(host, adapter, f"qp {sizes}", user=0)
+        answer, said = ask(host, adapter, f"qp {sizes}")
         if expected[0].isdigit():
             assert answer == expected, sizes
         else:
@@ -150,6 +150,16 @@ def test_queue_sizes(host, adapter, cases):
     ("rxe", "qp rc 1 1 1 1 0 0x1900", "1 1 1 1 16")])
 def test_other_sizes(host, adapter, question, expected):
     assert ask(host, adapter, question)[0] == expected
+
+
+@pytest.mark.parametrize("adapter", NAMES)
+def test_a_cards_rings_count_as_locked_memory(host, adapter):
+    def create(question):
+        return host.run(f"prlimit --memlock=65536 imitation {question}", options=f"--adapter {adapter}", status=None)
+    for question in ["qp rc 4000 1 6 1 0"] + ["srq 4000 6"] * (adapter != "e810"):
+        refused = create(question)
+        assert (refused.stdout == "ENOMEM\n") == ("ulimit -l" in refused.stderr) == (adapter != "rxe"), refused
+    assert create("qp rc 16 16 1 1 0").status == 0
 
 
 @pytest.mark.parametrize("feature, refusing", {

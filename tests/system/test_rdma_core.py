@@ -11,6 +11,7 @@ from harness.host import NOBODY
 SHIPPED = "usr/share/doc/rdma-core/tests"
 VENDOR_TESTS = re.compile("mlx5|efa|cuda")
 VERBS_PAGE = Path(__file__).parents[2] / "docs/verbs.md"
+RXE_RESULTS = Path(__file__).with_name("rxe-python-suite.tsv")
 DEBIAN_13 = Path.home() / ".cache/uroce/debian-13"
 
 
@@ -21,9 +22,9 @@ def unpack(root, folder):
     return folder
 
 
-def suite_command(suite):
+def suite_command(suite, device="uroce0"):
     modules = sorted(path.stem for path in suite.glob("test_*.py") if not VENDOR_TESTS.match(path.stem[len("test_"):]))
-    return ["python3", suite / "run_tests.py", "--dev", "uroce0", "-v", *modules]
+    return ["python3", suite / "run_tests.py", "--dev", device, "-v", *modules]
 
 
 def check_results(report):
@@ -52,6 +53,15 @@ def suite(stage, tmp_path_factory):
 def test_rdma_core_suite(linked_host, suite):
     ran, passed = check_results(linked_host.run(suite_command(suite), timeout=300).stderr)
     assert ran == 170 and passed >= 135
+
+
+def test_the_rxe_profile_passes_and_skips_what_rxe_does(host, suite):
+    """The table is what the same tests gave on rxe in Linux 6.12, on a machine with no huge pages or GPU."""
+    expected = dict(line.split() for line in RXE_RESULTS.read_text().splitlines())
+    run = host.run(suite_command(suite, "rxe0"), options="--adapter rxe --log off", timeout=300, status=None)
+    found = re.findall(r"^test\w+ \(tests\.(\S+)\)\n?.* \.\.\. (ok|skip|FAIL|ERROR)", run.stderr, re.MULTILINE)
+    results = {name: result.replace("ok", "pass") for name, result in found}
+    assert results == expected and run.status == 0
 
 
 @pytest.fixture(scope="module")
