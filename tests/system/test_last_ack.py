@@ -1,11 +1,12 @@
-"""The cases of robustness/last_ack.c with the receiver's ACKs dropped, so that only its record of them can help."""
+"""The cases about a receiver that dies, with the receiver's ACKs dropped, so that only its record of them can help."""
 import pytest
 
 NO_ACKS = {"options": "--log off --fault drop:opcode=ack", "env": {"ROUND_TRIPS": "0"}}
-SEND = "a_send_succeeds_though_its_receiver_dies_at_once"
 
 
-@pytest.mark.parametrize("case", [SEND, "a_write_succeeds_though_its_target_dies_at_once",
+@pytest.mark.parametrize("case", ["a_send_succeeds_though_its_receiver_dies_at_once",
+                                  "a_write_succeeds_though_its_target_dies_at_once",
+                                  "a_delivered_send_is_not_flushed_by_the_disconnection_of_its_dead_receiver",
                                   "a_dead_receiver_acknowledges_nothing_for_its_earlier_connection"])
 def test_with_no_ack_sent(linked_host, case):
     linked_host.run(["robustness", case], **NO_ACKS)
