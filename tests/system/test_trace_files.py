@@ -150,6 +150,14 @@ def test_damage_counts_once_wherever_it_happened(trace, tmp_path):
     assert (report["summary"]["packets"], report["summary"]["bad_icrcs"]) == (6, 2)
 
 
+def test_gso_batch_that_one_host_cut_short(trace, tmp_path):
+    sends = [bth(SEND_ONLY, QP_B, psn, bytes(1000)) for psn in range(3)]
+    (tmp_path / "sender").write_bytes(pcap([datagram(*sends, ip_id=0)], snap=200))
+    (tmp_path / "receiver").write_bytes(pcap([5, *(datagram(send, ip_id=index) for index, send in enumerate(sends))]))
+    summary = trace.json(tmp_path / "sender", tmp_path / "receiver")["summary"]
+    assert (summary["packets"], summary["resent_packets"]) == (3, 0)
+
+
 def test_frames_are_named_by_file_and_pipes_and_gzip_work(trace, tmp_path):
     (tmp_path / "zipped").write_bytes(gzip.compress(SAMPLE.read_bytes()))
     (tmp_path / "idle").write_bytes(pcap([], ETHERNET))

@@ -11,15 +11,14 @@ static uint64_t fingerprint_of(const struct sighting *sighting)
                      (uint64_t)path->destination_lid << 48;
 
     state = random_next(&state) ^ ((uint64_t)packet_qpn(packet) << 40 | (uint64_t)packet->psn << 8 | packet->opcode);
-    state =
-        random_next(&state) ^ ((uint64_t)packet->source_qp << 40 | (uint64_t)packet->syndrome << 32 | sighting->size);
+    state = random_next(&state) ^ ((uint64_t)packet->source_qp << 40 | (uint64_t)packet->syndrome << 32);
     return random_next(&state);
 }
 
 struct identity identity_of(const struct sighting *sighting)
 {
-    /* A socket cannot see the IP ID, and so records 0. */
-    return (struct identity){fingerprint_of(sighting), sighting->icrc_value,
+    /* What was cut short may be a whole GSO batch. A socket cannot see the IP ID, and so records 0. */
+    return (struct identity){fingerprint_of(sighting), sighting->icrc_value, sighting->cut ? 0 : sighting->size,
                              (uint16_t)(sighting->envelope->udp.ip_id + sighting->part)};
 }
 
@@ -31,5 +30,5 @@ static bool may_be_equal(uint32_t one, uint32_t other)
 bool identities_agree(const struct identity *one, const struct identity *other)
 {
     return one->fingerprint == other->fingerprint && may_be_equal(one->icrc, other->icrc) &&
-           may_be_equal(one->ip_id, other->ip_id);
+           may_be_equal(one->size, other->size) && may_be_equal(one->ip_id, other->ip_id);
 }

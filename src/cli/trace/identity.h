@@ -6,7 +6,7 @@
 struct identity {
     uint64_t fingerprint; /* which a resend shares */
     /* A resend may differ in these, and a copy never does. Each is 0 where the capture does not show it. */
-    uint32_t icrc;
+    uint32_t icrc, size;
     uint16_t ip_id;
 };
 
