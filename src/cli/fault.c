@@ -116,20 +116,6 @@ static void print_outcome(const struct process_report *report, enum inspection_q
     }
 }
 
-static bool ask(struct surveyed_process *process, struct inspection_request *request, uint32_t *count)
-{
-    static struct inspection_reply reply;
-    char refusal[TEXT_SIZE];
-
-    if (!survey_ask(process, request, &reply))
-        return complain("nothing was changed: process %d is %s", process->pid, process_status_name(process->status));
-    if (reply.refusal[0])
-        return complain("process %d: %s", process->pid,
-                        text_escape(refusal, sizeof refusal, reply.refusal, strlen(reply.refusal)));
-    *count = reply.count;
-    return true;
-}
-
 static bool has_device(const struct process_report *report, const struct fault_target *target)
 {
     for (const struct device_report *device = report->devices; device < report->devices + report->device_count;
@@ -140,15 +126,13 @@ static bool has_device(const struct process_report *report, const struct fault_t
 }
 
 /* The process would look the hosts up too, but a slow name server would then keep it from answering in time. */
-static bool check_targets(struct surveyed_process *process, struct fault_spec *spec)
+static bool check_targets(const struct surveyed_process *process, struct fault_spec *spec)
 {
     const struct fault_target *target;
     struct fault_error error;
 
     if (!fault_spec_resolve(spec, &error))
         return complain("%s", error.text);
-    if (!ask(process, &(struct inspection_request){.question = INSPECT_PROCESS}, &(uint32_t){0}))
-        return false;
     for (unsigned i = 0; (target = fault_spec_target(spec, i)); i++)
         if (!has_device(&process->report, target))
             return complain("process %d has no device %s; 'uroce stat' lists its devices", process->pid,
@@ -156,15 +140,33 @@ static bool check_targets(struct surveyed_process *process, struct fault_spec *s
     return true;
 }
 
+static bool complain_of_silence(const struct surveyed_process *process)
+{
+    return complain("nothing was changed: process %d is %s", process->pid, process_status_name(process->status));
+}
+
 static bool carry_out(struct surveyed_process *process, struct inspection_request *request, struct fault_spec *spec)
 {
-    uint32_t count = 0;
+    static struct inspection_reply reply;
+    char refusal[TEXT_SIZE];
 
-    if ((request->question == INSPECT_SET_FAULTS && !check_targets(process, spec)) || !ask(process, request, &count))
+    if (!survey_ask(process, &(struct inspection_request){.question = INSPECT_PROCESS}, &reply))
+        return complain_of_silence(process);
+    if (request->question == INSPECT_SET_FAULTS && !check_targets(process, spec))
         return false;
-    if (request->question >= INSPECT_FAIL_DEVICE && !count)
+    if (request->question != INSPECT_PROCESS && !survey_ask(process, request, &reply)) {
+        if (process->status != PROCESS_GONE)
+            return complain_of_silence(process);
+        /* It was there a moment ago, and many programs exit on their first error, before the answer has left. */
+        printf("process %d has ended\n", process->pid);
+        return true;
+    }
+    if (reply.refusal[0])
+        return complain("process %d: %s", process->pid,
+                        text_escape(refusal, sizeof refusal, reply.refusal, strlen(reply.refusal)));
+    if (request->question >= INSPECT_FAIL_DEVICE && !reply.count)
         return complain("nothing was changed: process %d runs an older uroce", process->pid);
-    print_outcome(&process->report, request->question, count);
+    print_outcome(&process->report, request->question, reply.count);
     return true;
 }
 

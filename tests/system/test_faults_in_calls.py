@@ -1,5 +1,6 @@
 """Faults in calls, requests and devices. The cases of tests/programs/injected change their own faults as they run."""
 import re
+import signal
 from pathlib import Path
 
 import pytest
@@ -104,6 +105,13 @@ def test_one_of_two_devices_is_removed(rails):
     assert patient.fault("FATAL") == "uroce0: failed, port up\nuroce1: removed\n"
     patient.process.wait_for("event: local catastrophic error")
     assert patient.fault("add") == "uroce0: port up\nuroce1: port up\n"
+
+
+def test_process_that_dies_of_its_fault_is_no_failure_of_the_command(host):
+    victim = host.start("injected print_ready_and_die_of_an_event")
+    victim.wait_for("ready")
+    assert "has ended" in host.run(f"uroce fault {victim.pid} fatal", device=False).stdout
+    victim.finish(-signal.SIGIO)
 
 
 def test_device_or_host_that_does_not_exist_is_named(host):

@@ -1,5 +1,7 @@
 /* uroce fault PID fatal, remove and add. */
+#include <fcntl.h>
 #include <pthread.h>
+#include <stdio.h>
 #include <unistd.h>
 
 #include "../conformance/case.h"
@@ -97,6 +99,16 @@ CASE(removed_device_returns_as_a_new_one)
     end_free(&a);
     end_free(&b);
     adapter_close(&old);
+}
+
+/* The signal comes while the device is still being failed, so the process never answers the command. */
+CASE(print_ready_and_die_of_an_event)
+{
+    CHECK_OK(fcntl(adapter.context->async_fd, F_SETOWN, getpid()));
+    CHECK_OK(fcntl(adapter.context->async_fd, F_SETFL, O_ASYNC));
+    puts("ready");
+    fflush(stdout);
+    pause();
 }
 
 static void *await_completion(void *channel)
