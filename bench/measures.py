@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Callable, Mapping, Optional, Sequence
 
 from lab import TIMEOUT, Host, cable, run_pair, stop
+from startup import startup_measures
 
 KIB, MIB = 1 << 10, 1 << 20
 LATENCY_SIZES = (8, 512, 4 * KIB, 64 * KIB)
@@ -157,4 +158,4 @@ class Measures:
                                                                      ["--fault", "reorder=1%"])
             table[f"{protocol}.incast"] = partial(self.crowd, ["--wire", *PROTOCOLS[protocol]], 16, 1, 1, MIB, MIB,
                                                   SMALL_BUFFER)
-        return table
+        return table | startup_measures(self.build)

@@ -6,7 +6,7 @@ from measures import KIB, MIB
 
 class Target(NamedTuple):
     measure: str
-    peer: Optional[str]  # None if the measure is a proportion already
+    peer: Optional[str]  # None if the measure is a proportion or a time
     bound: Optional[float]  # None if the ratio is only reported
     at_most: bool = False
 
@@ -42,5 +42,7 @@ def targets() -> list[Target]:
                  Target(f"{tid}.reorder_1", f"{tid}.loss_0", 0.9),
                  Target(f"{tid}.loss_1.resent_per_lost", None, 2, True),
                  Target(f"{tid}.loss_5.resent_per_lost", None, 2, True)]
+    for way in ("start", "every_host"):
+        rows += [Target(f"lab.{way}.4", None, 0.3, True), Target(f"lab.{way}.64", None, 2, True)]
     return rows + [Target("tid.incast.percent_resent", None, 0.1, True),
                    Target("tid.incast.percent_from_mean", None, 20, True)]
