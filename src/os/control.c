@@ -48,7 +48,7 @@ static void after_fork_in_child(void)
         if (handler->child)
             handler->child();
     /* The handlers have reset the locks that they took, and not given them. */
-    deferred_signals.depth = deferrals_at_fork;
+    defer_signals_after_fork(deferrals_at_fork);
     control_unlock();
 }
 

@@ -2,46 +2,65 @@
 
 #include <errno.h>
 
+#include "base/util.h"
 #include "os/sys.h"
 
 _Thread_local struct deferred_signals deferred_signals;
 
-static uint64_t bit_of(int number)
+/* Forgets the signals that wait, and unblocks them. */
+static void release(bool sends_them)
 {
-    return 1ULL << (number - 1);
+    int saved_errno = errno;
+    sigset_t all, mask;
+
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &mask);
+    for (unsigned i = 0; i < MIN(deferred_signals.count, MAX_DEFERRED_SIGNALS); i++) {
+        siginfo_t *info = &deferred_signals.waiting[i];
+        /* A thread may send itself any siginfo, so the program still learns who the sender was. */
+        if (sends_them && syscall(SYS_rt_tgsigqueueinfo, getpid(), gettid(), info->si_signo, info))
+            raise(info->si_signo);
+        sigdelset(&mask, info->si_signo);
+        info->si_signo = 0; /* a nested handler may look at an entry that is not filled in yet */
+    }
+    deferred_signals.count = 0;
+    pthread_sigmask(SIG_SETMASK, &mask, NULL);
+    errno = saved_errno;
 }
 
 void deliver_deferred_signals(void)
 {
-    uint64_t blocked = atomic_exchange(&deferred_signals.blocked, 0);
-    int saved_errno = errno;
-    sigset_t waiting;
-
-    sigemptyset(&waiting);
-    for (int number = 1; number < NSIG; number++)
-        if (blocked & bit_of(number))
-            sigaddset(&waiting, number);
-    pthread_sigmask(SIG_UNBLOCK, &waiting, NULL);
-    errno = saved_errno;
+    release(true);
 }
 
-bool defer_this_signal(int number, siginfo_t *info, ucontext_t *context)
+void defer_signals_after_fork(unsigned depth)
 {
-    int saved_errno = errno;
-    sigset_t just_this;
+    deferred_signals.depth = depth;
+    if (deferred_signals.count)
+        release(false);
+}
 
-    if (!deferred_signals.depth)
+static bool is_waiting(int number)
+{
+    for (unsigned i = 0; i < MIN(deferred_signals.count, MAX_DEFERRED_SIGNALS); i++)
+        if (deferred_signals.waiting[i].si_signo == number)
+            return true;
+    return false;
+}
+
+bool defer_this_signal(int number, const siginfo_t *info, ucontext_t *context)
+{
+    /* With a count but no depth, the thread is about to deliver those that wait. */
+    if (!deferred_signals.depth && !deferred_signals.count)
         return false;
-    /* Under SA_NODEFER it would come straight back. */
-    sigemptyset(&just_this);
-    sigaddset(&just_this, number);
-    pthread_sigmask(SIG_BLOCK, &just_this, NULL);
-    /* A thread may send itself any siginfo, so the program still learns who the sender was. */
-    bool queued = syscall(SYS_rt_tgsigqueueinfo, getpid(), gettid(), number, info) == 0;
-    if (queued) {
-        sigaddset(&context->uc_sigmask, number);
-        deferred_signals.blocked |= bit_of(number);
+    /* As in the kernel, only real-time signals are counted. */
+    if (number >= SIGRTMIN || !is_waiting(number)) {
+        unsigned index = deferred_signals.count++;
+        if (index >= MAX_DEFERRED_SIGNALS)
+            return false;
+        deferred_signals.waiting[index] = *info;
     }
-    errno = saved_errno;
-    return queued;
+    /* Further ones then wait in the kernel. valgrind ignores this, so the signal is not sent again from here. */
+    sigaddset(&context->uc_sigmask, number);
+    return true;
 }

@@ -8,12 +8,14 @@
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdbool.h>
-#include <stdint.h>
+
+enum { MAX_DEFERRED_SIGNALS = 8 };
 
 /* Only this thread and its handlers touch it, and a handler leaves `depth` as it was. */
 extern _Thread_local struct deferred_signals {
     unsigned depth;
-    _Atomic uint64_t blocked; /* bit N - 1 for each signal N that waits */
+    _Atomic unsigned count;
+    siginfo_t waiting[MAX_DEFERRED_SIGNALS];
 } deferred_signals;
 
 __attribute__((cold)) void deliver_deferred_signals(void);
@@ -31,7 +33,7 @@ static inline void resume_signals(void)
     if (--deferred_signals.depth)
         return;
     atomic_signal_fence(memory_order_seq_cst);
-    if (__builtin_expect(atomic_load_explicit(&deferred_signals.blocked, memory_order_relaxed) != 0, 0))
+    if (__builtin_expect(atomic_load_explicit(&deferred_signals.count, memory_order_relaxed) != 0, 0))
         deliver_deferred_signals();
 }
 
@@ -44,5 +46,8 @@ static inline void defer_signals_scope_end(const int *unused)
 #define DEFER_SIGNALS_SCOPE()                                                                                          \
     __attribute__((cleanup(defer_signals_scope_end), unused)) const int signals_deferred = (defer_signals(), 0)
 
-/* For a handler. True if the signal has been queued again, and stays blocked after the return until resume_signals. */
-bool defer_this_signal(int number, siginfo_t *info, ucontext_t *context);
+/* For a handler. True if the signal has been kept, and will come again. */
+bool defer_this_signal(int number, const siginfo_t *info, ucontext_t *context);
+
+/* For a forked child, which had `depth` when it forked. What waits is its parent's. */
+void defer_signals_after_fork(unsigned depth);

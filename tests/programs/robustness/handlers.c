@@ -100,6 +100,32 @@ CASE(a_handler_may_use_the_qp_that_it_interrupted_and_return)
     CHECK_OK(timer_delete(timer));
 }
 
+static void take_in_order(int number, siginfo_t *info, void *context)
+{
+    CHECK_EQUAL(info->si_value.sival_int, handled++);
+    CHECK_EQUAL(qp_state(a.qp), IBV_QPS_RTS);
+}
+
+CASE(real_time_signals_all_come_and_in_order)
+{
+    pid_t child;
+
+    ends_new(IBV_QPT_RC, &a, &b);
+    write_and_poll();
+    CHECK_OK(sigaction(SIGRTMIN, &(struct sigaction){.sa_sigaction = take_in_order, .sa_flags = SA_SIGINFO}, NULL));
+    peer_fork(&child);
+    for (int i = 0; !child && i < INTERRUPTIONS; i++) {
+        CHECK_OK(sigqueue(getppid(), SIGRTMIN, (union sigval){.sival_int = i}));
+        if (i % 20 == 0)
+            usleep(100);
+    }
+    if (!child)
+        return;
+    for (double deadline = now() + TIMEOUT_SECONDS; handled < INTERRUPTIONS; write_and_poll())
+        CHECK(now() < deadline);
+    peer_join(child);
+}
+
 static sigjmp_buf landing;
 
 static void jump_away(int number)
