@@ -89,6 +89,13 @@ def test_the_machines_network_is_out_of_reach(veth):
     assert "unprivileged" in job.stdout or not has_other_users()
 
 
+def test_a_host_gets_no_packets_that_are_for_another(host):
+    job = in_lab(host, """uroce on host2 true; uroce fault host2 port down; uroce fault host2 port up
+                          echo >/dev/udp/host2/9
+                          uroce on host3 cat /sys/class/net/rail0/statistics/rx_packets""", "--hosts 3")
+    assert job.stdout.endswith("\n0\n")
+
+
 def test_on_passes_on_what_a_child_would_inherit(host):
     job = in_lab(host, r"""
         mkdir 'a folder'; cd 'a folder'; umask 027; ulimit -Sl 48; trap '' HUP

@@ -107,6 +107,18 @@ static void add_cable(struct netlink *netlink, const struct lab *lab, unsigned h
     lab_require(netlink_finish(netlink, NULL, NULL), "make a veth pair for the lab");
 }
 
+/* Otherwise the bridge would copy packets to every host until the one that they are for has sent something. */
+static void add_forwarding_entry(struct netlink *netlink, unsigned host, unsigned rail)
+{
+    const struct ndmsg entry = {.ndm_family = AF_BRIDGE,
+                                .ndm_ifindex = port_index(host, rail),
+                                .ndm_state = NUD_NOARP,
+                                .ndm_flags = NTF_MASTER};
+
+    put_mac(netlink_begin(netlink, RTM_NEWNEIGH, NLM_F_CREATE, &entry, sizeof entry), NDA_LLADDR, host, rail);
+    lab_require(netlink_finish(netlink, NULL, NULL), "tell a bridge of a host");
+}
+
 static void add_address(struct netlink *netlink, unsigned host, unsigned rail)
 {
     const struct ifaddrmsg address = {
@@ -174,6 +186,7 @@ static void plug_in(struct netlink *at_switch, const struct lab *lab, unsigned h
     set_link(&at_host, LOOPBACK_INDEX, true);
     for (unsigned rail = 0; rail < lab->rails; rail++) {
         add_cable(at_switch, lab, host, rail);
+        add_forwarding_entry(at_switch, host, rail);
         add_address(&at_host, host, rail);
         set_link(&at_host, rail_index(rail), true);
     }

@@ -8,14 +8,15 @@ MESSAGE = 10000  # bytes from each rank of alltoall to each other
 # `connect NAME SERVER CLIENT RAIL` starts two `steady` programs. `flows NAME` returns once they have moved more data.
 PRELUDE = r"""
 set -e
+: "${QP_TIMEOUT:=16}"; export QP_TIMEOUT
 listening() { until uroce on "$1" grep -q ":$(printf %04X "$2") [0:]* 0A" /proc/net/tcp; do sleep 0.02; done; }
 connect() {
     local idle in out
     mkfifo "$TMPDIR/$1".{idle,in,out}
     exec {idle}<>"$TMPDIR/$1.idle" {in}<>"$TMPDIR/$1.in"
-    UROCE_NETDEV=rail$4 uroce on "host$2" nice -n 19 steady <&$idle 2>/dev/null &
+    UROCE_NETDEV=rail$4 uroce on "host$2" steady <&$idle 2>/dev/null &
     listening "host$2" 18515
-    UROCE_NETDEV=rail$4 uroce on "host$3" nice -n 19 steady "10.77.$4.$2" <&$in >"$TMPDIR/$1.out" &
+    UROCE_NETDEV=rail$4 uroce on "host$3" steady "10.77.$4.$2" <&$in >"$TMPDIR/$1.out" &
     exec {out}<"$TMPDIR/$1.out"
     declare -g "$1_in=$in" "$1_out=$out"
     flows "$1"
@@ -30,14 +31,15 @@ def in_lab(host, script, options="", **run):
 
 
 def check_all_to_all(host, hosts, ranks, **run):
-    """Returns the neighbour entries of the whole lab that count against Linux's limits."""
+    """Returns the neighbour entries of the whole lab that count against Linux's limits. The QPs' timeout is long,
+    because a rank may wait a minute for an emulated processor."""
     job = in_lab(host, f"""
         for rank in $(seq 0 {ranks - 1}); do
             uroce on host$((rank % {hosts} + 1)) alltoall $TMPDIR/meeting $rank {ranks} & ranks+=($!)
         done
         for rank in "${{ranks[@]}}"; do wait $rank; done
         for host in $(seq {hosts}); do uroce on host$host ip neighbour show nud all; done
-        """, f"--hosts {hosts} --log info", env={"QP_TIMEOUT": "19"}, **run)
+        """, f"--hosts {hosts} --log info", env={"QP_TIMEOUT": "24"}, **run)
     assert job.stdout.count(f"checked {ranks} messages") == ranks
     totals = counters_by_process(job).values()
     assert len(totals) == ranks
