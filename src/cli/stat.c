@@ -86,10 +86,10 @@ static json_t *json_of_process(const struct surveyed_process *process)
 
     for (unsigned i = 0; answered && i < report->device_count; i++) {
         const struct device_report *device = &report->devices[i];
-        json_array_append_new(devices,
-                              json_pack("{so so ss so}", "name", json_of_text(device->name), "netdev",
-                                        json_of_text(device->netdev), "state", device->down ? "down" : "active",
-                                        "counters", json_of_counters(device->counters)));
+        json_array_append_new(devices, json_pack("{so so ss so}", "name", json_of_text(device->name), "netdev",
+                                                 json_of_text(device->netdev), "state",
+                                                 device_report_trouble(device) ?: "active", "counters",
+                                                 json_of_counters(device->counters)));
     }
     return json_pack("{si ss so* si ss so? so so}", "pid", process->pid, "name", process->name, "host",
                      process->host ? json_sprintf("host%u", process->host) : NULL, "port", process->socket.port,

@@ -162,3 +162,11 @@ def test_the_lid_follows_the_address(veth):
     veth.server.admin("ip -batch -", "address del 10.77.0.1/24 dev net0\naddress add 10.77.0.9/24 dev net0\n")
     patient.process.wait_for("event: LID change")
     wait_until(lambda: patient.ask("lid") == "0x9", "the new LID")
+
+
+@pytest.mark.parametrize("fault, state", [("port down", "down"), ("fatal", "failed"), ("remove", "removed")])
+def test_stat_shows_a_device_that_is_out_of_order(host, fault, state):
+    patient = Patient(host)
+    host.run(f"uroce fault {patient.pid} {fault}", device=False)
+    assert stat(host)[patient.pid]["devices"][0]["state"] == state
+    assert f"uroce0 on lo ({state})" in host.run("uroce stat", device=False).stdout

@@ -84,6 +84,15 @@ struct row row_of_headings(bool wide)
                    wide);
 }
 
+const char *device_report_trouble(const struct device_report *device)
+{
+    if (device->removed)
+        return "removed";
+    if (device->failed)
+        return "failed";
+    return device->down ? "down" : NULL;
+}
+
 struct row row_of_process(const struct surveyed_process *process)
 {
     const struct process_report *report = &process->report;
@@ -102,8 +111,9 @@ struct row row_of_process(const struct surveyed_process *process)
     for (const struct device_report *device = report->devices; device < report->devices + report->device_count;
          device++) {
         add(&row, "  %s", text_escape(text, sizeof text, device->name, strlen(device->name)));
-        add(&row, " on %s%s", text_escape(text, sizeof text, device->netdev, strlen(device->netdev)),
-            device->down ? " (down)" : "");
+        add(&row, " on %s", text_escape(text, sizeof text, device->netdev, strlen(device->netdev)));
+        if (device_report_trouble(device))
+            add(&row, " (%s)", device_report_trouble(device));
     }
     add(&row, "  %s", text_count(process->qp_count, "QP").text);
     if (report->faults[0])

@@ -18,6 +18,9 @@ struct row row_of_qp(const struct surveyed_qp *qp, bool wide);
 /* What to say of an empty survey, and of other users' processes. Empty if there is nothing to say. */
 struct row row_of_unlisted(const struct survey *survey);
 
+/* "removed", "failed" or "down"; NULL if the device is active. */
+const char *device_report_trouble(const struct device_report *device);
+
 const char *qp_report_type(const struct qp_report *report);
 const char *qp_report_state(const struct qp_report *report);
 
