@@ -166,6 +166,9 @@ static void check_settings(const struct command *command)
 {
     const char *problem = settings()->error[0] ? settings()->error : NULL;
 
+    /* The broker and `uroce stat` must go on working when a link has taken the default route with it. */
+    if (settings()->error_is_of_interfaces && !takes(command, "netdev"))
+        problem = NULL;
     if (!problem && takes(command, "group"))
         problem = trust_problem();
     if (!problem)

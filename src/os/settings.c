@@ -263,7 +263,8 @@ bool settings_read(struct settings *settings)
     for (const struct setting *setting = setting_table; setting->variable; setting++)
         if (!setting_apply(setting, setting->variable, getenv(setting->variable), settings))
             return false;
-    return interfaces_choose(settings);
+    settings->error_is_of_interfaces = !interfaces_choose(settings);
+    return !settings->error_is_of_interfaces;
 }
 
 static struct settings current;

@@ -39,6 +39,7 @@ struct settings {
     const char *pcap;               /* UROCE_PCAP, or NULL */
     const char *group;              /* UROCE_GROUP, or NULL; fabric/trust.h looks it up */
     unsigned receive_buffer;        /* UROCE_RCVBUF: stands in for a lower net.core.rmem_max and wmem_max; 0 if unset */
+    bool error_is_of_interfaces;    /* all variables are valid, but they leave the devices no interfaces */
     char error[256];                /* why a variable was refused, or empty; no device is offered then */
 };
 

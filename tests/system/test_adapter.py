@@ -223,3 +223,15 @@ def test_rdma_cm_connects(network, where):
         host.options += ["--adapter", "thor"]
     _, client = run_cm(pair, "rping -s -C 3 -V", "rping -c -C 3 -V -v -a {}")
     assert client.stdout.count("ping data") == 3
+
+
+def test_the_rxe_profile_answers_as_rxe_does(rxe):
+    """The guest's GIDs are laid out as ours, and neither host has a route beyond the switch."""
+    features = "many_elements long_inline unreliable_connection builders xrc shared_queue device_memory drain"
+    questions = [
+        "limits", "qp rc 100 128 1 3 64", "qp ud 1 1 3 1 0", "qp rc 1 1 1 1 513", "qp rc 1 1 33 1 0", "srq 100 27",
+        "srq 100 28", "rtr 1 10.77.0.200", "ah 1 198.51.100.1", "resolve 10.77.0.200", "resolve 198.51.100.1",
+        *(f"assume {feature}" for feature in features.split())]
+    script = "; ".join(f"echo {question}: $(imitation {question})" for question in questions)
+    ours = rxe.peer.run(["sh", "-c", script], options="--adapter rxe")
+    assert ours.stdout.splitlines() == rxe.run(["sh", "-c", script]).stdout.splitlines()

@@ -1,12 +1,15 @@
 """Stock software under each --adapter that has what it needs. `make test-adapters` runs every pairing."""
+import functools
 import os
 import re
+import resource
 
 import pytest
 
 from harness import Pair
 from harness.cm import run_cm, serve_cm
 from harness.counters import check_moved, counters
+from harness.host import has_other_users
 from harness.recipes import recipe
 from harness.software import FIO_PORT, check_fabric, check_ucx, check_ucx_connections
 from test_software_mpi import AS_ROOT, check_sizes, write_script
@@ -100,9 +103,23 @@ def pairings():
                 yield job, adapter, "host" if job.startswith("mpi") or (row + column) % 2 else "veth"
 
 
+def lift_memlock_limit(hosts):
+    """Root may pin any amount, even where the limit cannot be raised."""
+    if resource.getrlimit(resource.RLIMIT_MEMLOCK)[0] == resource.RLIM_INFINITY:
+        return
+    if not has_other_users():
+        pytest.skip("needs root, or `ulimit -l unlimited`")
+    for host in hosts:
+        host.start = functools.partial(host.start, user=0)
+
+
 @pytest.mark.parametrize("job, adapter, place", pairings())
 def test_software(network, job, adapter, place):
     pair = network.veth() if place == "veth" else Pair(*[network.host()] * 2)
     for host in pair.server, pair.client:
         host.env["UROCE_ADAPTER"] = adapter
+        if adapter in ("rxe", "portable"):
+            host.env["FI_UNIVERSE_SIZE"] = "16"  # or rxm asks for a larger CQ than rxe has
+    if job.startswith(("ucx", "libfabric", "mpi", "fio")):
+        lift_memlock_limit({pair.server, pair.client})
     JOBS[job][0](pair)

@@ -121,6 +121,12 @@ def test_netdev_auto(crowded):
                   "route add default dev net1 table 7\n")
     assert devices(crowded, "--netdev Auto --netdev lo --netdev net0") == ["uroce0 net0", "uroce1 lo"]
     assert devices(crowded, env={"UROCE_NETDEV": "auto"}) == ["uroce0 net0"]
+    assert devices(crowded, "--netdev auto --check") == ["uroce0 net0"]
+
+
+def test_stat_needs_no_default_route(host):
+    server = host.serve("ibv_rc_pingpong -g 0", 18515)
+    assert str(server.pid) in host.run("uroce stat", device=False, env={"UROCE_NETDEV": "auto"}).stdout
 
 
 def test_netdev_auto_carries_traffic(veth):
