@@ -325,10 +325,14 @@ int shm_send(struct link_channel *channel, struct link_route *route, const struc
     return taken;
 }
 
-/* Sure unless another thread sends first. */
+/* Sure unless another thread sends first, or the reader pauses the QP meanwhile. */
 bool shm_admit_staged(struct link_channel *channel, const struct packet *packet)
 {
-    return ring_has_room(&sender_of(channel)->writer, sizeof(struct shm_prefix) + MAX_HEADER_SIZE + MAX_MTU);
+    struct ring_writer *writer = &sender_of(channel)->writer;
+
+    if (opcode_is_unreliable(packet->opcode) && ring_is_paused(writer, packet->dest_qp))
+        return false;
+    return ring_has_room(writer, sizeof(struct shm_prefix) + MAX_HEADER_SIZE + MAX_MTU);
 }
 
 bool shm_send_staged(struct link_channel *channel, struct link_route *route, const struct staged_packet *staged)
