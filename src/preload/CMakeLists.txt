@@ -3,6 +3,8 @@ add_library(preload SHARED ${sources})
 target_link_libraries(preload PRIVATE ucma)
 # Fortified headers define some of the functions that we interpose.
 target_compile_options(preload PRIVATE -U_FORTIFY_SOURCE)
+# A sanitizer calls free and mmap while it starts, when instrumented code cannot run yet.
+set_source_files_properties(allocator.c hook.c memory.c PROPERTIES COMPILE_OPTIONS -fno-sanitize=all)
 
 # nodelete: the background thread and the fork handlers outlive a dlclose.
 set(versions ${CMAKE_CURRENT_SOURCE_DIR}/versions.map)

@@ -27,14 +27,14 @@ static void *follow_allocator(const char *name, void *block, size_t size, const 
 static void *_Atomic next_free;
 
 /* dlsym frees its last error's text. That block is left alone, since there is nothing to pass it to yet. */
-__attribute__((constructor, no_sanitize("address", "thread"))) static void find_next_free(void)
+static void find_next_free(void)
 {
     static _Thread_local volatile bool is_looking;
 
-    if (is_looking)
+    if (next_free || is_looking)
         return;
     is_looking = true;
-    hook_next(&next_free, "free");
+    next_free = dlsym(RTLD_NEXT, "free");
     is_looking = false;
 }
 

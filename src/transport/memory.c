@@ -159,6 +159,55 @@ bool span_stream(const struct span *span, uint32_t offset, void *to, uint32_t le
     RETURN_GUARDED(span->parts, span->count, gather(span->parts, offset, to, length, NULL, COPY_PAST_CACHE));
 }
 
+typedef uint64_t checksum_block __attribute__((vector_size(16)));
+enum { CHECKSUM_BLOCKS = 4 };
+
+static uint64_t mix(uint64_t total, uint64_t word)
+{
+    total = (total ^ word) * 0x9e3779b97f4a7c15;
+    return total ^ total >> 32;
+}
+
+/* Fletcher's two sums, for each word of a cache line. */
+static uint64_t add_to_checksum(uint64_t total, const uint8_t *bytes, size_t size)
+{
+    checksum_block sums[CHECKSUM_BLOCKS] = {0}, sums_of_sums[CHECKSUM_BLOCKS] = {0};
+    bool has_lines = size >= sizeof sums;
+    uint64_t word;
+
+    for (; size >= sizeof sums; size -= sizeof sums) {
+#pragma GCC unroll 4
+        for (unsigned i = 0; i < CHECKSUM_BLOCKS; i++, bytes += sizeof *sums) {
+            checksum_block block;
+            memcpy(&block, bytes, sizeof block);
+            sums_of_sums[i] += sums[i] += block;
+        }
+    }
+    for (unsigned i = 0; has_lines && i < 2 * CHECKSUM_BLOCKS; i++)
+        total = mix(mix(total, sums[i / 2][i % 2]), sums_of_sums[i / 2][i % 2]);
+    for (; size >= sizeof word; size -= sizeof word, bytes += sizeof word) {
+        memcpy(&word, bytes, sizeof word);
+        total = mix(total, word);
+    }
+    for (; size; size--)
+        total = mix(total, *bytes++);
+    return total;
+}
+
+__attribute__((noinline)) static uint64_t sum_parts(const struct span *span)
+{
+    uint64_t total = 0;
+
+    for (unsigned i = 0; i < span->count; i++)
+        total = add_to_checksum(total, span->parts[i].memory, span->parts[i].length);
+    return total;
+}
+
+bool span_checksum(const struct span *span, uint64_t *sum)
+{
+    RETURN_GUARDED(span->parts, span->count, *sum = sum_parts(span));
+}
+
 /* Programs poll the last byte or word. Release stores keep it behind the rest, and whole where it is aligned. */
 static void copy_last_byte_last(enum copy_style style, uint8_t *to, const uint8_t *from, uint32_t length)
 {

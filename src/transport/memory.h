@@ -48,6 +48,10 @@ bool span_read(const struct span *span, uint32_t offset, void *to, uint32_t leng
 /* The same with stores that bypass the cache, where the processor has them. */
 bool span_stream(const struct span *span, uint32_t offset, void *to, uint32_t length);
 
+/* A sum that changes with the bytes or their order. It is several times as fast as a CRC, and no use against an enemy.
+ */
+bool span_checksum(const struct span *span, uint64_t *sum);
+
 enum placing {
     PLACE_END_LAST = 1,  /* the last byte, and the aligned word that holds it, become visible last */
     PLACE_ANY_ORDER = 2, /* faster, but not for a WRITE, whose target may be watching flags all along it */

@@ -55,6 +55,7 @@ struct ibv_comp_channel *device_create_comp_channel(struct ibv_context *context)
         OBJECT_DELETE(channel);
         return NULL;
     }
+    channel->sleeper = unpolled_new_sleeper();
     channel->ibv = (struct ibv_comp_channel){context, channel->events.socket.program_fd, 0};
     return &channel->ibv;
 }
@@ -69,13 +70,20 @@ int device_destroy_comp_channel(struct ibv_comp_channel *ibv)
     if (object_check_unused(&channel->object, "ibv_destroy_comp_channel"))
         return EBUSY;
     event_queue_close(&channel->events);
+    free(channel->sleeper);
     OBJECT_DELETE(channel);
     return 0;
 }
 
 int device_get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **cq, void **cq_context)
 {
+    struct sleeper *sleeper = channel_of(channel)->sleeper;
+
+    if (sleeper)
+        unpolled_note_sleep(sleeper);
     struct ibv_cq *element = event_get(&channel_of(channel)->events, &(uint8_t){0});
+    if (sleeper)
+        unpolled_note_wake(sleeper, element);
     if (!element)
         return -1;
     *cq = element;

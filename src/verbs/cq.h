@@ -51,6 +51,7 @@ struct channel {
     struct ibv_comp_channel ibv;
     struct object object;
     struct event_queue events;
+    struct sleeper *sleeper; /* for --check, or NULL */
 };
 
 static inline struct cq *cq_of(struct ibv_cq *cq)

@@ -69,7 +69,8 @@ static void receive(struct links *links, struct arrival *arrival, uint64_t now)
     bool is_response = opcode_has(packet->opcode, IS_RESPONSE);
     struct verbs_qp *vqp = verbs_qp_find(number);
 
-    trace_packet(clock_now(), number, "input", &arrival->path, packet, arrival->known_opcode);
+    if (log_enabled(LOG_TRACE))
+        trace_packet(clock_now(), number, "input", &arrival->path, packet, arrival->known_opcode);
     if (vqp && vqp->diag.checks && !is_response && arrival->known_opcode)
         check_peer_request(vqp->diag.checks, packet, now);
     if (vqp && vqp->placement) {
@@ -103,8 +104,10 @@ const struct transport_ops *observe_operations(void)
         return &verbs_qp_ops;
     if (!operations.emit) {
         operations = verbs_qp_ops;
-        operations.emit = emit;
         operations.complete = complete;
+    }
+    if (log_enabled(LOG_TRACE) && operations.emit != emit) {
+        operations.emit = emit;
         operations.raise = raise_event;
         operations.count = count;
         operations.failed = failed;

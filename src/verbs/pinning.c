@@ -120,7 +120,7 @@ static bool may_lock_any_amount(void)
 /* It counts the bytes whatever the result. */
 static int charge(uint64_t bytes, struct text *why)
 {
-    uint64_t total = pinned_bytes += bytes;
+    uint64_t total = atomic_fetch_add(&pinned_bytes, bytes) + bytes;
     struct rlimit limit;
 
     if (getrlimit(RLIMIT_MEMLOCK, &limit) || total <= limit.rlim_cur ||

@@ -20,6 +20,15 @@ struct unpolled {
     pid_t armer;
     const void *armer_identity, *poller_identity;
     bool has_several_pollers, is_reported;
+    atomic_bool has_had_event;
+    struct site site;
+    struct site_cache sites;
+};
+
+/* The thread that last entered ibv_get_cq_event, while it is there. */
+struct sleeper {
+    struct lock lock; /* only ever tried, so a fork need not reset it */
+    const void *_Atomic identity;
     struct site site;
     struct site_cache sites;
 };
@@ -42,11 +51,18 @@ static void start_ticking(void)
         timer_fd_set(&timer, clock_now() + TICK);
 }
 
-static void report(uint32_t count, const struct site *armed)
+static void report(struct sleeper *sleeper, uint32_t count, const struct site *armed)
 {
     struct finding finding = {.kind = FINDING_UNPOLLED_CQ, .places = {{"armed", armed}}};
     struct text text = {0};
+    struct site asleep;
 
+    if (sleeper && lock_try(&sleeper->lock)) {
+        asleep = sleeper->site;
+        if (sleeper->identity)
+            finding.places[1] = (struct place){"asleep", &asleep};
+        lock_give(&sleeper->lock);
+    }
     if (!finding_is_new(&finding))
         return;
     text_add(&text, "a thread sleeps on the channel of an armed CQ that holds ");
@@ -56,17 +72,11 @@ static void report(uint32_t count, const struct site *armed)
     finding_report(&finding, &text);
 }
 
-static bool armer_polls_alone(const struct cq *cq)
+static bool armer_polls_alone(const struct unpolled *state)
 {
-    const struct unpolled *state = cq->unpolled;
-    struct event_queue *events = &channel_of(cq->ibv.channel)->events;
-
-    if (state->poller_identity)
-        return state->poller_identity == state->armer_identity && !state->has_several_pollers;
-    pthread_mutex_lock(&events->lock);
-    bool was_told = cq->completion_events.delivered;
-    pthread_mutex_unlock(&events->lock);
-    return !was_told;
+    if (!state->poller_identity)
+        return !state->has_had_event;
+    return state->poller_identity == state->armer_identity && !state->has_several_pollers;
 }
 
 /* Returns whether the CQ needs another look. */
@@ -76,7 +86,7 @@ static bool look_at(struct unpolled *state)
     int fd = cq->ibv.channel->fd;
 
     cq_lock(cq);
-    bool at_risk = is_at_risk(cq), is_alone = at_risk && armer_polls_alone(cq);
+    bool at_risk = is_at_risk(cq), is_alone = at_risk && armer_polls_alone(state);
     uint64_t uses = state->uses, ticks = ++state->ticks;
     pid_t armer = state->armer;
     lock_give(&cq->lock);
@@ -94,7 +104,7 @@ static bool look_at(struct unpolled *state)
     uint32_t count = cq->count;
     lock_give(&cq->lock);
     if (is_stuck)
-        report(count, &site);
+        report(channel_of(cq->ibv.channel)->sleeper, count, &site);
     return !is_stuck;
 }
 
@@ -163,4 +173,25 @@ void unpolled_note_poll(struct cq *cq)
     note_use(state);
     state->has_several_pollers |= state->poller_identity && state->poller_identity != &identity;
     state->poller_identity = &identity;
+}
+
+struct sleeper *unpolled_new_sleeper(void)
+{
+    return check_looks_for(FINDING_UNPOLLED_CQ) ? calloc(1, sizeof(struct sleeper)) : NULL;
+}
+
+void unpolled_note_sleep(struct sleeper *sleeper)
+{
+    if (!lock_try(&sleeper->lock))
+        return;
+    sleeper->identity = &identity;
+    sleeper->site = site_here_cached(&sleeper->sites);
+    lock_give(&sleeper->lock);
+}
+
+void unpolled_note_wake(struct sleeper *sleeper, struct ibv_cq *cq)
+{
+    atomic_compare_exchange_strong(&sleeper->identity, &(const void *){&identity}, NULL);
+    if (cq && cq_of(cq)->unpolled)
+        cq_of(cq)->unpolled->has_had_event = true;
 }

@@ -56,7 +56,7 @@ void expect_result(bool is_right, const char *what)
 
 static void run(const struct hazard *hazard)
 {
-    rig.adapter = adapter_open(0);
+    rig.adapter = adapter_open(atoi(getenv("GID_INDEX") ?: "0"));
     rig.channel = MUST(ibv_create_comp_channel(rig.adapter.context));
     rig.cq = MUST(ibv_create_cq(rig.adapter.context, 2 * DEPTH, NULL, rig.channel, 0));
     rig.responder_cq = MUST(ibv_create_cq(rig.adapter.context, 2 * DEPTH, NULL, NULL, 0));

@@ -2,9 +2,11 @@
 enable_language(CXX)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/programs/bin)
 
-add_executable(mpi_check mpi_check.c)
-target_include_directories(mpi_check SYSTEM PRIVATE /usr/lib/${CMAKE_LIBRARY_ARCHITECTURE}/openmpi/include)
-target_link_libraries(mpi_check mpi)
+foreach(name mpi_check mpi_cache)
+    add_executable(${name} ${name}.c)
+    target_include_directories(${name} SYSTEM PRIVATE /usr/lib/${CMAKE_LIBRARY_ARCHITECTURE}/openmpi/include)
+    target_link_libraries(${name} mpi)
+endforeach()
 
 add_executable(gloo_check gloo_check.cc)
 target_link_libraries(gloo_check gloo)

@@ -165,8 +165,10 @@ def test_sleeping_on_unpolled_completions(host):
         process.popen.stdin.close()
     assert [process.finish().stderr for process in fixed] == [""] * len(SLEEPS)
     assert {finding["pid"] for finding in findings(host)} == {process.finish(STRICT_STATUS).pid for process in faulty}
+    names = {process.pid: name for process, name in zip(faulty, SLEEPS)}
     for finding in findings(host):
-        expect_finding(finding, "unpolled-cq", "holds 1 completion", ["armed"])
+        in_verb = names[finding["pid"]] in ("sleep_in_verb", "sleep_in_other_thread")
+        expect_finding(finding, "unpolled-cq", "holds 1 completion", ["armed", "asleep"] if in_verb else ["armed"])
 
 
 @pytest.mark.parametrize("command", ["ib_read_bw", "ib_read_lat -e", "ib_send_bw -e", "ib_atomic_bw", "ib_write_lat"])

@@ -90,3 +90,13 @@ def test_scatter_to_cqe_can_be_turned_off(host):
     ("portable", "cqe=100 same_keys=1 early_posts=22,22 opcode=5a5a5ada byte_len=5a5a5a5a vendor_err=1")])
 def test_sizes_keys_and_failed_completions(host, adapter, expected):
     assert run(host, "describe", "fixed", adapter).stdout == f"{expected}\n"
+
+
+def test_the_real_rxe_agrees(rxe):
+    errors = {"empty_region": "EINVAL", "iova_offset": "EINVAL", "guard_page": "EFAULT", "read_only_page": "EFAULT",
+              "read_only_for_windows": "EFAULT", "locked_memory": "ENOMEM", "no_locked_memory": "EPERM",
+              "huge_pages": "EOPNOTSUPP", "opcode_of_error": "a receive is taken for a send"}
+    script = f"for name in {' '.join(errors)}; do hazards $name faulty; done"
+    process = rxe.run(["setpriv", "--bounding-set", "-ipc_lock", "--inh-caps", "-ipc_lock", "sh", "-c", script],
+                      env={"GID_INDEX": "1"}, status=WRONG_RESULT)
+    assert process.stderr.splitlines() == [f"wrong result: {error}" for error in errors.values()]

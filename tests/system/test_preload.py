@@ -218,7 +218,8 @@ def test_the_connection_manager_under_valgrind(host):
 def build_with(compiler, sanitizer, name, folder):
     """Returns the command that runs a sanitized copy of a test program."""
     sources = [PROGRAMS / f"{name}.c", *PROGRAMS.glob(f"{name}/*.c"), *PROGRAMS.glob("support/*.c")]
-    output(compiler, "-D_GNU_SOURCE", f"-fsanitize={sanitizer}", *sources, "-libverbs", "-lrdmacm", "-o", folder / name)
+    output(compiler, "-D_GNU_SOURCE", f"-fsanitize={sanitizer}", *sources, "-libverbs", "-lrdmacm", "-lseccomp",
+           "-o", folder / name)
     # Older sanitizers cannot cope with the address randomisation of newer kernels.
     return f"setarch --addr-no-randomize {folder / name}"
 

@@ -137,7 +137,7 @@ static void check_source(const struct checks *checks, const struct send_wqe *req
         uintptr_t start = locate_sge(checks, &request->sges[i]);
         if (!start || !intervals_find(&fences->filled, start, start + request->sges[i].length, NULL, NULL))
             continue;
-        record->has_crc = false; /* it is the READ that changes the buffer */
+        record->has_sum = false; /* it is the READ that changes the buffer */
         range = find_range(&fences->filled, start, request->sges[i].length, (struct search){.first = fences->fence});
     }
     if (range)

@@ -78,10 +78,9 @@ void heap_before_free(struct heap_call *heap, void *block)
     uintptr_t address = (uintptr_t)block;
 
     *heap = (struct heap_call){.old_break = heap_break(), .start = address, .end = address + malloc_usable_size(block)};
-    if (pages_narrow(&heap->start, &heap->end)) {
+    heap->are_resident = pages_narrow(&heap->start, &heap->end) && pages_make_resident(heap->start, heap->end);
+    if (heap->are_resident)
         pages_note_freed(heap->start, heap->end);
-        heap->are_resident = pages_make_resident(heap->start, heap->end);
-    }
     if (is_in_first_heap(address))
         return;
     /* Freeing any block may let the heap give back registered blocks that were freed earlier. */

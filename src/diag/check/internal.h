@@ -8,8 +8,8 @@
 /* What was known of a send when it was posted. */
 struct send_record {
     struct site site;
-    uint32_t crc;
-    bool has_crc;
+    uint64_t sum;
+    bool has_sum;
     bool may_overtake; /* a SEND behind READs that are open and have no fence after them */
     uint8_t inline_count;
     uint32_t reads_before, first_unfenced; /* `reads` and `fence` of struct fences at the time */
@@ -53,8 +53,8 @@ struct checks {
     uint32_t claimed_end;      /* past the newest slot that has been written to */
     uint32_t signalled_end;    /* past the newest signalled send */
     struct last_write {
-        uint64_t source, target;
-        uint32_t length, crc, index;
+        uint64_t source, target, sum;
+        uint32_t length, index;
         bool repeated;
     } last_write;
     struct fences fences;

@@ -278,22 +278,27 @@ bool pages_make_resident(uintptr_t start, uintptr_t end)
     return syscall(SYS_madvise, page_start(start), end - page_start(start), MADV_POPULATE_READ) == 0;
 }
 
-static bool note_freed(struct interval *bytes, void *unused)
+static bool note_freed(struct interval *bytes, void *hull)
 {
     struct region *region = CONTAINER_OF(bytes, struct region, bytes);
 
-    if (region->freed.start || !pages_make_resident(bytes->start, bytes->end))
+    if (region->freed.start)
         return false;
     region->freed = (struct interval){.start = page_start(bytes->start), .end = page_end(bytes->end)};
     intervals_add(&self.freed, &region->freed);
-    return false;
+    return widen(bytes, hull);
 }
 
 void pages_note_freed(uintptr_t start, uintptr_t end)
 {
+    struct interval hull = {.start = UINT64_MAX};
+
     enter();
-    intervals_find(&self.regions, start, end, note_freed, NULL);
+    intervals_find(&self.regions, start, end, note_freed, &hull);
     leave();
+    /* Outside the lock, since a thread of the program may serve the faults through userfaultfd. */
+    if (hull.end)
+        pages_make_resident(hull.start, hull.end);
 }
 
 bool pages_narrow_to_freed(uintptr_t *start, uintptr_t *end)

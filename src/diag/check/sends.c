@@ -11,21 +11,17 @@ static bool is_signalled(const struct qp *qp, const struct send_wqe *request)
 }
 
 /* False if the request reads no buffer, or one that cannot be read. */
-static bool checksum(const struct qp *qp, const struct send_wqe *request, uint32_t *crc)
+static bool checksum(const struct qp *qp, const struct send_wqe *request, uint64_t *sum)
 {
     struct sge_request range = {request->sges, 0, request->length, qp->pd, 0};
-    uint8_t chunk[4096];
     struct diagnosis why;
     struct span span;
 
     if (!request->sge_count || request->length > MAX_MESSAGE_SIZE || wr_table[request->opcode].traits & WR_SCATTERS ||
         span_of_sges(&span, qp->keys, &range, &why))
         return false;
-    bool readable = true;
-    *crc = 0;
     guard_thread();
-    for (uint32_t offset = 0; readable && offset < request->length; offset += sizeof chunk)
-        readable = span_read(&span, offset, chunk, MIN(request->length - offset, sizeof chunk), crc);
+    bool readable = span_checksum(&span, sum);
     span_release(&span);
     return readable;
 }
@@ -33,9 +29,9 @@ static bool checksum(const struct qp *qp, const struct send_wqe *request, uint32
 static void verify(const struct qp *qp, const struct send_wqe *request, const struct send_record *record)
 {
     struct finding finding = {.kind = FINDING_CHANGED_BUFFER, .places = {{"posted", &record->site}}};
-    uint32_t crc;
+    uint64_t sum;
 
-    if (!record->has_crc || !checksum(qp, request, &crc) || crc == record->crc || !finding_is_new(&finding))
+    if (!record->has_sum || !checksum(qp, request, &sum) || sum == record->sum || !finding_is_new(&finding))
         return;
     struct text text = {0};
     text_add(&text, "QP 0x%x: the buffer of ", qp->number);
@@ -95,16 +91,16 @@ static void exempt_repeated_write(struct checks *checks, const struct send_wqe *
     struct send_record *record = send_record_at(checks, index);
     struct last_write *last = &checks->last_write;
 
-    if (request->opcode != IBV_WR_RDMA_WRITE || !record->has_crc)
+    if (request->opcode != IBV_WR_RDMA_WRITE || !record->has_sum)
         return;
     struct last_write fresh = {
-        request->sges[0].addr, request->remote.address, request->length, record->crc, index, false};
+        request->sges[0].addr, request->remote.address, record->sum, request->length, index, false};
     bool pending = last->index - checks->settled < index - checks->settled;
     bool replaces = fresh.source == last->source && fresh.target == last->target && fresh.length == last->length;
-    fresh.repeated = replaces && (pending || last->repeated) && fresh.crc == last->crc;
+    fresh.repeated = replaces && (pending || last->repeated) && fresh.sum == last->sum;
     if (replaces && pending)
-        send_record_at(checks, last->index)->has_crc = false;
-    record->has_crc = !fresh.repeated;
+        send_record_at(checks, last->index)->has_sum = false;
+    record->has_sum = !fresh.repeated;
     *last = fresh;
 }
 
@@ -129,7 +125,7 @@ bool check_sends(struct checks *checks, uint32_t count)
         const struct send_wqe *request = send_queue_at(&qp->sq, index);
         struct send_record *record = send_record_at(checks, index);
         record->site = site;
-        record->has_crc = check_looks_for(FINDING_CHANGED_BUFFER) && checksum(qp, request, &record->crc);
+        record->has_sum = check_looks_for(FINDING_CHANGED_BUFFER) && checksum(qp, request, &record->sum);
         exempt_repeated_write(checks, request, index);
         check_send_is_fresh(checks, request, &site);
         asks_peer |= check_read_depth(checks, check_order(checks, index), &site);

@@ -315,7 +315,7 @@ static void received_into(void)
 
 static void received_through_srq(void)
 {
-    receive_into(MUST(ibv_create_srq(rig.adapter.pd, &(struct ibv_srq_init_attr){.attr = {DEPTH, 1}})));
+    receive_into(MUST(ibv_create_srq(rig.adapter.pd, &(struct ibv_srq_init_attr){.attr = {DEPTH, 1, 0}})));
 }
 
 /* Addresses pass from thread to thread, so a munmap often returns after its pages have been registered anew. */
