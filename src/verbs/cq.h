@@ -33,7 +33,8 @@ struct cq {
     /* These count only if it is observed. */
     bool checked, notifies_on_arm;
     uint8_t error_completion, short_receive_status; /* as in the profile */
-    struct list late_bytes;                         /* of the entries that have any, in their order */
+    uint32_t since_event;   /* how many entries have come since the last event, up to the capacity */
+    struct list late_bytes; /* of the entries that have any, in their order */
     struct unpolled *unpolled;
 
     /* Held from ibv_start_poll to ibv_end_poll. */

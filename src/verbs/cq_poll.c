@@ -22,10 +22,11 @@ static bool take_notification(struct cq *cq, const struct completion *completion
 }
 
 __attribute__((noinline)) static void observe_push(struct cq *cq, struct cq_entry *entry,
-                                                   const struct completion *completion)
+                                                   const struct completion *completion, bool notifies)
 {
     struct late_bytes *late = placement_take_unpolled();
 
+    cq->since_event = notifies ? 0 : MIN(cq->since_event + 1, cq->capacity);
     entry->solicited = completion->solicited || completion->wc.status != IBV_WC_SUCCESS;
     /* On RoCE only a UD receive has a GRH. Elsewhere it may lack one, so every receive keeps its source. */
     entry->has_source = completion->wc.wc_flags & IBV_WC_GRH || settings()->link != LINK_ROCE;
@@ -48,7 +49,7 @@ bool cq_push(struct cq *cq, const struct completion *completion, struct send_que
         entry->released = completion->released;
         entry->time = cq->timestamps ? clock_now() : 0;
         if (cq->observed)
-            observe_push(cq, entry, completion);
+            observe_push(cq, entry, completion, notifies);
         atomic_store_explicit(&cq->count, count + 1, memory_order_relaxed);
     }
     cq->overrun |= overruns;
@@ -187,10 +188,10 @@ int cq_poll(struct ibv_cq *ibv, int count, struct ibv_wc *wc)
     return take(cq_of(ibv), (uint32_t)count, wc, &(uint64_t){0});
 }
 
-/* As the ConnectX does, it looks at all that has not been polled. */
+/* As the ConnectX does, it looks at what has come since the last event and has not been polled. */
 static bool has_awaited_entry(const struct cq *cq)
 {
-    for (uint32_t i = 0; i < cq->count; i++)
+    for (uint32_t i = cq->count - MIN(cq->count, cq->since_event); i < cq->count; i++)
         if (cq->armed == ARMED_ANY || cq->entries[(cq->first + i) & cq->mask].solicited)
             return true;
     return false;
@@ -209,6 +210,8 @@ int cq_request_notification(struct ibv_cq *ibv, int solicited_only)
     cq->armed = MAX(cq->armed, solicited_only ? ARMED_SOLICITED : ARMED_ANY);
     bool notifies =
         cq->notifies_on_arm && has_awaited_entry(cq) && take_notification(cq, &(struct completion){.solicited = true});
+    if (notifies)
+        cq->since_event = 0;
     if (cq->unpolled)
         unpolled_note_arm(cq);
     lock_give(&cq->lock);

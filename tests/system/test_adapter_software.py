@@ -73,7 +73,7 @@ JOBS = {
     "ib_read_bw": (perftest("ib_read_bw"), "", "e810"),
     "ib_atomic_bw": (perftest("ib_atomic_bw"), "e810", "rxe"),
     "ib_send_lat": (perftest("ib_send_lat"), "", "portable"),
-    "ib_send_lat-events": (perftest("ib_send_lat", "-e"), "", ""),
+    "ib_send_lat-events": (perftest("ib_send_lat", "-e"), "", "connectx"),
     "ib_write_lat": (perftest("ib_write_lat"), "", ""),
     "ib_read_lat": (perftest("ib_read_lat"), "", ""),
     "ib_atomic_lat": (perftest("ib_atomic_lat"), "e810", ""),
