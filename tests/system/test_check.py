@@ -19,7 +19,8 @@ STALE = {
     "discarded": "madvise(MADV_DONTNEED)", "detached": "shmdt", "not_on_demand": "munmap", "used_at_all": "munmap",
     "freed": "free", "freed_and_purged": "free", "reallocated": "realloc", "heap_shrunk": "free",
     "thread_heap_shrunk": "free", "heap_trimmed": "malloc_trim", "received_into": "munmap",
-    "received_through_srq": "munmap", "among_busy_threads": "munmap",
+    "received_through_srq": "munmap", "among_busy_threads": "munmap", "removed": "madvise(MADV_REMOVE)",
+    "attached_over": "shmat(SHM_REMAP)", "break_lowered": "sbrk",
 }
 STALE_FOR_PEER = {"written_by_peer": "RDMA WRITE", "read_by_peer": "RDMA READ", "added_to_by_peer": "atomic",
                   "written_through_window": "RDMA WRITE"}
@@ -171,7 +172,7 @@ def test_sleeping_on_unpolled_completions(host):
         expect_finding(finding, "unpolled-cq", "holds 1 completion", ["armed", "asleep"] if in_verb else ["armed"])
 
 
-@pytest.mark.parametrize("command", ["ib_read_bw", "ib_read_lat -e", "ib_send_bw -e", "ib_atomic_bw", "ib_write_lat"])
+@pytest.mark.parametrize("command", ["ib_read_bw", "ib_read_lat -e", "ib_send_lat -e", "ib_atomic_bw", "ib_write_lat"])
 def test_nothing_is_found_in_perftest(host, command):
     Pair(host, host).run(f"{command} -n 200 -F", options="--check-report findings")
     assert findings(host) == []

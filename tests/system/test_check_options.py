@@ -1,12 +1,16 @@
 """--check on code that one does not own: --check-skip, --check-suppress and --check-report, and beside sanitizers."""
 import json
 import os
+import re
 import shutil
+import subprocess
 
 import pytest
 
+from harness.recipes import ROOT
 from test_check import STRICT_STATUS, findings
 from test_preload import build_with
+from test_software_mpi import write_script
 
 USAGE = 2
 STALE = "hazards unmapped faulty"
@@ -46,6 +50,16 @@ def test_a_suppression_names_kinds_and_a_function_or_file(host, line, left):
 def test_a_library_is_known_without_its_version(host, stage):
     shutil.copy(stage / "programs/hazards", host.folder / "libthing.so.1.2")
     assert kinds(host, suppressing(host, "*:libthing"), "./libthing.so.1.2 unmapped faulty") == set()
+
+
+def test_a_cxx_function_is_known_by_its_name(host):
+    (host.folder / "pool.cc").write_text("""#include <infiniband/verbs.h>
+        namespace vendor { struct Pool { static void put(int); }; }
+        void vendor::Pool::put(int index) { ibv_alloc_pd(ibv_open_device(ibv_get_device_list(nullptr)[index])); }
+        int main() { vendor::Pool::put(*new int(0)); }""")
+    subprocess.run(["c++", "-rdynamic", "pool.cc", "-libverbs", "-o", "pool"], cwd=host.folder, check=True)
+    assert kinds(host, suppressing(host, "leak:vendor::Pool::get"), "./pool") == {"leak"}
+    assert kinds(host, suppressing(host, "leak:vendor::Pool::put"), "./pool") == set()
 
 
 @pytest.mark.parametrize("text", ["leak:hazards\r\nstale-mr:replace\r\n", "\ufeffleak:hazards\nstale-mr:replace",
@@ -113,3 +127,14 @@ def test_beside_a_sanitizer(host, sanitizer):
     for options in "", "--check=strict --check-skip leak":
         assert host.run(f"{hazards} among_busy_threads fixed", options=options).stderr == ""
     assert kinds(host, "--check-skip leak", f"{hazards} unmapped faulty") == {"stale-mr"}
+
+
+def test_the_commands_of_the_ci_page(host):
+    page = (ROOT / "docs/ci.md").read_text()
+    (host.folder / "uroce.supp").write_text(re.search(r"```text\n(.*?)```", page, re.DOTALL)[1])
+    commands = re.findall(r"```sh\n(.*?)```", page, re.DOTALL)
+    write_script(host.folder / "run-tests", "exec mistakes flushed")
+    for command in commands:
+        host.run(["sh", "-ec", command], device=False)
+    write_script(host.folder / "run-tests", f"{STALE} || true")
+    host.run(["sh", "-ec", commands[0]], device=False, status=1)

@@ -135,6 +135,32 @@ static void discarded(void)
     write_from(mr, 0);
 }
 
+static void removed(void)
+{
+    CONNECT(0);
+    struct ibv_mr *mr = cached(mmap(NULL, SIZE, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0), SIZE);
+    CHECK_OK(madvise(mr->addr, SIZE, MADV_REMOVE));
+    write_from(looked_up(mr), 0);
+}
+
+static void attached_over(void)
+{
+    struct ibv_mr *mr = start();
+    int id = shmget(IPC_PRIVATE, 2 * PAGE, 0600);
+    CHECK(shmat(id, mr->addr, SHM_REMAP) == mr->addr);
+    CHECK_OK(shmctl(id, IPC_RMID, NULL));
+    write_from(mr, faulty ? PAGE : 2 * PAGE);
+}
+
+static void break_lowered(void)
+{
+    CONNECT(0);
+    struct ibv_mr *mr = cached(sbrk((intptr_t)SIZE), SIZE);
+    sbrk(-(intptr_t)SIZE / 2);
+    sbrk((intptr_t)SIZE / 2);
+    write_from(mr, faulty ? SIZE - 64 : 0);
+}
+
 static void detached(void)
 {
     int id = shmget(IPC_PRIVATE, SIZE, 0600);
@@ -360,6 +386,9 @@ const struct hazard page_hazards[] = {
     HAZARD(moved),
     HAZARD(shrunk),
     HAZARD(discarded),
+    HAZARD(removed),
+    HAZARD(attached_over),
+    HAZARD(break_lowered),
     HAZARD(detached),
     HAZARD(not_on_demand),
     HAZARD(used_at_all),
