@@ -20,6 +20,9 @@ class Host:
         self.address = "127.0.0.1"
         self.run(["ip", "link", "set", "lo", "up"])
 
+    def close(self) -> None:
+        self.holder.communicate()
+
     def start(self, argv: Sequence[str], env: Optional[Mapping[str, str]] = None) -> "subprocess.Popen[str]":
         return subprocess.Popen(["nsenter", f"--net=/proc/{self.holder.pid}/ns/net", *argv], text=True,
                                 env={**os.environ, **(env or {})}, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE,

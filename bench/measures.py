@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Callable, Mapping, Optional, Sequence
 
 from lab import TIMEOUT, Host, cable, run_pair, stop
+from paths import path_measures
 from startup import startup_measures
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -158,4 +159,4 @@ class Measures:
                                                                      ["--fault", "reorder=1%"])
             table[f"{protocol}.incast"] = partial(self.crowd, ["--wire", *PROTOCOLS[protocol]], 16, 1, 1, MIB, MIB,
                                                   SMALL_BUFFER)
-        return table | startup_measures(self.build)
+        return table | path_measures(self.build) | startup_measures(self.build)

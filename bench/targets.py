@@ -2,6 +2,7 @@
 from typing import NamedTuple, Optional
 
 from measures import KIB, MIB
+from paths import row_names
 
 
 class Target(NamedTuple):
@@ -42,6 +43,9 @@ def targets() -> list[Target]:
                  Target(f"{tid}.reorder_1", f"{tid}.loss_0", 0.9),
                  Target(f"{tid}.loss_1.resent_per_lost", None, 2, True),
                  Target(f"{tid}.loss_5.resent_per_lost", None, 2, True)]
+    for name in row_names():
+        rows += [Target(f"path.alone{name}", None, 0.8), Target(f"path.beside_tcp{name}", None, 0.25),
+                 Target(f"path.beside_tcp{name}.tcp", None, 0.25)]
     for way in ("start", "every_host"):
         rows += [Target(f"lab.{way}.4", None, 0.3, True), Target(f"lab.{way}.64", None, 2, True)]
     return rows + [Target("tid.incast.percent_resent", None, 0.1, True),

@@ -11,6 +11,16 @@ static uint64_t key_of(const struct gid *address, uint8_t slot)
     return table_key_add(table_key_add(slot, get_be64(address->raw)), get_be64(address->raw + 8));
 }
 
+static struct path_traits traits_of(struct worker *worker, const struct peer *peer)
+{
+    bool is_slowed = stage_slows_packets(&worker->links.stage);
+
+    return (struct path_traits){.capacity = link_capacity(&peer->route),
+                                .is_lossless = peer->shared && !is_slowed,
+                                .may_be_far = is_slowed || !link_find_port(&worker->links, &peer->path.destination),
+                                .queue_delay = &worker->scheduler.queue_delay};
+}
+
 int peer_get(struct worker *worker, const struct path *path, uint32_t dest_qp, struct peer **found)
 {
     uint8_t slot = qpn_slot(dest_qp);
@@ -34,7 +44,9 @@ int peer_get(struct worker *worker, const struct path *path, uint32_t dest_qp, s
     if (!peer)
         return ENOMEM;
     *peer = (struct peer){.route = route, .path = *path, .slot = slot, .shared = shared, .users = 1};
-    congestion_init(&peer->congestion, link_capacity(&route), !shared);
+    struct path_traits traits = traits_of(worker, peer);
+    congestion_init(&peer->congestion, &traits);
+    tid_peer_init(&peer->tid, &traits);
     table_insert(&worker->peers, &peer->node, key);
     *found = peer;
     return 0;
@@ -45,6 +57,7 @@ void peer_put(struct worker *worker, struct peer *peer)
     if (!peer || --peer->users)
         return;
     assert(!peer->queues.node.linked && peer->congestion.in_flight == 0);
+    assert(peer->tid.inbound.in_flight == 0 && !peer->tid.flows && !peer->tid.sinks);
     table_remove(&worker->peers, &peer->node);
     free(peer);
 }
@@ -77,7 +90,9 @@ void peer_connect(struct engine_qp *eqp, struct peer *peer)
 {
     /* A change of path keeps what has been negotiated. */
     if (!eqp->peer)
-        tid_attach(&eqp->qp, extensions_for(eqp, peer));
+        tid_attach(&eqp->qp, extensions_for(eqp, peer), &peer->tid);
+    else
+        tid_set_peer(&eqp->qp, &peer->tid);
     link_copy_route(&eqp->route, &peer->route);
     change_peer(eqp, peer);
 }

@@ -6,6 +6,7 @@
 
 struct peer {
     struct congestion congestion;
+    struct tid_peer tid;
     struct wait_queues queues;
     struct link_route route;
     struct path path;

@@ -152,7 +152,6 @@ void engine_qp_transmit(struct engine_qp *eqp, uint64_t now)
     struct worker *worker = eqp->worker;
 
     assert(lock_is_held(&worker->lock));
-    qp_probe(&eqp->qp, now);
     round_note_unsent(&worker->round, scheduler_request(eqp, now));
     round_note_unsent(&worker->round, scheduler_respond(eqp));
     timers_update(eqp);

@@ -11,11 +11,6 @@ static struct scheduler *scheduler_of(const struct engine_qp *eqp)
     return &eqp->worker->scheduler;
 }
 
-static struct wait_queues *queues_of(const struct engine_qp *eqp, enum wait_kind kind)
-{
-    return kind == WAIT_TO_GRANT ? &scheduler_of(eqp)->grants : eqp->queues;
-}
-
 /* A run that the link took only part of draws no ACK until its last packet goes. On shared memory each part does. */
 static bool has_cut_run(const struct engine_qp *eqp)
 {
@@ -25,12 +20,14 @@ static bool has_cut_run(const struct engine_qp *eqp)
 static void enqueue(struct engine_qp *eqp, enum wait_kind kind)
 {
     struct scheduler *scheduler = scheduler_of(eqp);
-    struct wait_queues *queues = queues_of(eqp, kind);
+    struct wait_queues *queues = eqp->queues;
 
     assert(lock_is_held(&eqp->lock) && lock_is_held(&scheduler->lock) && !eqp->waiting[kind]);
     eqp->waiting[kind] = true;
     list_append(&queues->queues[kind], &eqp->wait_nodes[kind]);
     queues->lengths[kind]++;
+    if (kind == WAIT_TO_GRANT)
+        scheduler->granters++;
     if (kind == WAIT_TO_REQUEST && has_cut_run(eqp)) {
         eqp->has_cut_run = true;
         queues->cut_runs++;
@@ -52,7 +49,7 @@ static bool are_empty(const struct wait_queues *queues)
 static void dequeue(struct engine_qp *eqp, enum wait_kind kind)
 {
     struct scheduler *scheduler = scheduler_of(eqp);
-    struct wait_queues *queues = queues_of(eqp, kind);
+    struct wait_queues *queues = eqp->queues;
 
     assert(lock_is_held(&eqp->lock) && lock_is_held(&scheduler->lock));
     if (!eqp->waiting[kind])
@@ -61,6 +58,8 @@ static void dequeue(struct engine_qp *eqp, enum wait_kind kind)
     eqp->waiting[kind] = false;
     list_remove(&queues->queues[kind], &eqp->wait_nodes[kind]);
     queues->lengths[kind]--;
+    if (kind == WAIT_TO_GRANT)
+        scheduler->granters--;
     if (kind == WAIT_TO_REQUEST && eqp->has_cut_run) {
         eqp->has_cut_run = false;
         queues->cut_runs--;
@@ -78,6 +77,13 @@ static enum unsent unsent_after(enum transmit_result result)
     return result == TRANSMIT_LINK_FULL ? UNSENT_LINK_FULL : UNSENT_NONE;
 }
 
+static bool window_is_empty(const struct engine_qp *eqp, enum wait_kind kind)
+{
+    if (kind == WAIT_TO_GRANT)
+        return eqp->peer->tid.inbound.in_flight == 0 && eqp->worker->tid.granted == 0;
+    return eqp->qp.congestion->in_flight == 0;
+}
+
 static enum unsent wait_unless_idle(struct engine_qp *eqp, enum wait_kind kind, enum transmit_result result)
 {
     if (result == TRANSMIT_IDLE || eqp->waiting[kind])
@@ -87,17 +93,23 @@ static enum unsent wait_unless_idle(struct engine_qp *eqp, enum wait_kind kind, 
     lock_give(&scheduler_of(eqp)->lock);
 
     /* The ACK that emptied the window may have come just before we joined the queue, and no other will. */
-    const struct congestion *window = kind == WAIT_TO_GRANT ? &eqp->worker->tid.budget : eqp->qp.congestion;
-    if (result == TRANSMIT_WINDOW_FULL && window->in_flight == 0)
+    if (result == TRANSMIT_WINDOW_FULL && window_is_empty(eqp, kind))
         return UNSENT_READY;
     return unsent_after(result);
+}
+
+/* Responses and probes need the link, but no window. */
+static enum transmit_result respond(struct qp *qp)
+{
+    enum transmit_result probe = qp_probe(qp);
+    return MAX(probe, qp_respond(qp, true));
 }
 
 enum unsent scheduler_respond(struct engine_qp *eqp)
 {
     if (eqp->waiting[WAIT_TO_RESPOND])
         return UNSENT_NONE;
-    return wait_unless_idle(eqp, WAIT_TO_RESPOND, qp_respond(&eqp->qp, true));
+    return wait_unless_idle(eqp, WAIT_TO_RESPOND, respond(&eqp->qp));
 }
 
 static enum unsent request(struct engine_qp *eqp, uint64_t now)
@@ -120,9 +132,12 @@ enum unsent scheduler_request(struct engine_qp *eqp, uint64_t now)
     enum unsent requests = request(eqp, now);
     if (!qp_has_grants(&eqp->qp))
         return requests;
-    bool others_wait = scheduler_of(eqp)->grants.lengths[WAIT_TO_GRANT];
-    enum unsent grants = wait_unless_idle(eqp, WAIT_TO_GRANT, qp_grant(&eqp->qp, !others_wait, now));
-    return MAX(requests, grants);
+    bool others_wait = scheduler_of(eqp)->granters;
+    enum transmit_result result = qp_grant(&eqp->qp, !others_wait, now);
+    /* Those may be waiting for another peer's window, and then no packet will bring this QP's turn. */
+    if (others_wait && result == TRANSMIT_WINDOW_FULL && !eqp->queues->lengths[WAIT_TO_GRANT])
+        result = TRANSMIT_TURN_OVER;
+    return MAX(requests, wait_unless_idle(eqp, WAIT_TO_GRANT, result));
 }
 
 static struct engine_qp *first_in(struct scheduler *scheduler, struct wait_queues *queues, enum wait_kind kind)
@@ -137,7 +152,7 @@ static enum transmit_result transmit(struct qp *qp, enum wait_kind kind, uint64_
 {
     switch (kind) {
     case WAIT_TO_RESPOND:
-        return qp_respond(qp, true);
+        return respond(qp);
     case WAIT_TO_GRANT:
         return qp_grant(qp, true, now);
     default:
@@ -145,7 +160,13 @@ static enum transmit_result transmit(struct qp *qp, enum wait_kind kind, uint64_
     }
 }
 
-static enum transmit_result give_turn(struct engine_qp *eqp, enum wait_kind kind, uint64_t now)
+/* What has come of a visit to one peer's queues. */
+struct visit {
+    enum unsent unsent;
+    bool has_sent;
+};
+
+static enum transmit_result give_turn(struct engine_qp *eqp, enum wait_kind kind, struct visit *visit, uint64_t now)
 {
     lock_take(&eqp->lock);
     uint64_t sent = eqp->counters[COUNTER_SENT_PACKETS];
@@ -153,6 +174,9 @@ static enum transmit_result give_turn(struct engine_qp *eqp, enum wait_kind kind
     bool has_sent = eqp->counters[COUNTER_SENT_PACKETS] != sent;
 
     eqp->worker->round.queues_moved |= has_sent;
+    visit->has_sent |= has_sent;
+    if (has_sent && result == TRANSMIT_LINK_FULL)
+        eqp->queues->first_kind = (kind + 1) % WAIT_KINDS;
     /* The window may not open until a QP further back has finished its run, so this one gives up its place. */
     if (result == TRANSMIT_WINDOW_FULL && kind == WAIT_TO_REQUEST && eqp->queues->cut_runs)
         result = TRANSMIT_TURN_OVER;
@@ -166,53 +190,64 @@ static enum transmit_result give_turn(struct engine_qp *eqp, enum wait_kind kind
         lock_give(&scheduler_of(eqp)->lock);
     }
     /* A TID READ that has just begun has its data to ask for. */
-    if (kind == WAIT_TO_REQUEST && qp_has_grants(&eqp->qp))
-        wait_unless_idle(eqp, WAIT_TO_GRANT, TRANSMIT_TURN_OVER);
+    if (kind == WAIT_TO_REQUEST && qp_has_grants(&eqp->qp) && !eqp->waiting[WAIT_TO_GRANT])
+        visit->unsent = MAX(visit->unsent, wait_unless_idle(eqp, WAIT_TO_GRANT, TRANSMIT_TURN_OVER));
     timers_update(eqp);
     lock_give(&eqp->lock);
     return result;
 }
 
 static enum unsent serve_queue(struct scheduler *scheduler, struct wait_queues *queues, enum wait_kind kind,
-                               uint64_t now)
+                               struct visit *visit, uint64_t now)
 {
     for (unsigned turn = 0; turn < TURNS_PER_VISIT; turn++) {
         struct engine_qp *eqp = first_in(scheduler, queues, kind);
         if (!eqp)
             return UNSENT_NONE;
-        enum transmit_result result = give_turn(eqp, kind, now);
+        enum transmit_result result = give_turn(eqp, kind, visit, now);
         if (result != TRANSMIT_IDLE)
             return unsent_after(result);
     }
     return UNSENT_READY;
 }
 
-/* Queues are freed only under the worker's lock, so they stay valid while they are served without the scheduler's. */
-static struct wait_queues *rotate(struct scheduler *scheduler)
+static struct visit visit_peer(struct scheduler *scheduler, struct wait_queues *queues, uint64_t now)
 {
-    lock_take(&scheduler->lock);
-    struct wait_queues *queues = LIST_FIRST_ITEM(&scheduler->busy, struct wait_queues, node);
-    if (queues) {
-        list_remove(&scheduler->busy, &queues->node);
-        list_append(&scheduler->busy, &queues->node);
+    struct visit visit = {.unsent = UNSENT_NONE};
+
+    for (unsigned i = 0, first = queues->first_kind; i < WAIT_KINDS; i++) {
+        enum wait_kind kind = (first + i) % WAIT_KINDS;
+        if (!queues->lengths[kind])
+            continue;
+        enum unsent unsent = serve_queue(scheduler, queues, kind, &visit, now);
+        visit.unsent = MAX(visit.unsent, unsent);
     }
-    lock_give(&scheduler->lock);
-    return queues;
+    return visit;
 }
 
+/*
+ * Peers share the link and the TID budget, so one that has sent goes to the back. Queues leave the list and are freed
+ * only under the worker's lock, so the next ones stay valid while these are served without the scheduler's.
+ */
 enum unsent scheduler_run(struct scheduler *scheduler, uint64_t now)
 {
     enum unsent unsent = UNSENT_NONE;
-    bool had_grants = scheduler->grants.lengths[WAIT_TO_GRANT];
-    struct wait_queues *queues;
 
-    for (unsigned left = scheduler->busy_count; left && (queues = rotate(scheduler)); left--)
-        for (enum wait_kind kind = 0; kind < WAIT_KINDS; kind++)
-            unsent = MAX(unsent, serve_queue(scheduler, queues, kind, now));
-
-    /* A grant that was queued just now has had no turn. */
-    if (!had_grants && scheduler->grants.lengths[WAIT_TO_GRANT])
-        return UNSENT_READY;
+    lock_take(&scheduler->lock);
+    struct list_node *next = scheduler->busy.first;
+    for (unsigned left = scheduler->busy_count; left; left--) {
+        struct wait_queues *queues = CONTAINER_OF(next, struct wait_queues, node);
+        next = next->next;
+        lock_give(&scheduler->lock);
+        struct visit visit = visit_peer(scheduler, queues, now);
+        unsent = MAX(unsent, visit.unsent);
+        lock_take(&scheduler->lock);
+        if (visit.has_sent && queues->node.linked) {
+            list_remove(&scheduler->busy, &queues->node);
+            list_append(&scheduler->busy, &queues->node);
+        }
+    }
+    lock_give(&scheduler->lock);
     return unsent;
 }
 

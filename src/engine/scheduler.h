@@ -7,8 +7,8 @@
 #include "engine/worker.h"
 
 /*
- * Lets a locked QP send its responses and ACK, or its requests and grants, unless others are ahead of it. It is queued
- * if it has more.
+ * Lets a locked QP send its responses, ACK and probe, or its requests and grants, unless others are ahead of it. It is
+ * queued if it has more.
  */
 enum unsent scheduler_respond(struct engine_qp *eqp);
 enum unsent scheduler_request(struct engine_qp *eqp, uint64_t now);

@@ -3,20 +3,23 @@
 
 #include "base/list.h"
 #include "os/lock.h"
+#include "transport/rtt.h"
 
 enum wait_kind { WAIT_TO_RESPOND, WAIT_TO_REQUEST, WAIT_TO_GRANT, WAIT_KINDS };
 
-/* Where QPs wait their turn to send: those of one peer, or those that wait for the TID budget. */
+/* Where the QPs of one peer wait their turn to send. */
 struct wait_queues {
     struct list_node node;
     struct list queues[WAIT_KINDS];
     _Atomic unsigned lengths[WAIT_KINDS]; /* also read without the scheduler's lock */
     _Atomic unsigned cut_runs;            /* QPs that wait to send the rest of a run; likewise */
+    enum wait_kind first_kind;            /* served first, so that the kinds take turns at a full link */
 };
 
 struct scheduler {
     struct lock lock;
-    struct list busy;            /* the wait_queues in which someone waits */
-    _Atomic unsigned busy_count; /* also read without the lock, to skip an empty scheduler */
-    struct wait_queues grants;   /* all QPs grant TID data out of one budget, whoever their peers are */
+    struct list busy;               /* the wait_queues in which someone waits */
+    _Atomic unsigned busy_count;    /* also read without the lock, to skip an empty scheduler */
+    _Atomic unsigned granters;      /* QPs that wait to grant, whoever their peers are; likewise */
+    struct queue_delay queue_delay; /* needs no lock */
 };

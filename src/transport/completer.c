@@ -4,12 +4,6 @@
 
 enum { MAX_PLACED_AHEAD = 64 };
 
-/* Where the response to the oldest outstanding READ or atomic request ends. */
-static uint64_t oldest_rd_atomic_end(const struct requester *requester)
-{
-    return requester->rd_atomic_ends[requester->rd_atomic_oldest % MAX_RD_ATOMIC];
-}
-
 bool completer_advance(struct qp *qp, uint64_t end)
 {
     struct requester *requester = &qp->requester;
@@ -191,36 +185,31 @@ static bool place_beyond_gap(struct qp *qp, const struct packet *response, uint6
 }
 
 /*
- * An ACK that reaches just as far as a probe suggests that the packets behind the probe were lost as well. A slow peer
- * that acknowledges each request looks the same, so it takes a second sign: that this has happened twice in a row, that
- * the ACK is in the middle of a message, where only the probe requested one, or that the path has been losing.
+ * An ACK that reaches just as far as a probe suggests that the packets behind the probe were lost as well. But a slow
+ * peer or path looks the same, so unless the path has been losing, the peer is made to say.
  */
-static bool tail_is_lost(const struct qp *qp, bool suspected_before, uint64_t now)
+static void recover_tail(struct qp *qp, uint64_t now)
 {
-    const struct send_wqe *wqe = oldest_wqe(qp);
-
-    if (!qp->requester.suspects_tail)
-        return false;
-    bool mid_message = wqe->first_psn < qp->requester.unacknowledged && !wqe_needs_response(wqe);
-    return suspected_before || mid_message || congestion_lost_lately(qp->congestion, now);
+    if (rtt_lost_lately(&qp->congestion->rtt, now))
+        retry_rewind(qp, now);
+    else if (has_packets_in_flight(&qp->requester))
+        requester_repeat_newest(qp);
 }
 
 static void note_progress(struct qp *qp, uint64_t before, uint64_t now)
 {
     struct requester *requester = &qp->requester;
     uint32_t unit = qp_charge_unit(qp);
-    bool suspected_before = requester->suspects_tail;
+    bool suspects_tail = requester->unacknowledged == requester->probe_end && requester->probe_end < requester->highest;
 
-    congestion_acknowledged(qp->congestion, (requester->unacknowledged - before) * unit, unit);
+    congestion_acknowledged(qp->congestion, (requester->unacknowledged - before) * unit, unit, now);
     retry_progress(qp, now);
-    requester->suspects_tail =
-        requester->unacknowledged == requester->probe_end && requester->probe_end < requester->highest;
     if (requester->unacknowledged >= requester->probe_end)
         requester->probe_end = 0;
 
     bool has_next_gap = requester->placed_ahead && requester->unacknowledged >= requester->repair_end;
-    if (tail_is_lost(qp, suspected_before, now))
-        retry_rewind(qp, now);
+    if (suspects_tail)
+        recover_tail(qp, now);
     else if (has_next_gap && requester->next == requester->highest)
         retry_repair(qp, now);
     qp_check_drained(qp);
@@ -231,6 +220,7 @@ static void take_implied_nak(struct qp *qp, const struct packet *response, uint6
 {
     if (!qp->requester.rewound && !qp->requester.placed_ahead)
         qp->ops->count(qp, COUNTER_IMPLIED_NAKS, 1);
+    retry_measure(qp, psn, now);
     if (!is_positive(syndrome) || !place_beyond_gap(qp, response, psn, now))
         take_gap(qp, psn, now);
 }
@@ -283,6 +273,7 @@ void completer_receive(struct qp *qp, struct packet *response, uint64_t now)
 
     if (!is_positive(syndrome) && !is_rnr(syndrome) && syndrome != NAK_PSN_SEQUENCE && !is_fatal(syndrome))
         return;
+    retry_answered(qp, now);
     int32_t distance = psn_distance(response->psn, (uint32_t)requester->unacknowledged);
     if (distance < 0 && opcode_table[response->opcode].operation != OPERATION_ACKNOWLEDGE)
         distance = skip_duplicates(response, distance);

@@ -47,9 +47,7 @@ enum cause {
     CAUSE_RESPONSE_KIND,   /* opcode */
     CAUSE_RESPONSE_LENGTH, /* payload size, size expected */
 
-    /* TID RDMA. The first two only hold a request off, and are never reported. */
-    CAUSE_NO_FLOW,
-    CAUSE_NOT_YET,
+    CAUSE_NOT_YET,         /* it only holds a TID request off, and is never reported */
     CAUSE_ABANDONED_WRITE, /* data that was granted never came */
 
     CAUSE_CQ_OVERRUN,

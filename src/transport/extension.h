@@ -19,9 +19,11 @@ struct extension_ops {
     bool (*receive)(struct qp *qp, const struct packet *packet, bool marked, uint64_t now);
 
     /* Requester: whether the next WQE may begin. It may set WQE_EXTENDED, or refuse and begin an internal WQE. */
-    bool (*admit)(struct qp *qp, struct send_wqe *wqe);
+    bool (*admit)(struct qp *qp, struct send_wqe *wqe, uint64_t now);
     /* Requester: sends or resends the request of an extended WQE. False if the link is full. */
     bool (*send_request)(struct qp *qp, const struct send_wqe *wqe);
+    /* Requester: the latest time at which the oldest WQE, an extended one, had no reason to expect more of the peer. */
+    uint64_t (*silent_since)(struct qp *qp, uint64_t now);
 
     /* Completer: an internal atomic has its result. */
     void (*take_result)(struct qp *qp, uint64_t original);

@@ -9,9 +9,6 @@
 /* What a QP sends before the next QP's turn: little enough to be fair, and enough to fill a few GSO batches. */
 enum { TURN_BYTES = 256 << 10 };
 
-/* After a loss the window stays large enough for the next gap to show, and for a READ's requests not to be tiny. */
-enum { PACKETS_AFTER_LOSS = 12, READ_PACKETS_AFTER_LOSS = 32 };
-
 static inline bool qp_is_reliable(const struct qp *qp)
 {
     return qp->service == SERVICE_RC || qp->service == SERVICE_XRC;
@@ -84,6 +81,18 @@ static inline uint32_t rd_atomics_outstanding(const struct requester *requester)
     return requester->rd_atomic_next - requester->rd_atomic_oldest;
 }
 
+/* Where the response to the oldest outstanding READ or atomic request ends. */
+static inline uint64_t oldest_rd_atomic_end(const struct requester *requester)
+{
+    return requester->rd_atomic_ends[requester->rd_atomic_oldest % MAX_RD_ATOMIC];
+}
+
+/* After going back, a QP has outstanding work and yet nothing in flight. */
+static inline bool has_packets_in_flight(const struct requester *requester)
+{
+    return requester->unacknowledged < requester->next;
+}
+
 /* Adapters keep this limit as a logarithm, so 0 acts as 1. */
 static inline uint32_t rd_atomic_limit(const struct qp *qp)
 {
@@ -144,17 +153,29 @@ enum cause wqe_place(struct qp *qp, const struct send_wqe *wqe, uint32_t offset,
  */
 void requester_begin_internal(struct qp *qp, const struct send_wqe *request);
 
-/* Sends the oldest unacknowledged packet or READ request again. Returns where it ends; 0 if not sent, or extended. */
+/* Sends the oldest unacknowledged packet or READ request again. Returns where it ends, or 0 if it was not sent. */
 uint64_t requester_repeat_oldest(struct qp *qp);
+/* Sends the newest packet again. If any before it is missing, the peer says so. */
+void requester_repeat_newest(struct qp *qp);
+/* The payload that the QP's next probe, or its answer, will put on the path. */
+uint32_t requester_probe_data(const struct qp *qp);
 
 /* retry.c */
 
 void retry_reset(struct qp *qp, uint32_t first_psn);
 void retry_stop(struct qp *qp);
-/* Packets up to `end` have just left. */
-void retry_sent(struct qp *qp, uint64_t end, uint64_t now);
+/* The packets from `psn` up to `next` have just left. The first answer to them will be for `answered_psn`. */
+void retry_sent(struct qp *qp, uint64_t psn, uint64_t answered_psn, uint64_t now);
+/* Has a QP with nothing in flight probe for a sign of life, and fail in the usual time if there is none. */
+void retry_await_sign_of_life(struct qp *qp, uint64_t now);
+/* A response has come, whatever it says. */
+void retry_answered(struct qp *qp, uint64_t now);
+/* The packet with this PSN has had its answer, perhaps beyond a gap. */
+void retry_measure(struct qp *qp, uint64_t psn, uint64_t now);
 /* The peer has shown progress: refills the retry counts and restarts the timers. */
 void retry_progress(struct qp *qp, uint64_t now);
+/* The least that a loss leaves of the window. A WQE must be outstanding. */
+uint32_t retry_window_after_loss(const struct qp *qp);
 /* Goes back to the oldest unacknowledged packet, after a loss. */
 void retry_rewind(struct qp *qp, uint64_t now);
 /* Repeats the READ request that holds the oldest gap, and no later one. */
@@ -188,7 +209,7 @@ bool message_complete(struct qp *qp, const struct packet *last);
 
 /* responder.c */
 
-void responder_receive(struct qp *qp, const struct path *path, struct packet *request);
+void responder_receive(struct qp *qp, const struct path *path, struct packet *request, uint64_t now);
 /* Accepts a READ, an atomic, an ATOMIC WRITE or a FLUSH at the expected PSN. A resource must be free. */
 void responder_queue_response(struct qp *qp, const struct packet *request, uint64_t result);
 void responder_owe_nak(struct responder *responder, uint8_t syndrome, uint32_t psn);

@@ -167,6 +167,8 @@ static void receive(struct qp *qp, const struct path *path, struct packet *packe
     }
     if (is_cnp)
         return;
+    if (qp->congestion && (packet->length >= qp->mtu || opcode_table[packet->opcode].operation == OPERATION_READ))
+        qp->congestion->rtt.busy_at = now;
     if (qp->extension.ops && qp->extension.ops->receive(qp, packet, marked, now))
         return;
     if (opcode_has(packet->opcode, IS_RESPONSE)) {
@@ -185,7 +187,7 @@ static void receive(struct qp *qp, const struct path *path, struct packet *packe
     if (qp->service == SERVICE_UC)
         uc_receive(qp, path, packet);
     else
-        responder_receive(qp, path, packet);
+        responder_receive(qp, path, packet, now);
 }
 
 void qp_receive(struct qp *qp, const struct path *path, struct packet *packet, bool known_opcode, uint64_t now)

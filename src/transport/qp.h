@@ -3,7 +3,7 @@
  * completions and events back through `transport_ops`. The host serialises all calls on one QP; qp_receive and
  * qp_expire must also be serialised across QPs that share a `struct congestion`.
  *
- * After any call the host lets the QP transmit (qp_respond, qp_request, qp_grant) and looks at qp_deadline.
+ * After any call the host lets the QP transmit (qp_probe, qp_respond, qp_request, qp_grant) and looks at qp_deadline.
  */
 #pragma once
 
@@ -85,17 +85,24 @@ struct requester {
     uint64_t charged_from;
     int64_t charged;
     uint64_t timed_psn, timed_at; /* the packet whose round trip is being measured; `timed_at` is 0 if none */
+    unsigned timed_flaws;
 
-    uint64_t heard_at, retry_at, probe_at, rnr_at; /* deadlines are NEVER while they do not run */
-    uint64_t probe_end;                            /* of the outstanding probe, or 0 */
-    uint64_t last_beyond_gap;                      /* the newest response seen beyond a gap */
+    uint64_t answered_at;                /* when any response last came */
+    uint64_t heard_at;                   /* when the wait for progress began */
+    uint64_t silent_since;               /* the same, but for the time that was spent behind other traffic */
+    uint64_t retry_at, probe_at, rnr_at; /* deadlines are NEVER while they do not run */
+    uint64_t probe_end;                  /* of the outstanding probe, or 0 */
+    uint64_t last_beyond_gap;            /* the newest response seen beyond a gap */
     uint64_t placed_ahead;  /* bit i: the oldest READ's packet i places past `unacknowledged` is in place */
     uint64_t repair_end;    /* of the part of that READ which was last requested again */
     uint32_t unmatched_psn; /* of a response about nothing that we sent */
     uint8_t retries, rnr_retries, probes;
-    bool suspects_tail; /* the last progress reached the end of a probe, and went no further */
-    bool rewound;       /* `next` has gone back, and nothing has been acknowledged since */
-    bool one_packet;    /* after an RNR NAK, only one packet may be in flight */
+    bool probed_read_tail; /* the last probe was for several packets of a READ whose response had begun */
+    bool rewound;          /* `next` has gone back, and nothing has been acknowledged since */
+    bool one_packet;       /* after an RNR NAK, only one packet may be in flight */
+    bool silent;           /* it has given back its part of the window, and takes no more until it is answered */
+    bool attempted;        /* something that draws a response has left since the retry timer started */
+    bool probe_reserved;   /* `probe_at` is its place among the peer's probes */
     bool probe_due, saw_unmatched;
 
     struct {
@@ -135,6 +142,7 @@ struct responder {
     bool awaiting_resend; /* the gap has had its NAK */
     bool cnp_owed, becn_owed;
     uint64_t cnp_at;
+    uint64_t unacknowledged_since; /* when the first packet since the last AckReq came, or 0 */
 
     uint32_t resources_next, resources_unsent; /* the newest MAX_RD_ATOMIC are kept */
     struct responder_resource resources[MAX_RD_ATOMIC];
@@ -213,7 +221,7 @@ enum transmit_result qp_respond(struct qp *qp, bool acknowledge);
 enum transmit_result qp_request(struct qp *qp, uint64_t now);
 
 /* Sends a probe if one is due. A probe does not wait its turn for the window. */
-void qp_probe(struct qp *qp, uint64_t now);
+enum transmit_result qp_probe(struct qp *qp);
 
 /*
  * Sends the extension's grants: always for data that was lost, and with `may_spend` one more out of its budget.

@@ -182,35 +182,41 @@ static uint64_t rd_atomic_end_after(const struct requester *requester, uint64_t 
 }
 
 /* How many of `wanted` packets the window lets out now: a whole run, or 0, since short runs are inefficient. */
-static uint32_t window_allows(const struct qp *qp, uint64_t wanted, unsigned runs_per_window)
+static uint32_t window_allows(const struct qp *qp, uint64_t wanted, uint32_t run_size)
 {
     unsigned unit_shift = (unsigned)__builtin_ctz(qp_charge_unit(qp));
-    uint32_t count = (uint32_t)wanted;
+    uint32_t count = (uint32_t)MIN(wanted, MAX(run_size >> unit_shift, 1));
 
-    if (wanted > 1)
-        count = (uint32_t)MIN(wanted, MAX(congestion_share(qp->congestion, runs_per_window) >> unit_shift, 1));
     return congestion_room(qp->congestion) >> unit_shift >= count ? count : 0;
+}
+
+/* Few READ requests may be outstanding. Half of them must cover the window, since a message's last part is short. */
+static uint32_t read_request_size(const struct qp *qp)
+{
+    unsigned limit = rd_atomic_limit(qp), parts = MIN(limit, RUNS_PER_WINDOW);
+
+    return MAX(congestion_share(qp->congestion, parts), congestion_window(qp->congestion) / MAX(parts, limit / 2));
 }
 
 /* The window may split a READ into several requests, each of which counts against max_rd_atomic. */
 static enum step plan_rd_atomic(const struct qp *qp, const struct send_wqe *wqe, uint64_t *end)
 {
     const struct requester *requester = &qp->requester;
-    unsigned runs = MIN(rd_atomic_limit(qp), RUNS_PER_WINDOW);
+    uint32_t size = read_request_size(qp);
     uint64_t psn = requester->next;
 
     if (psn < requester->highest) {
         *end = rd_atomic_end_after(requester, psn);
-        return window_allows(qp, *end - psn, runs) ? STEP_SENT : STEP_WINDOW_FULL;
+        return window_allows(qp, *end - psn, size) ? STEP_SENT : STEP_WINDOW_FULL;
     }
     if (rd_atomics_outstanding(requester) >= rd_atomic_limit(qp))
         return STEP_WAIT;
-    *end = psn + window_allows(qp, wqe->end_psn - psn, runs);
+    *end = psn + window_allows(qp, wqe->end_psn - psn, size);
     return *end > psn ? STEP_SENT : STEP_WINDOW_FULL;
 }
 
 /* Picks where the next run of a reliable request ends. STEP_SENT means that it may be sent. */
-static enum step plan_run(const struct qp *qp, const struct send_wqe *wqe, uint64_t *end)
+static enum step plan_run(struct qp *qp, const struct send_wqe *wqe, uint64_t *end, uint64_t now)
 {
     const struct requester *requester = &qp->requester;
     uint64_t psn = requester->next, in_flight = psn - requester->unacknowledged;
@@ -220,18 +226,26 @@ static enum step plan_run(const struct qp *qp, const struct send_wqe *wqe, uint6
         *end = requester->run_end;
         return STEP_SENT;
     }
-    if (in_flight * qp_charge_unit(qp) >= qp->congestion->max_window || (requester->one_packet && in_flight))
+    if (requester->silent || (requester->one_packet && in_flight))
+        return STEP_WAIT;
+    /* Packets whose charge was given back in a silence are in flight all the same. */
+    if (in_flight * qp_charge_unit(qp) >= MAX(qp->congestion->capacity, congestion_window(qp->congestion)))
         return STEP_WAIT;
     /* The extension paces its own data, and has applied its limits before the WQE began. */
     if (wqe_is_extended(wqe)) {
         *end = wqe->end_psn;
         return STEP_SENT;
     }
+    if (!in_flight && rtt_doubts(&qp->congestion->rtt, requester->answered_at, now)) {
+        retry_await_sign_of_life(qp, now);
+        return STEP_WAIT;
+    }
     if (wqe_needs_response(wqe))
         return plan_rd_atomic(qp, wqe, end);
 
-    uint32_t most = requester->one_packet ? 1 : qp_packets(qp, TURN_BYTES);
-    *end = psn + window_allows(qp, MIN(wqe->end_psn - psn, most), RUNS_PER_WINDOW);
+    uint64_t wanted = requester->one_packet ? 1 : wqe->end_psn - psn;
+    *end = psn + window_allows(qp, wanted,
+                               wanted > 1 ? MIN(congestion_share(qp->congestion, RUNS_PER_WINDOW), TURN_BYTES) : 0);
     return *end > psn ? STEP_SENT : STEP_WINDOW_FULL;
 }
 
@@ -249,9 +263,9 @@ static void note_reliable_run(struct qp *qp, const struct send_wqe *wqe, uint64_
         qp->ops->count(qp, COUNTER_RESENT_PACKETS, 1);
     }
     requester->run_end = end;
-    retry_sent(qp, requester->next, now);
+    retry_sent(qp, psn, wqe_needs_response(wqe) ? psn : requester->next - 1, now);
     /* The end of a whole transfer measures no round trip. */
-    if (wqe_is_extended(wqe))
+    if (wqe_is_extended(wqe) && requester->timed_psn == psn)
         requester->timed_at = 0;
 }
 
@@ -260,7 +274,7 @@ static enum step send_run(struct qp *qp, struct send_wqe *wqe, uint64_t now)
     struct requester *requester = &qp->requester;
     uint64_t psn = requester->next, end = MIN(wqe->end_psn, psn + qp_packets(qp, TURN_BYTES));
 
-    enum step plan = qp_is_reliable(qp) ? plan_run(qp, wqe, &end) : STEP_SENT;
+    enum step plan = qp_is_reliable(qp) ? plan_run(qp, wqe, &end, now) : STEP_SENT;
     if (plan != STEP_SENT)
         return plan;
     int taken = emit(qp, wqe, psn, end);
@@ -302,7 +316,7 @@ static enum step take_step(struct qp *qp, uint64_t now)
         diagnose(&qp->why, CAUSE_FORCED, 0, 0);
         return reject(qp, wqe, wqe->status);
     }
-    if (qp->extension.ops && !qp->extension.ops->admit(qp, wqe))
+    if (qp->extension.ops && !qp->extension.ops->admit(qp, wqe, now))
         return internal_wqe_is_next(qp) ? STEP_SENT : STEP_WAIT;
     return begin(qp, wqe);
 }
@@ -324,38 +338,97 @@ enum transmit_result qp_request(struct qp *qp, uint64_t now)
     return TRANSMIT_IDLE;
 }
 
+static uint64_t end_of_repeat(const struct qp *qp)
+{
+    uint64_t psn = qp->requester.unacknowledged;
+    return wqe_needs_response(oldest_wqe(qp)) ? rd_atomic_end_after(&qp->requester, psn) : psn + 1;
+}
+
 uint64_t requester_repeat_oldest(struct qp *qp)
 {
-    struct requester *requester = &qp->requester;
     struct send_wqe *wqe = oldest_wqe(qp);
-    uint64_t psn = requester->unacknowledged;
-    uint64_t end = wqe_needs_response(wqe) ? rd_atomic_end_after(requester, psn) : psn + 1;
+    uint64_t end = end_of_repeat(qp);
 
-    int taken = emit(qp, wqe, psn, end);
-    if (taken == EMIT_FAULT) {
+    int taken = emit(qp, wqe, qp->requester.unacknowledged, end);
+    if (taken == EMIT_FAULT)
         reject(qp, wqe, IBV_WC_LOC_PROT_ERR);
+    if (taken <= 0)
         return 0;
-    }
-    if (taken == 0 || wqe_is_extended(wqe))
-        return 0;
-    requester->timed_at = 0;
-    qp->ops->count(qp, COUNTER_RESENT_PACKETS, 1);
+    if (qp->requester.timed_psn < end)
+        qp->requester.timed_flaws |= SAMPLE_MAY_BE_LONG;
+    if (!wqe_is_extended(wqe))
+        qp->ops->count(qp, COUNTER_RESENT_PACKETS, 1);
     return end;
 }
 
+void requester_repeat_newest(struct qp *qp)
+{
+    uint64_t psn = qp->requester.next - 1;
+    uint32_t index = qp->sq.oldest;
+
+    assert(has_packets_in_flight(&qp->requester) && !qp->sq.internal);
+    while (send_queue_at(&qp->sq, index)->end_psn <= psn)
+        index++;
+    /* A fault in the payload is met again if the packet is really needed. */
+    if (!wqe_is_extended(send_queue_at(&qp->sq, index)) && emit(qp, send_queue_at(&qp->sq, index), psn, psn + 1) > 0)
+        qp->ops->count(qp, COUNTER_RESENT_PACKETS, 1);
+    qp->requester.timed_flaws |= SAMPLE_MAY_BE_LONG;
+}
+
+uint32_t requester_probe_data(const struct qp *qp)
+{
+    const struct send_wqe *wqe = oldest_wqe(qp);
+
+    if (!has_packets_in_flight(&qp->requester) || wqe_is_extended(wqe))
+        return 0;
+    return (uint32_t)MIN((end_of_repeat(qp) - qp->requester.unacknowledged) * qp->mtu, wqe->length);
+}
+
+/* A responder acknowledges a duplicate without looking at it, so an empty WRITE with the last PSN changes nothing. */
+static bool send_liveness_probe(struct qp *qp)
+{
+    struct send_wqe write = {.opcode = IBV_WR_RDMA_WRITE,
+                             .first_psn = qp->requester.unacknowledged - 1,
+                             .srq_number = oldest_wqe(qp)->srq_number};
+    struct packet packet;
+
+    describe(qp, &write, &packet);
+    packet.ack_request = true;
+    return qp_emit_bare(qp, &packet);
+}
+
 /* Resending the oldest unacknowledged packet draws a response whether it was lost, or its ACK or NAK was. */
-void qp_probe(struct qp *qp, uint64_t now)
+static bool send_probe(struct qp *qp)
+{
+    const struct send_wqe *wqe = oldest_wqe(qp);
+
+    if (!has_packets_in_flight(&qp->requester))
+        return send_liveness_probe(qp);
+    uint64_t end = requester_repeat_oldest(qp);
+    if (end)
+        qp->requester.timed_flaws |= SAMPLE_MAY_BE_LONG;
+    if (end && !wqe_is_extended(wqe)) {
+        qp->requester.probe_end = end;
+        qp->requester.probed_read_tail =
+            wqe->first_psn < qp->requester.unacknowledged && end > qp->requester.unacknowledged + 2;
+    }
+    return end;
+}
+
+enum transmit_result qp_probe(struct qp *qp)
 {
     struct requester *requester = &qp->requester;
-    if (!requester->probe_due)
-        return;
-    requester->probe_due = false;
-    if (!is_sending(qp) || requester->unacknowledged == requester->highest)
-        return;
 
-    uint64_t end = requester_repeat_oldest(qp);
-    if (end) {
-        requester->probe_end = end;
+    if (!requester->probe_due)
+        return TRANSMIT_IDLE;
+    assert(is_sending(qp) && has_outstanding_wqe(qp));
+    /* An extension counts its own. */
+    bool is_plain = !has_packets_in_flight(requester) || !wqe_is_extended(oldest_wqe(qp));
+    if (!send_probe(qp))
+        return qp->state == IBV_QPS_ERR ? TRANSMIT_IDLE : TRANSMIT_LINK_FULL;
+    requester->probe_due = false;
+    requester->attempted = true;
+    if (is_plain)
         qp->ops->count(qp, COUNTER_PROBES, 1);
-    }
+    return TRANSMIT_IDLE;
 }

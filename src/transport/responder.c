@@ -2,6 +2,8 @@
 #include "transport/internal.h"
 #include "transport/rxe.h"
 
+#define MAX_UNREQUESTED_ACK_DELAY MILLISECONDS(8)
+
 void responder_owe_nak(struct responder *responder, uint8_t syndrome, uint32_t psn)
 {
     responder->nak_owed = syndrome;
@@ -207,11 +209,17 @@ static enum cause accept_all_but_last(struct qp *qp, struct packet *run)
     return CAUSE_NO_RECEIVE;
 }
 
+static bool is_liveness_probe(const struct responder *responder, const struct packet *request)
+{
+    return opcode_table[request->opcode].operation == OPERATION_WRITE && request->dma_length == 0 &&
+           psn_distance(request->psn, responder->expected_psn) == -1;
+}
+
 static void take_out_of_sequence(struct qp *qp, const struct path *path, const struct packet *request, bool ahead)
 {
     struct responder *responder = &qp->responder;
 
-    if (!responder->started) {
+    if (!responder->started && !is_liveness_probe(responder, request)) {
         struct diagnosis why;
         diagnose(&why, CAUSE_PSN_MISMATCH, request->psn, responder->expected_psn);
         qp->ops->dropped(qp, &why, path, request);
@@ -234,7 +242,20 @@ void qp_hold_off(struct qp *qp)
     qp->ops->count(qp, COUNTER_RNR_NAKS_SENT, 1);
 }
 
-void responder_receive(struct qp *qp, const struct path *path, struct packet *request)
+/* If the path slows down, the end of a long run may be further off than the requester's timeout. */
+static void acknowledge_slow_run(struct responder *responder, const struct packet *request, uint64_t now)
+{
+    if (request->ack_request || responder->operation == OPERATION_UNKNOWN || rxe_could_stall_on_ack(request)) {
+        responder->unacknowledged_since = 0;
+    } else if (!responder->unacknowledged_since) {
+        responder->unacknowledged_since = now;
+    } else if (now >= responder->unacknowledged_since + MAX_UNREQUESTED_ACK_DELAY) {
+        responder->unacknowledged_since = now;
+        responder->acks_owed++;
+    }
+}
+
+void responder_receive(struct qp *qp, const struct path *path, struct packet *request, uint64_t now)
 {
     struct responder *responder = &qp->responder;
     int32_t distance = psn_distance(request->psn, responder->expected_psn);
@@ -259,5 +280,7 @@ void responder_receive(struct qp *qp, const struct path *path, struct packet *re
         qp->ops->dropped(qp, &qp->why, path, request);
     } else if (cause) {
         responder_refuse(qp, request->psn, request);
+    } else {
+        acknowledge_slow_run(responder, request, now);
     }
 }

@@ -1,6 +1,6 @@
 /*
  * The requester's timers and its share of the window. Probes go out early, from the measured round trip, and cost
- * nothing. Only the QP's own timeout spends retry_cnt.
+ * nothing. Only the QP's own timeout spends retry_cnt, and only if the peer has had something to answer.
  */
 #include "transport/internal.h"
 
@@ -8,10 +8,17 @@
 #define MIN_TOTAL_TIMEOUT MILLISECONDS(500)
 #define MAX_PROBE_INTERVAL MILLISECONDS(125)
 
-/* A QP that gets no responses gives back its share of the window after this long, for the other QPs. */
-#define CHARGE_LIFETIME MILLISECONDS(20)
+/* The longest that traffic which the peer has caused is taken to hold an answer up. */
+#define MAX_WAIT_BEHIND_PEER MILLISECONDS(1000)
 
-enum { RNR_RETRY_FOREVER = 7, PROBES_PER_TIMEOUT = 4 };
+/*
+ * After a loss the window stays large enough for the next gap to show, and for a READ's requests not to be tiny. On a
+ * slower path that many packets may be what overflowed a queue.
+ */
+enum { PACKETS_AFTER_LOSS = 12, READ_PACKETS_AFTER_LOSS = 32 };
+#define SHORT_ROUND_TRIP MILLISECONDS(1)
+
+enum { RNR_RETRY_FOREVER = 7, PROBES_PER_TIMEOUT = 4, QUEUE_DELAYS_PER_RETRY = 4 };
 
 static uint64_t timeout_of(const struct qp *qp)
 {
@@ -22,34 +29,58 @@ static uint64_t timeout_of(const struct qp *qp)
                                                                     : MIN_TOTAL_TIMEOUT / (qp->attr.retry_cnt + 1U);
 }
 
+/* The first and the last attempt are given the time that answers have been taking, if that is longer. */
+static uint64_t retry_period(const struct qp *qp)
+{
+    uint8_t retries = qp->requester.retries;
+    bool is_outer = retries == 0 || retries >= qp->attr.retry_cnt;
+
+    return MAX(timeout_of(qp), is_outer ? rtt_probe_delay(&qp->congestion->rtt) : 0);
+}
+
 static void start_retry_timer(struct qp *qp, uint64_t now)
 {
-    uint64_t timeout = timeout_of(qp);
-    qp->requester.retry_at = timeout == NEVER ? NEVER : now + timeout;
+    qp->requester.retry_at = qp->attr.timeout ? now + retry_period(qp) : NEVER;
+}
+
+/* Probes back off, but at least one goes in each timeout. Several do where the round trip is known to be short. */
+static uint64_t probe_interval(const struct qp *qp)
+{
+    const struct rtt *rtt = &qp->congestion->rtt;
+    uint64_t delay = rtt_probe_delay(rtt), timeout = timeout_of(qp);
+
+    if (!qp->requester.probes)
+        return delay;
+    uint64_t often = MIN(timeout / (rtt->is_measured ? PROBES_PER_TIMEOUT : 1), MAX_PROBE_INTERVAL);
+    return MIN(delay << MIN(qp->requester.probes, 16), MAX(MIN(delay, timeout), often));
 }
 
 static void start_probe_timer(struct qp *qp, uint64_t now)
 {
-    uint64_t delay = congestion_probe_delay(qp->congestion);
-    if (qp->requester.probes) {
-        uint64_t ceiling = MAX(delay, MIN(timeout_of(qp) / PROBES_PER_TIMEOUT, MAX_PROBE_INTERVAL));
-        delay = MIN(delay << MIN(qp->requester.probes, 16), ceiling);
-    }
-    qp->requester.probe_at = now + delay;
+    qp->requester.probe_at = now + probe_interval(qp);
+    qp->requester.probe_reserved = false;
 }
 
+static void restart_timers(struct qp *qp, uint64_t from)
+{
+    qp->requester.silent_since = from;
+    qp->requester.probes = 0;
+    start_retry_timer(qp, from);
+    start_probe_timer(qp, from);
+}
+
+/* A run that the link has cut short has not asked for an ACK yet. */
 static void start_timers(struct qp *qp, uint64_t now)
 {
     qp->requester.heard_at = now;
-    qp->requester.probes = 0;
-    start_retry_timer(qp, now);
-    start_probe_timer(qp, now);
+    qp->requester.attempted = qp->requester.next >= qp->requester.run_end;
+    restart_timers(qp, now);
 }
 
 static void stop_timers(struct requester *requester)
 {
     requester->retry_at = requester->probe_at = requester->rnr_at = NEVER;
-    requester->probe_due = false;
+    requester->probe_due = requester->silent = false;
 }
 
 static void set_charge(struct qp *qp, int64_t charge)
@@ -68,12 +99,23 @@ static uint32_t acks_to_charge(const struct qp *qp)
     return qp->sq.internal && !internal_wqe_is_next(qp) ? messages + 1 : messages;
 }
 
+/* Extended WQEs, which are always the newest, stay outstanding for a whole transfer. The extension paces those. */
+static uint64_t end_of_charge(const struct qp *qp)
+{
+    const struct requester *requester = &qp->requester;
+    bool has_extended = rd_atomics_outstanding(requester) && qp->sq.oldest != qp->sq.fresh &&
+                        wqe_is_extended(send_queue_at(&qp->sq, qp->sq.fresh - 1));
+
+    return has_extended ? MIN(requester->next, oldest_rd_atomic_end(requester) - 1) : requester->next;
+}
+
 static void recharge(struct qp *qp)
 {
     struct requester *requester = &qp->requester;
+    uint64_t end = end_of_charge(qp);
     requester->charged_from = MIN(MAX(requester->charged_from, requester->unacknowledged), requester->next);
 
-    uint64_t packets = requester->next - requester->charged_from;
+    uint64_t packets = end - MIN(end, requester->charged_from);
     set_charge(qp, (int64_t)(packets * qp_charge_unit(qp) + MIN(acks_to_charge(qp), packets) * ACK_CHARGE));
 }
 
@@ -103,32 +145,93 @@ void retry_reset(struct qp *qp, uint32_t first_psn)
     stop_timers(&qp->requester);
 }
 
-void retry_sent(struct qp *qp, uint64_t end, uint64_t now)
+void retry_sent(struct qp *qp, uint64_t psn, uint64_t answered_psn, uint64_t now)
 {
     struct requester *requester = &qp->requester;
 
-    if (end > requester->highest) {
-        if (!requester->timed_at) {
-            requester->timed_psn = end - 1;
-            requester->timed_at = now;
-        }
-        requester->highest = end;
+    if (!requester->timed_at) {
+        requester->timed_psn = answered_psn;
+        requester->timed_at = now;
+        requester->timed_flaws = answered_psn < requester->highest ? SAMPLE_MAY_BE_SHORT : 0;
     }
-    if (requester->probe_at == NEVER)
+    requester->highest = MAX(requester->highest, requester->next);
+    if (requester->probe_at == NEVER) {
         start_timers(qp, now);
+    } else if (psn == requester->unacknowledged) {
+        /* A resend, which may have waited for the window. The retry timer goes on, or this could repeat for ever. */
+        requester->heard_at = requester->silent_since = now;
+        requester->attempted = true;
+        start_probe_timer(qp, now);
+    }
     recharge(qp);
+}
+
+void retry_await_sign_of_life(struct qp *qp, uint64_t now)
+{
+    struct requester *requester = &qp->requester;
+
+    assert(!has_packets_in_flight(requester));
+    start_timers(qp, now);
+    requester->timed_at = 0;
+    requester->silent = true;
+    requester->attempted = false;
+    requester->probe_at = now;
+}
+
+void retry_answered(struct qp *qp, uint64_t now)
+{
+    struct requester *requester = &qp->requester;
+
+    requester->answered_at = now;
+    if (!requester->silent || has_packets_in_flight(requester))
+        return;
+    /* The probes that were sent before this QP's are being answered too. */
+    qp->congestion->rtt.answered_at = now;
+    if (requester->timed_at && requester->timed_flaws & SAMPLE_MAY_BE_LONG)
+        rtt_back_off(&qp->congestion->rtt, now - MIN(now, requester->timed_at), now);
+    retry_measure(qp, requester->timed_psn, now);
+    stop_timers(requester);
+    if (requester->unacknowledged == requester->highest)
+        requester->retries = 0;
+}
+
+void retry_measure(struct qp *qp, uint64_t psn, uint64_t now)
+{
+    struct requester *requester = &qp->requester;
+
+    if (!requester->timed_at || psn < requester->timed_psn)
+        return;
+    congestion_measured(qp->congestion, requester->timed_at, requester->timed_flaws, qp_charge_unit(qp), now);
+    requester->timed_at = 0;
+}
+
+uint32_t retry_window_after_loss(const struct qp *qp)
+{
+    if (rtt_smoothed(&qp->congestion->rtt) > SHORT_ROUND_TRIP)
+        return 0;
+    return (wqe_is_plain_read(oldest_wqe(qp)) ? READ_PACKETS_AFTER_LOSS : PACKETS_AFTER_LOSS) * qp_charge_unit(qp);
+}
+
+/* Nothing else shows that the end of a READ response was lost, as it is when a large one overflows a queue. */
+static void note_progress_after_probe(struct qp *qp, uint64_t now)
+{
+    const struct requester *requester = &qp->requester;
+
+    rtt_back_off(&qp->congestion->rtt, now - MIN(now, requester->silent_since), now);
+    if (requester->probed_read_tail)
+        congestion_suspected_loss(qp->congestion, 0, now);
 }
 
 void retry_progress(struct qp *qp, uint64_t now)
 {
     struct requester *requester = &qp->requester;
 
+    requester->answered_at = now;
     requester->retries = requester->rnr_retries = 0;
     requester->rewound = requester->one_packet = requester->saw_unmatched = false;
-    if (requester->timed_at && requester->unacknowledged > requester->timed_psn) {
-        congestion_measured(qp->congestion, now > requester->timed_at ? now - requester->timed_at : 0, now);
-        requester->timed_at = 0;
-    }
+    retry_measure(qp, requester->unacknowledged - 1, now);
+    if (requester->probes && requester->probe_end)
+        note_progress_after_probe(qp, now);
     stop_timers(requester);
     if (requester->unacknowledged < requester->highest)
         start_timers(qp, now);
@@ -141,6 +244,7 @@ static void go_back(struct qp *qp)
 
     requester->next = requester->unacknowledged;
     requester->timed_at = requester->probe_end = requester->run_end = 0;
+    requester->probe_due = requester->silent = false;
     requester->rewound = true;
     qp->sq.cursor = qp->sq.oldest;
     recharge(qp);
@@ -148,9 +252,7 @@ static void go_back(struct qp *qp)
 
 static void note_loss(struct qp *qp, uint64_t now)
 {
-    bool reads = wqe_is_plain_read(oldest_wqe(qp));
-
-    congestion_lost(qp->congestion, (reads ? READ_PACKETS_AFTER_LOSS : PACKETS_AFTER_LOSS) * qp_charge_unit(qp), now);
+    congestion_lost(qp->congestion, retry_window_after_loss(qp), now);
     if (qp->requester.probe_at != NEVER)
         start_probe_timer(qp, now);
 }
@@ -190,6 +292,9 @@ void retry_after_rnr(struct qp *qp, const struct packet *nak, uint64_t now)
         fail_send(qp, IBV_WC_RNR_RETRY_EXC_ERR, nak);
         return;
     }
+    /* The path has delivered, so QPs that wait for receives do not keep the window small. */
+    congestion_acknowledged(qp->congestion, (uint64_t)requester->charged, qp_charge_unit(qp), now);
+    retry_measure(qp, requester->unacknowledged, now);
     go_back(qp);
     stop_timers(requester);
     requester->retries = 0;
@@ -210,6 +315,25 @@ static void give_up(struct qp *qp, uint64_t now)
     fail_send(qp, IBV_WC_RETRY_EXC_ERR, NULL);
 }
 
+/* A long queue that this process has met lately may be ahead of each attempt, and may have been too full for some. */
+static bool waits_behind_queue(const struct qp *qp, uint64_t now)
+{
+    const struct requester *requester = &qp->requester;
+    uint64_t delay = rtt_queue_delay(&qp->congestion->rtt, now);
+
+    return now < requester->silent_since + (requester->retries + 1ULL) * QUEUE_DELAYS_PER_RETRY * delay;
+}
+
+/* The peer's own messages, or our responses to its READs, may be ahead of our request or of the answer. */
+static bool waits_behind_peer(const struct qp *qp, uint64_t now)
+{
+    const struct requester *requester = &qp->requester;
+    const struct rtt *rtt = &qp->congestion->rtt;
+
+    return !rtt_has_overtaken(rtt, requester->heard_at) && rtt->busy_at > requester->retry_at - retry_period(qp) &&
+           now < requester->silent_since + MAX_WAIT_BEHIND_PEER;
+}
+
 /* False if the QP has failed. */
 static bool spend_retry(struct qp *qp, uint64_t now)
 {
@@ -221,9 +345,109 @@ static bool spend_retry(struct qp *qp, uint64_t now)
         }
         qp_migrate(qp);
         qp->requester.retries = 0;
+        start_probe_timer(qp, now);
+        qp->requester.probe_at = now;
     }
-    start_retry_timer(qp, now);
+    qp->requester.attempted = false;
     return true;
+}
+
+/* Time behind our own traffic is no silence. Returns whether a timer is still due. */
+static bool discount_own_traffic(struct qp *qp, uint64_t now)
+{
+    struct requester *requester = &qp->requester;
+    bool has_asked = has_packets_in_flight(requester) || requester->timed_at;
+    uint64_t since = has_asked ? rtt_silent_since(&qp->congestion->rtt, requester->heard_at) : 0;
+
+    if (wqe_is_extended(oldest_wqe(qp)))
+        since = MAX(since, qp->extension.ops->silent_since(qp, now));
+    if (since > requester->silent_since) {
+        requester->retries = 0;
+        restart_timers(qp, since);
+    }
+    return now >= MIN(requester->probe_at, requester->retry_at);
+}
+
+/* The window is for the QPs that get answers. If this one has held a part in vain, so may those that wait for it. */
+static void fall_silent(struct qp *qp, uint64_t now)
+{
+    struct requester *requester = &qp->requester;
+
+    if (requester->charged)
+        rtt_doubt(&qp->congestion->rtt, requester->silent_since, now);
+    requester->silent = true;
+    requester->charged_from = requester->next;
+    recharge(qp);
+}
+
+/* However many QPs have lost their far ends, their probes must not fill the path. */
+static void probe_in_turn(struct qp *qp, uint64_t now)
+{
+    struct requester *requester = &qp->requester;
+    struct congestion *congestion = qp->congestion;
+
+    if (!requester->probe_reserved && !requester->probe_due) {
+        requester->probe_at = rtt_reserve_probe(&congestion->rtt, !requester->probes, requester_probe_data(qp),
+                                                congestion_window(congestion), now);
+        requester->probe_reserved = true;
+    }
+    if (now < requester->probe_at)
+        return;
+    /* Others get through a long queue and this QP does not, so they must make room. */
+    if (rtt_has_overtaken(&congestion->rtt, requester->heard_at) && rtt_has_queue(&congestion->rtt))
+        congestion_suspected_loss(congestion, 0, now);
+    if (requester->probes < UINT8_MAX)
+        requester->probes++;
+    if (!has_packets_in_flight(requester) && !requester->timed_at) {
+        requester->heard_at = requester->timed_at = now;
+        requester->timed_flaws = requester->answered_at ? SAMPLE_MAY_BE_SHORT : 0;
+    } else if (!has_packets_in_flight(requester)) {
+        requester->timed_flaws |= SAMPLE_MAY_BE_LONG;
+    }
+    requester->probe_due = true;
+    start_probe_timer(qp, now);
+}
+
+static void expire(struct qp *qp, uint64_t now)
+{
+    struct requester *requester = &qp->requester;
+
+    /* Its turn to probe for a sign of life has come, and the doubt has passed. */
+    if (!has_packets_in_flight(requester) && requester->silent && !requester->timed_at &&
+        !qp->congestion->rtt.doubted_from) {
+        stop_timers(requester);
+        return;
+    }
+    /* It has gone back, and waits for the window. */
+    if (!has_packets_in_flight(requester) && !requester->silent) {
+        if (now >= requester->retry_at)
+            start_retry_timer(qp, now);
+        start_probe_timer(qp, now);
+        return;
+    }
+    if (!discount_own_traffic(qp, now))
+        return;
+    enum silence_cause silence = qp->ops->explain_silence(qp);
+    if (silence == SILENCE_UNREAD) {
+        requester->timed_flaws |= SAMPLE_MAY_BE_LONG;
+        requester->silent_since = now;
+        requester->probes = MIN(requester->probes + 1, UINT8_MAX);
+        start_retry_timer(qp, now);
+        start_probe_timer(qp, now);
+        return;
+    }
+    if (silence == SILENCE_OVERFLOW) {
+        start_retry_timer(qp, now);
+    } else if (now >= requester->retry_at) {
+        if (requester->attempted && !waits_behind_queue(qp, now) && !waits_behind_peer(qp, now) &&
+            !spend_retry(qp, now))
+            return;
+        start_retry_timer(qp, now);
+    }
+    if (!requester->silent && now >= requester->silent_since + rtt_silence_limit(&qp->congestion->rtt))
+        fall_silent(qp, now);
+    if (now >= requester->probe_at)
+        probe_in_turn(qp, now);
 }
 
 void qp_expire(struct qp *qp, uint64_t now)
@@ -232,30 +456,9 @@ void qp_expire(struct qp *qp, uint64_t now)
 
     if (qp->extension.ops && now >= qp->extension.deadline)
         qp->extension.ops->expire(qp, now);
-    if (now < qp_deadline(qp))
-        return;
-    if (now >= requester->rnr_at) {
+    if (now >= requester->rnr_at)
         requester->rnr_at = NEVER;
-        return;
-    }
-
-    if (requester->probes < UINT8_MAX)
-        requester->probes++;
-    enum silence_cause silence = qp->ops->explain_silence(qp);
-    if (silence == SILENCE_UNREAD) {
-        start_retry_timer(qp, now);
-        start_probe_timer(qp, now);
-        return;
-    }
-    if (silence == SILENCE_OVERFLOW)
-        start_retry_timer(qp, now);
-    else if (now >= requester->retry_at && !spend_retry(qp, now))
-        return;
-    if (now >= requester->heard_at + CHARGE_LIFETIME) {
-        requester->charged_from = requester->next;
-        recharge(qp);
-    }
-    requester->probe_due = true;
-    start_probe_timer(qp, now);
+    else if (now >= MIN(requester->probe_at, requester->retry_at))
+        expire(qp, now);
     qp_assert_invariants(qp);
 }

@@ -53,7 +53,7 @@ static inline bool rxe_nak_names_oldest_wqe(const struct qp *qp, uint64_t psn)
 }
 
 /* rxe does not complete a message whose ACK comes while it is resending it, and no longer retries it either. */
-static inline bool rxe_could_stall_on_ack(const struct packet *duplicate)
+static inline bool rxe_could_stall_on_ack(const struct packet *request)
 {
-    return !duplicate->migrated && !duplicate->ack_request && !opcode_has(duplicate->opcode, ENDS_MESSAGE);
+    return !request->migrated && !request->ack_request && !opcode_has(request->opcode, ENDS_MESSAGE);
 }

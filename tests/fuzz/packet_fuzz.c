@@ -159,8 +159,7 @@ static void close_side(struct side *side)
     endpoint_modify(&side->endpoint, &(struct ibv_qp_attr){.qp_state = IBV_QPS_ERR}, IBV_QP_STATE);
     REQUIRE(side->completed_sends == side->next_send);
     qp_reset(&side->endpoint.qp);
-    REQUIRE(side->host.congestion.in_flight == 0 && side->host.tid.budget.in_flight == 0);
-    REQUIRE(side->host.tid.free_flows == UINT32_MAX && side->host.tid.writers == 0);
+    REQUIRE(host_is_idle(&side->host));
     endpoint_close(&side->endpoint);
     host_close(&side->host);
     ASAN_UNPOISON_MEMORY_REGION(side->arena, sizeof side->arena);
@@ -199,7 +198,8 @@ static void open_sides(void)
         side->link_room = UINT32_MAX;
         tid_context_init(&side->host.tid, window, i);
         side->host.tid.min_length = options & 8 ? TID_MIN_LENGTH : 64;
-        tid_attach(&side->endpoint.qp, type == IBV_QPT_RC && !(options & 16) ? &side->host.tid : NULL);
+        tid_attach(&side->endpoint.qp, type == IBV_QPT_RC && !(options & 16) ? &side->host.tid : NULL,
+                   &side->host.tid_peer);
         lay_out(side, side->endpoint.qp.number);
         attr.dest_qp_num = 0x10011U << !i;
         REQUIRE(endpoint_advance(&side->endpoint, attr, IBV_QPS_RTS));
@@ -324,7 +324,7 @@ static void forge(struct side *from)
         .swap_add = 1,
         .srq_number = HOST_SRQ_NUMBER,
         .qkey = HOST_QKEY,
-        .kdeth = {.version = KDETH_VERSION, .job_key = qp_job_key(victim), .verbs_qp = victim->number},
+        .kdeth = {.version = KDETH_VERSION, .job_key = job_key_of(victim->number), .verbs_qp = victim->number},
         .mtu = in_runs ? (uint16_t)victim->mtu : 0};
 
     packet.opcode = (uint8_t)take(256) ^ victim->service;
@@ -351,7 +351,7 @@ static void transmit(struct side *side)
     qp_respond(qp, true);
     if (qp_has_grants(qp))
         qp_grant(qp, true, now);
-    qp_probe(qp, now);
+    qp_probe(qp);
     qp_request(qp, now);
     if (!side->zones[WINDOW].key->region)
         forbid(&side->zones[WINDOW]);

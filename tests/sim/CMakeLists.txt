@@ -1,6 +1,13 @@
+add_library(sim_common STATIC common/owner.c common/seed.c)
+target_link_libraries(sim_common PUBLIC engine)
+
 add_executable(sim background.c channel.c engine_checks.c link.c main.c model.c node.c process.c program.c workload.c
                    world.c)
-target_link_libraries(sim engine)
+target_link_libraries(sim sim_common)
 add_test(NAME sim COMMAND sim --reach 1 300)
 add_test(NAME sim_each_drop COMMAND sim --each-drop 1 20)
 add_test(NAME sim_mutants_apply COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/mutants --check)
+
+add_executable(sim_paths paths/connection.c paths/main.c paths/network.c paths/plan.c paths/world.c)
+target_link_libraries(sim_paths sim_common)
+add_test(NAME sim_paths COMMAND sim_paths 1 300)

@@ -90,6 +90,7 @@ static void check_idle_qp(const struct engine_qp *eqp)
 
     REQUIRE(!qp->responder.acks_owed && !qp_owes_response(qp), "QP %#x still owes a response", qp->number);
     REQUIRE(!eqp->peer || eqp->peer->congestion.in_flight == 0, "the window is still charged");
+    REQUIRE(!eqp->peer || !eqp->peer->tid.flows, "a TID flow is still held");
     for (enum wait_kind kind = 0; kind < WAIT_KINDS; kind++)
         REQUIRE(!eqp->waiting[kind], "QP %#x still waits to send", qp->number);
 }
@@ -102,8 +103,7 @@ void engine_check_idle(struct process *process)
     EACH_NODE (node)
         if (node->process == process)
             check_idle_qp(&node->eqp);
-    REQUIRE(tid->budget.in_flight == 0 && tid->writers == 0 && tid->free_flows == process->tid_flows,
-            "TID RDMA still holds resources");
+    REQUIRE(tid->granted == 0 && tid->sources == 0, "TID RDMA still holds resources");
     REQUIRE(scheduler_is_empty(&worker->scheduler) && !worker->scheduler.busy.first, "the scheduler is not empty");
     REQUIRE(!worker->ready.first, "a QP is still on the ready list");
     REQUIRE(!worker->timers.heap.count, "a timer is still armed");

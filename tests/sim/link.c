@@ -173,7 +173,8 @@ static unsigned receive(struct link *link, uint64_t now)
         channel_update_receiver(channel);
     }
     process->round_at = world.now;
-    if (taken)
+    /* Those that the round has taken already were held for a receive. */
+    if (taken || process->worker.round.packets)
         process->background.idle_since = world.now;
     return taken;
 }

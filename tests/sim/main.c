@@ -3,10 +3,7 @@
  * losing it. --reach also fails unless the seeds met every rare case of TID RDMA and of the engine.
  */
 #include <inttypes.h>
-#include <signal.h>
-#include <stdarg.h>
 #include <stdio.h>
-#include <stdlib.h>
 
 #include "sim.h"
 
@@ -20,32 +17,14 @@ static const char *const case_names[] = {
 };
 
 // NOLINTBEGIN(bugprone-signal-handler): after a crash, the seed is worth the risk of printing it.
-static void print_seed(void)
+void seed_describe(uint64_t seed)
 {
-    fprintf(stderr, "seed %" PRIu64 " failed at %" PRIu64 " ns", world.seed, world.now);
+    fprintf(stderr, " at %" PRIu64 " ns", world.now);
     if (world.doomed)
         fprintf(stderr, " with packet %" PRIu64 " dropped", world.doomed);
-    fprintf(stderr, "; repeat with: %s%s %" PRIu64 " 1\n", program, world.small ? " --each-drop" : "", world.seed);
+    fprintf(stderr, "; repeat with: %s%s %" PRIu64 " 1\n", program, world.small ? " --each-drop" : "", seed);
 }
 // NOLINTEND(bugprone-signal-handler)
-
-void sim_fail(const char *format, ...)
-{
-    va_list arguments;
-    va_start(arguments, format);
-    vfprintf(stderr, format, arguments);
-    va_end(arguments);
-    fputc('\n', stderr);
-    print_seed();
-    _Exit(1);
-}
-
-static void on_crash(int number)
-{
-    print_seed();
-    signal(number, SIG_DFL);
-    raise(number);
-}
 
 static void run(uint64_t seed, bool small, uint64_t doomed)
 {
@@ -55,13 +34,6 @@ static void run(uint64_t seed, bool small, uint64_t doomed)
         totals[i] += world.counters[i];
     for (unsigned i = 0; i < CASE_COUNT; i++)
         cases[i] += world.cases[i];
-}
-
-static bool parse_number(const char *text, uint64_t *number)
-{
-    char *end;
-    *number = strtoull(text, &end, 10);
-    return *text >= '0' && *text <= '9' && !*end;
 }
 
 static bool was_reached(const char *name, uint64_t count)
@@ -88,18 +60,14 @@ int main(int argc, char **argv)
 {
     bool each_drop = argc > 1 && strcmp(argv[1], "--each-drop") == 0;
     bool reach = argc > 1 && strcmp(argv[1], "--reach") == 0;
-    int given = argc - 1 - each_drop - reach;
-    char **numbers = argv + argc - given;
-    uint64_t first = 1, count = given ? 1 : 300;
+    int options = 1 + each_drop + reach;
+    uint64_t first, count;
 
     program = argv[0];
-    if (given > 2 || (given > 0 && !parse_number(numbers[0], &first)) ||
-        (given > 1 && !parse_number(numbers[1], &count))) {
+    if (!seeds_parse(argc - options, argv + options, &first, &count)) {
         fprintf(stderr, "usage: %s [--each-drop | --reach] [FIRST [COUNT]]\n", program);
         return 2;
     }
-    signal(SIGABRT, on_crash);
-    signal(SIGSEGV, on_crash);
     for (uint64_t seed = first; seed - first < count; seed++) {
         run(seed, each_drop, 0);
         for (uint64_t doomed = each_drop ? world.packets : 0; doomed; doomed--)

@@ -48,44 +48,9 @@ void node_open(struct node *node, enum ibv_qp_type type, uint32_t depth, bool sh
 
     *qp = (struct qp){
         .ops = &ops, .keys = &process->keys, .pd = SIM_PD, .type = type, .shares_receives = shares_receives};
-    qp->sq.ring.entries = malloc(send_queue_layout(&qp->sq, depth, SIM_MAX_SGE, SIM_MAX_INLINE));
-    qp->rq.ring.entries = malloc(receive_queue_layout(&qp->rq, MAX_REQUESTS, SIM_MAX_SGE));
     node->srq.ring.entries = malloc(receive_queue_layout(&node->srq, MAX_REQUESTS, SIM_MAX_SGE));
-    qp_reset(qp);
-    node->eqp.port = &process->port;
-    REQUIRE(engine_qp_add(&node->eqp, &process->worker) == 0, "a QP could not be added");
-}
-
-void node_modify(struct node *node, const struct ibv_qp_attr *attr, int mask)
-{
-    struct engine_qp *eqp = &node->eqp;
-    const struct path *path = mask & IBV_QP_AV ? &node->path : NULL;
-    struct modify_refusal refusal;
-
-    worker_lock(eqp->worker);
-    lock_take(&eqp->lock);
-    REQUIRE(qp_may_modify(&eqp->qp, attr, mask, &refusal), "QP %#x may not enter state %d", eqp->qp.number,
-            attr->qp_state);
-    if (path)
-        worker_prepare_path(eqp->worker, path, 0);
-    REQUIRE(engine_qp_set_peers(eqp, path, NULL, attr->dest_qp_num) == 0, "QP %#x has no peer", eqp->qp.number);
-    engine_qp_modify(eqp, attr, mask, path, NULL);
-    lock_give(&eqp->lock);
-    worker_unlock(eqp->worker);
-}
-
-void node_connect(struct node *node, struct ibv_qp_attr attr)
-{
-    struct qp *qp = &node->eqp.qp;
-
-    if (qp->type == IBV_QPT_UD)
-        qp->mtu = 128U << attr.path_mtu;
-    while (qp->state < IBV_QPS_RTS) {
-        struct modify_refusal missing = {0};
-        attr.qp_state = qp->state + 1;
-        qp_may_modify(qp, &attr, IBV_QP_STATE, &missing);
-        node_modify(node, &attr, IBV_QP_STATE | missing.attributes);
-    }
+    owner_open(&node->eqp, &process->worker, &process->port,
+               (struct ibv_qp_cap){depth, MAX_REQUESTS, SIM_MAX_SGE, SIM_MAX_SGE, SIM_MAX_INLINE});
 }
 
 static bool uses_srq(const struct qp *qp)
@@ -112,12 +77,6 @@ bool node_has_receive(struct node *node)
 
 void node_close(struct node *node)
 {
-    struct qp *qp = &node->eqp.qp;
-
-    engine_qp_remove(&node->eqp);
-    for (unsigned i = 0; i < COUNTER_COUNT; i++)
-        world.counters[i] += node->eqp.counters[i];
-    free(qp->sq.ring.entries);
-    free(qp->rq.ring.entries);
+    owner_close(&node->eqp, world.counters);
     free(node->srq.ring.entries);
 }

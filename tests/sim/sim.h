@@ -4,7 +4,8 @@
  */
 #pragma once
 
-#include "engine/worker.h"
+#include "common/owner.h"
+#include "common/seed.h"
 
 enum {
     MAX_PROCESSES = 4,
@@ -151,7 +152,6 @@ struct process {
     struct gid address;
     uint8_t *arena;
     uint32_t arena_used, key;
-    uint32_t tid_flows; /* those that it starts with */
 
     struct background_thread background;
     struct program program;
@@ -184,7 +184,7 @@ enum engine_case {
 };
 
 struct world {
-    uint64_t seed, random, now;
+    uint64_t now;
     bool small;             /* a short workload on a clean link */
     bool clean;             /* the channels harm nothing */
     bool late_receives;     /* RNR NAKs are to be expected */
@@ -213,18 +213,6 @@ extern struct world world;
 #define EACH_PROCESS(name)                                                                                             \
     for (struct process *name = world.processes; name < world.processes + world.process_count; name++)
 #define EACH_NODE(name) for (struct node *name = world.nodes; name < world.nodes + world.node_count; name++)
-
-static inline uint32_t below(uint64_t limit)
-{
-    return (uint32_t)(random_next(&world.random) % limit);
-}
-
-static inline bool chance(unsigned thousandths)
-{
-    return thousandths && below(1000) < thousandths;
-}
-
-#define ONE_OF(...) ((const uint32_t[]){__VA_ARGS__}[below(sizeof((uint32_t[]){__VA_ARGS__}) / sizeof(uint32_t))])
 
 /* When a thread runs whose wait ends at `time`, which may be NEVER. */
 static inline uint64_t thread_resumes_at(const struct thread *thread, uint64_t time)
@@ -274,11 +262,6 @@ static inline bool request_writes(const struct request *request)
            request->opcode == WR_ATOMIC_WRITE;
 }
 
-/* main.c */
-
-__attribute__((noreturn, format(printf, 1, 2))) void sim_fail(const char *format, ...);
-#define REQUIRE(condition, ...) ((condition) ? (void)0 : sim_fail(__VA_ARGS__))
-
 /* world.c */
 
 void world_run(uint64_t seed, bool small, uint64_t doomed);
@@ -293,9 +276,6 @@ struct key *process_new_window(struct process *process);
 
 /* Leaves the QP in RESET. */
 void node_open(struct node *node, enum ibv_qp_type type, uint32_t depth, bool shares_receives);
-/* Takes it to RTS, giving each step the attributes that it requires. */
-void node_connect(struct node *node, struct ibv_qp_attr attr);
-void node_modify(struct node *node, const struct ibv_qp_attr *attr, int mask);
 void node_post_receive(struct node *node, const struct ibv_recv_wr *wr);
 bool node_has_receive(struct node *node);
 void node_close(struct node *node);

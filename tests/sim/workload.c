@@ -90,7 +90,7 @@ static void plan_atomic(struct flow *flow, struct request *request)
     request->length = 8;
     request->local = contiguous(flow->from->process, 8);
     request->original = flow->word_value;
-    request->swap_add = random_next(&world.random);
+    request->swap_add = random_next(&sim_random);
     request->compare = flow->word_value + chance(300);
     if (request->opcode == IBV_WR_ATOMIC_FETCH_AND_ADD)
         flow->word_value += request->swap_add;
@@ -325,12 +325,12 @@ static void modify(struct node *node)
 {
     if (node->eqp.qp.state == IBV_QPS_SQD) {
         REQUIRE(node->eqp.qp.requester.probe_at == NEVER, "a drained QP has work under way");
-        node_modify(node, &(struct ibv_qp_attr){.qp_state = IBV_QPS_RTS}, IBV_QP_STATE);
+        owner_modify(&node->eqp, NULL, &(struct ibv_qp_attr){.qp_state = IBV_QPS_RTS}, IBV_QP_STATE);
         return;
     }
     node->flow.drain_at = NEVER;
-    node_modify(node, &(struct ibv_qp_attr){.qp_state = IBV_QPS_SQD, .en_sqd_async_notify = 1},
-                IBV_QP_STATE | IBV_QP_EN_SQD_ASYNC_NOTIFY);
+    owner_modify(&node->eqp, NULL, &(struct ibv_qp_attr){.qp_state = IBV_QPS_SQD, .en_sqd_async_notify = 1},
+                 IBV_QP_STATE | IBV_QP_EN_SQD_ASYNC_NOTIFY);
 }
 
 uint64_t workload_due(const struct node *node)

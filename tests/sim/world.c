@@ -50,9 +50,9 @@ static void plan_tid(struct process *process)
 
     tid_context_init(tid, ONE_OF(8, 32, 100, 256, 1024) << 10, process->worker.config.tid_secret);
     tid->min_length = world.small ? 1 : ONE_OF(1, 1, 3000, 3000, TID_MIN_LENGTH);
-    tid->free_flows = process->tid_flows = ONE_OF(1, 3, UINT32_MAX);
-    for (unsigned i = 0; i < TID_FLOWS && chance(500); i++)
-        tid->generations[i] = 0xffffe - below(4);
+    tid->max_flows = ONE_OF(1, 2, TID_FLOWS);
+    if (chance(500))
+        tid->generation = 0xffffe - below(8);
 }
 
 static void open_processes(void)
@@ -64,8 +64,8 @@ static void open_processes(void)
     EACH_PROCESS (process) {
         config.slot++;
         config.extensions = extensions && chance(950);
-        config.number_secret = random_next(&world.random);
-        config.tid_secret = random_next(&world.random);
+        config.number_secret = random_next(&sim_random);
+        config.tid_secret = random_next(&sim_random);
         process_open(process, &config, ipv6);
         plan_tid(process);
         program_plan(&process->program);
@@ -115,7 +115,7 @@ static void connect_node(struct node *node, enum ibv_mtu mtu, uint32_t send_psn,
     attr.max_rd_atomic = ONE_OF(0, 1, 2, 3, 16, 16);
     attr.min_rnr_timer = 1 + below(12);
     attr.timeout = ONE_OF(0, 8, 14, 18);
-    node_connect(node, attr);
+    owner_connect(&node->eqp, attr, &node->path);
 }
 
 static uint32_t pick_psn(void)
@@ -225,7 +225,7 @@ static void close_world(void)
 void world_run(uint64_t seed, bool small, uint64_t doomed)
 {
     memset(&world, 0, sizeof world);
-    world.seed = world.random = seed;
+    seed_begin(seed);
     world.small = small;
     world.doomed = doomed;
     world.now = MILLISECONDS(1000);

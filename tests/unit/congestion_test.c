@@ -3,24 +3,68 @@
 
 #define WINDOW (&script.host.congestion)
 
-enum { INITIAL = 256 << 10 };
+#define RTT (&script.host.congestion.rtt)
 
-static void the_window_grows_quickly_until_a_loss_and_slowly_after(void **state)
+enum { INITIAL = HOST_WINDOW };
+
+/* A round in which the whole window is used and acknowledged, and takes this long. */
+static void run_round(uint64_t round_trip)
 {
-    congestion_acknowledged(WINDOW, INITIAL, MTU);
+    uint32_t window = congestion_window(WINDOW);
+
+    congestion_measured(WINDOW, script.now, 0, MTU, script.now + round_trip);
+    script.now += round_trip;
+    congestion_charge(WINDOW, window);
+    congestion_acknowledged(WINDOW, window, MTU, script.now);
+    congestion_charge(WINDOW, -(int64_t)window);
+}
+
+/* 100 Mbit/s, with a queue that also holds `foreign` bytes of other traffic. Returns our part of the rate. */
+static double run_on_path(uint64_t delay, uint32_t foreign, unsigned rounds)
+{
+    double sent = 0;
+    uint64_t start = script.now;
+
+    for (unsigned i = 0; i < rounds; i++) {
+        uint32_t window = congestion_window(WINDOW);
+        sent += window;
+        run_round(MAX(delay, (window + (uint64_t)foreign) * 80));
+    }
+    return sent * 80 / (double)(script.now - start);
+}
+
+static void the_window_doubles_until_a_loss_and_then_is_slowest_near_that_size(void **state)
+{
+    run_round(1000);
     assert_int_equal(congestion_window(WINDOW), 2 * INITIAL);
     congestion_lost(WINDOW, 12 * MTU, script.now);
     uint32_t reduced = congestion_window(WINDOW);
     assert_in_range(reduced, INITIAL, 2 * INITIAL - 1);
-    congestion_acknowledged(WINDOW, reduced, MTU);
-    assert_int_equal(congestion_window(WINDOW), reduced + MTU);
-    congestion_acknowledged(WINDOW, 1ULL << 40, MTU);
-    assert_int_equal(congestion_window(WINDOW), WINDOW->max_window);
+    run_round(1000);
+    assert_int_equal(congestion_window(WINDOW), reduced + (2 * INITIAL - reduced) / 4);
+    for (int i = 0; i < 15; i++)
+        run_round(1000);
+    assert_in_range(congestion_window(WINDOW), 2 * INITIAL - 4 * MTU, 2 * INITIAL + 4 * MTU);
+    for (int i = 0; i < 40; i++)
+        run_round(1000);
+    assert_int_equal(congestion_window(WINDOW), WINDOW->capacity);
+}
+
+static void a_window_that_is_not_used_does_not_grow(void **state)
+{
+    for (int i = 0; i < 100; i++) {
+        post(IBV_WR_RDMA_WRITE, MTU);
+        GIVE_ACK(i, PLAIN_ACK);
+        COMPLETES(i, SUCCESS);
+        QP->sq.released = QP->sq.posted;
+    }
+    IGNORE_SENT();
+    assert_int_equal(congestion_window(WINDOW), INITIAL);
 }
 
 static void signals_within_a_round_trip_count_once_and_have_a_floor(void **state)
 {
-    congestion_measured(WINDOW, 1000, script.now);
+    congestion_measured(WINDOW, script.now - 1000, 0, MTU, script.now);
     congestion_marked(WINDOW, script.now);
     congestion_marked(WINDOW, script.now + 999);
     assert_int_equal(congestion_window(WINDOW), INITIAL / 2);
@@ -34,7 +78,7 @@ static void signals_within_a_round_trip_count_once_and_have_a_floor(void **state
 
 static void a_fixed_window_ignores_signals(void **state)
 {
-    congestion_init(WINDOW, 1 << 20, false);
+    host_set_window(&script.host, 1 << 20, false);
     congestion_lost(WINDOW, 12 * MTU, script.now);
     congestion_marked(WINDOW, script.now);
     assert_int_equal(congestion_room(WINDOW), 1 << 20);
@@ -42,22 +86,45 @@ static void a_fixed_window_ignores_signals(void **state)
 
 static void probes_are_eager_only_after_a_recent_loss(void **state)
 {
-    congestion_measured(WINDOW, 1000, script.now);
-    uint64_t calm = congestion_probe_delay(WINDOW);
+    run_round(1000);
+    uint64_t calm = rtt_probe_delay(RTT);
     congestion_lost(WINDOW, 12 * MTU, script.now);
-    assert_true(congestion_probe_delay(WINDOW) < calm / 10);
-    congestion_measured(WINDOW, 1000, script.now + MILLISECONDS(1000));
-    assert_int_equal(congestion_probe_delay(WINDOW), calm);
+    assert_true(rtt_probe_delay(RTT) < calm / 10);
+    script.now += MILLISECONDS(1000);
+    run_round(1000);
+    assert_int_equal(rtt_probe_delay(RTT), calm);
 }
 
-static void a_standing_queue_shrinks_the_window_and_one_late_sample_does_not(void **state)
+static void a_standing_queue_shrinks_the_window_and_one_late_round_does_not(void **state)
 {
-    congestion_acknowledged(WINDOW, INITIAL, MTU);
-    congestion_measured(WINDOW, 1000, script.now);
-    congestion_measured(WINDOW, MILLISECONDS(50), script.now);
+    run_round(1000);
+    run_round(MILLISECONDS(50));
     assert_int_equal(congestion_window(WINDOW), 2 * INITIAL);
-    congestion_measured(WINDOW, MILLISECONDS(50), script.now);
-    assert_true(congestion_window(WINDOW) < 2 * INITIAL);
+    run_round(MILLISECONDS(50));
+    assert_int_equal(congestion_window(WINDOW), INITIAL);
+}
+
+static void a_long_path_is_filled_from_a_stock_buffer_with_a_short_queue(void **state)
+{
+    for (uint64_t delay = MILLISECONDS(1); delay <= MILLISECONDS(100); delay *= 10) {
+        host_set_window(&script.host, 138 << 10, true);
+        WINDOW->window = INITIAL_WINDOW / 2;
+        run_on_path(delay, 0, 30);
+        assert_true(run_on_path(delay, 0, 200) > 0.95);
+        assert_true(rtt_smoothed(RTT) < delay + delay / 4 + MILLISECONDS(3));
+    }
+}
+
+static void other_traffic_that_keeps_a_queue_gets_about_half(void **state)
+{
+    for (uint32_t foreign = 64 << 10; foreign <= 512 << 10; foreign *= 2) {
+        host_set_window(&script.host, 2 << 20, true);
+        WINDOW->window = INITIAL_WINDOW / 2;
+        run_on_path(MILLISECONDS(1), 0, 50);
+        run_on_path(MILLISECONDS(1), foreign, 50);
+        double share = run_on_path(MILLISECONDS(1), foreign, 1000);
+        assert_true(share > 0.25 && share < 0.75);
+    }
 }
 
 static void the_charge_limits_sending_and_moves_with_the_qp(void **state)
@@ -66,7 +133,7 @@ static void the_charge_limits_sending_and_moves_with_the_qp(void **state)
 
     post(IBV_WR_RDMA_WRITE, MEMORY_SIZE);
     EXPECT_SOME(INITIAL / MTU);
-    congestion_init(&other, INITIAL, false);
+    congestion_init(&other, &(struct path_traits){.capacity = INITIAL, .is_lossless = true});
     qp_set_congestion(QP, &other);
     assert_true(congestion_room(&other) == 0 && congestion_room(WINDOW) == INITIAL);
     qp_set_congestion(QP, WINDOW);
@@ -74,7 +141,7 @@ static void the_charge_limits_sending_and_moves_with_the_qp(void **state)
 
 static void a_small_buffer_is_filled_with_whole_batches_until_something_is_lost(void **state)
 {
-    congestion_init(WINDOW, 138 * MTU, true);
+    host_set_window(&script.host, 138 * MTU, true);
     post(IBV_WR_RDMA_WRITE, MEMORY_SIZE);
     EXPECT_SOME(2 * 60);
     congestion_lost(WINDOW, 12 * MTU, script.now);
@@ -83,7 +150,7 @@ static void a_small_buffer_is_filled_with_whole_batches_until_something_is_lost(
 
 static void each_message_leaves_room_for_its_ack(void **state)
 {
-    congestion_init(WINDOW, 11 * MTU, true);
+    host_set_window(&script.host, 11 * MTU, true);
     for (int i = 0; i < 11; i++)
         post(IBV_WR_RDMA_WRITE, MTU);
     EXPECT_SOME(8);
@@ -125,11 +192,14 @@ static void a_cnp_or_becn_halves_the_window(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        SCRIPTED(the_window_grows_quickly_until_a_loss_and_slowly_after),
+        SCRIPTED(the_window_doubles_until_a_loss_and_then_is_slowest_near_that_size),
+        SCRIPTED(a_window_that_is_not_used_does_not_grow),
         SCRIPTED(signals_within_a_round_trip_count_once_and_have_a_floor),
         SCRIPTED(a_fixed_window_ignores_signals),
         SCRIPTED(probes_are_eager_only_after_a_recent_loss),
-        SCRIPTED(a_standing_queue_shrinks_the_window_and_one_late_sample_does_not),
+        SCRIPTED(a_standing_queue_shrinks_the_window_and_one_late_round_does_not),
+        SCRIPTED(a_long_path_is_filled_from_a_stock_buffer_with_a_short_queue),
+        SCRIPTED(other_traffic_that_keeps_a_queue_gets_about_half),
         SCRIPTED(the_charge_limits_sending_and_moves_with_the_qp),
         SCRIPTED(a_small_buffer_is_filled_with_whole_batches_until_something_is_lost),
         SCRIPTED(each_message_leaves_room_for_its_ack),

@@ -87,8 +87,28 @@ void host_open(struct host *host, const struct path *path, uint32_t window, bool
     *host = (struct host){.path = *path};
     /* With one thread, waiting for a pin means that it has leaked. */
     key_table_init(&host->keys, calloc(HOST_KEYS, sizeof(struct key)), HOST_KEYS, path->source.raw[15], abort);
-    congestion_init(&host->congestion, window, adapts);
+    host_set_window(host, window, adapts);
     tid_context_init(&host->tid, window, path->source.raw[15]);
+}
+
+void host_set_window(struct host *host, uint32_t capacity, bool adapts)
+{
+    struct path_traits traits = {.capacity = capacity, .is_lossless = !adapts, .queue_delay = &host->queue_delay};
+
+    congestion_init(&host->congestion, &traits);
+    traits.is_lossless = false;
+    tid_peer_init(&host->tid_peer, &traits);
+    host->tid_peer.inbound.window = MIN(host->congestion.capacity, HOST_WINDOW);
+    if (adapts)
+        host->congestion.window = MIN(host->congestion.capacity, HOST_WINDOW);
+}
+
+bool host_is_idle(const struct host *host)
+{
+    const struct tid_peer *peer = &host->tid_peer;
+
+    return !host->congestion.in_flight && !peer->inbound.in_flight && !peer->flows && !peer->sinks &&
+           !host->tid.granted && !host->tid.sources;
 }
 
 void host_close(struct host *host)

@@ -7,6 +7,7 @@
 enum {
     HOST_PD = 7,
     HOST_KEYS = 256,
+    HOST_WINDOW = 256 << 10,
     HOST_QKEY = 0x1234,
     HOST_SRQ_NUMBER = 0x4242,
     HOST_MAX_SGE = 4,
@@ -20,6 +21,8 @@ struct host {
     struct key_table keys;
     struct congestion congestion;
     struct tid_context tid;
+    struct tid_peer tid_peer;
+    struct queue_delay queue_delay;
     struct path path; /* to its peer */
     uint64_t counters[COUNTER_COUNT];
 };
@@ -42,6 +45,10 @@ struct endpoint {
 extern uint64_t host_persisted;
 
 void host_open(struct host *host, const struct path *path, uint32_t window, bool adapts);
+/* A window that adapts starts at HOST_WINDOW, as if it had been in use, or at `capacity` if that is less. */
+void host_set_window(struct host *host, uint32_t capacity, bool adapts);
+/* Whether no QP holds any of the windows, the budget or the flows. */
+bool host_is_idle(const struct host *host);
 void host_close(struct host *host);
 struct key *host_register(struct host *host, void *memory, uint64_t length, uint32_t rights);
 struct key *host_window(struct host *host, enum key_kind kind);

@@ -110,7 +110,7 @@ static void give_read_packets(uint32_t first, uint32_t end)
 
 static void a_gap_in_a_large_read_repeats_only_the_request_that_has_it(void **state)
 {
-    congestion_init(QP->congestion, 16 * MTU, false);
+    host_set_window(&script.host, 16 * MTU, false);
     post(IBV_WR_RDMA_READ, 16 * MTU);
     EXPECT_SOME(4);
     give_read_packets(0, 1);

@@ -21,7 +21,7 @@ static void expect_to_give_up_after(uint64_t nanoseconds)
     IGNORE_SENT();
 }
 
-static void a_probe_is_one_packet_and_its_ack_brings_the_rest(void **state)
+static void a_probe_is_one_packet_and_the_peer_says_whether_the_rest_was_lost(void **state)
 {
     post(IBV_WR_SEND, 3 * MTU);
     EXPECT_SOME(3);
@@ -30,8 +30,94 @@ static void a_probe_is_one_packet_and_its_ack_brings_the_rest(void **state)
     assert_true(SENT.ack_request && COUNTED(TIMEOUTS) == 0);
     EXPECT_QUIET();
     GIVE_ACK(0, PLAIN_ACK);
+    EXPECT(OPCODE_SEND_LAST, 2);
+    GIVE_ACK(1, NAK_PSN_SEQUENCE);
     EXPECT(OPCODE_SEND_MIDDLE, 1);
     EXPECT(OPCODE_SEND_LAST, 2);
+}
+
+static void a_long_round_trip_is_learnt_from_a_request_that_was_probed(void **state)
+{
+    for (int i = 0; i < 10; i++) {
+        post(IBV_WR_SEND, 1);
+        wait_for(MILLISECONDS(200));
+        if (i > 0)
+            EXPECT_SOME(1);
+        IGNORE_SENT();
+        GIVE_ACK(i, PLAIN_ACK);
+        COMPLETES(i, SUCCESS);
+    }
+    assert_int_equal(rtt_smoothed(&QP->congestion->rtt), MILLISECONDS(200));
+}
+
+static void time_behind_earlier_requests_of_other_qps_costs_nothing(void **state)
+{
+    struct congestion *congestion = QP->congestion;
+    uint64_t posted_at = script.now;
+
+    post(IBV_WR_SEND, 1);
+    for (int i = 0; i < 1000; i++) {
+        wait_for(MILLISECONDS(5));
+        congestion_acknowledged(congestion, 0, MTU, script.now);
+    }
+    EXPECT_SOME(1);
+    congestion->rtt.answered_sent_at = posted_at + 1;
+    wait_for(9 * TIMEOUT);
+    COMPLETES(0, RETRY_EXC_ERR);
+    IGNORE_SENT();
+}
+
+static void no_retry_is_spent_while_no_probe_can_leave(void **state)
+{
+    post(IBV_WR_SEND, 1);
+    script.link_room = 0;
+    wait_for(100 * TIMEOUT);
+    assert_int_equal(QP->requester.retries, 1);
+    script.link_room = SCRIPT_SLOTS;
+    wait_for(8 * TIMEOUT);
+    COMPLETES(0, RETRY_EXC_ERR);
+    IGNORE_SENT();
+}
+
+static void post_in_doubt(void)
+{
+    rtt_doubt(&QP->congestion->rtt, script.now - MILLISECONDS(20), script.now);
+    post(IBV_WR_SEND, 3 * MTU);
+    wait_for(0);
+    EXPECT(OPCODE_WRITE_ONLY, -1);
+    assert_true(SENT.ack_request && SENT.dma_length == 0 && script.host.congestion.in_flight == 0);
+    EXPECT_QUIET();
+}
+
+static void beside_a_silent_qp_another_shows_a_sign_of_life_before_it_takes_the_window(void **state)
+{
+    post_in_doubt();
+    GIVE_ACK(-1, PLAIN_ACK);
+    EXPECT_SOME(3);
+}
+
+static void without_one_it_fails_in_the_usual_time(void **state)
+{
+    post_in_doubt();
+    expect_to_give_up_after(8 * TIMEOUT);
+    assert_int_equal(COUNTED(RESENT_PACKETS), 0);
+}
+
+static void the_probe_for_a_sign_of_life_is_answered_and_changes_nothing(void **state)
+{
+    GIVE(OPCODE_WRITE_ONLY, -1, .ack_request = true);
+    EXPECT_ACK(-1);
+    assert_true(script.endpoint.drop == CAUSE_NONE && QP->responder.expected_psn == PSN(0));
+}
+
+static void a_run_that_arrives_slowly_is_acknowledged_on_the_way(void **state)
+{
+    GIVE(OPCODE_WRITE_FIRST, 0, RETH(0, 4 * MTU), .length = MTU, .migrated = true);
+    GIVE(OPCODE_WRITE_MIDDLE, 1, .length = MTU, .migrated = true);
+    EXPECT_QUIET();
+    wait_for(MILLISECONDS(8));
+    GIVE(OPCODE_WRITE_MIDDLE, 2, .length = MTU, .migrated = true);
+    EXPECT_ACK(2);
 }
 
 static void retry_cnt_allows_one_timeout_more_than_its_value(void **state)
@@ -65,6 +151,7 @@ static void timeout_0_never_gives_up(void **state)
 
 static void progress_refills_the_retries(void **state)
 {
+    rtt_measure(&QP->congestion->rtt, script.now - 1000, 0, script.now);
     post(IBV_WR_SEND, 2 * MTU);
     wait_for(7 * TIMEOUT);
     GIVE_ACK(0, PLAIN_ACK);
@@ -178,7 +265,14 @@ static void the_program_migrates_us(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        SCRIPTED(a_probe_is_one_packet_and_its_ack_brings_the_rest),
+        SCRIPTED(a_probe_is_one_packet_and_the_peer_says_whether_the_rest_was_lost),
+        SCRIPTED(a_long_round_trip_is_learnt_from_a_request_that_was_probed),
+        SCRIPTED(time_behind_earlier_requests_of_other_qps_costs_nothing),
+        SCRIPTED(no_retry_is_spent_while_no_probe_can_leave),
+        SCRIPTED(beside_a_silent_qp_another_shows_a_sign_of_life_before_it_takes_the_window),
+        SCRIPTED(without_one_it_fails_in_the_usual_time),
+        SCRIPTED(the_probe_for_a_sign_of_life_is_answered_and_changes_nothing),
+        SCRIPTED(a_run_that_arrives_slowly_is_acknowledged_on_the_way),
         SCRIPTED(retry_cnt_allows_one_timeout_more_than_its_value),
         SCRIPTED(a_short_timeout_still_waits_half_a_second),
         SCRIPTED(timeout_0_never_gives_up),

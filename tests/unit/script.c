@@ -37,8 +37,7 @@ static void close_script(void)
     if (!script.memory)
         return;
     qp_reset(QP);
-    assert_int_equal(script.host.congestion.in_flight, 0);
-    assert_true(script.host.tid.budget.in_flight == 0 && script.host.tid.writers == 0);
+    assert_true(host_is_idle(&script.host));
     endpoint_close(&script.endpoint);
     host_close(&script.host);
     munmap(script.memory, MEMORY_SIZE);
@@ -94,7 +93,7 @@ void transmit(void)
 {
     while (qp_respond(QP, true) == TRANSMIT_TURN_OVER)
         continue;
-    qp_probe(QP, script.now);
+    qp_probe(QP);
     while (qp_request(QP, script.now) == TRANSMIT_TURN_OVER)
         continue;
     while (qp_has_grants(QP) && qp_grant(QP, true, script.now) == TRANSMIT_TURN_OVER)

@@ -138,7 +138,7 @@ static uint64_t serve(struct qp *qp)
     qp_expire(qp, pair->now);
     while (qp_respond(qp, true) == TRANSMIT_TURN_OVER)
         continue;
-    qp_probe(qp, pair->now);
+    qp_probe(qp);
     while (qp_request(qp, pair->now) == TRANSMIT_TURN_OVER)
         continue;
     while (qp_has_grants(qp) && qp_grant(qp, true, pair->now) == TRANSMIT_TURN_OVER)
@@ -146,7 +146,7 @@ static uint64_t serve(struct qp *qp)
     return qp_deadline(qp);
 }
 
-/* Long enough for retries to run out; but for a WRITE to count as abandoned, only after tampering. */
+/* Long enough for retries to run out, which tampering may put off. */
 static void run(void)
 {
     uint64_t end = pair->now + (pair->mistake == TAMPERING ? MILLISECONDS(6000) : MILLISECONDS(2000));
@@ -178,7 +178,7 @@ static void open_side(uint8_t index, enum mistake mistake, bool extensions)
     endpoint_open(&side->endpoint, &side->host, IBV_QPT_RC, index ? PEER_QP : OUR_QP, 8, false);
     side->endpoint.emit = emit;
     side->endpoint.complete = complete;
-    tid_attach(qp, extensions ? &side->host.tid : NULL);
+    tid_attach(qp, extensions ? &side->host.tid : NULL, &side->host.tid_peer);
     if (index) {
         attr.path_mtu += (mistake == LARGER_MTU) - (mistake == SMALLER_MTU);
         attr.max_dest_rd_atomic *= mistake != NO_READ_RESOURCES;
@@ -235,8 +235,7 @@ static struct outcome play(uint8_t opcode, enum mistake mistake, unsigned victim
         outcome.states[i] = side->endpoint.qp.state;
         memcpy(outcome.events[i], side->endpoint.events, sizeof outcome.events[i]);
         endpoint_close(&side->endpoint);
-        assert_true(side->host.tid.free_flows == UINT32_MAX && !side->host.tid.writers &&
-                    !side->host.tid.budget.in_flight);
+        assert_true(host_is_idle(&side->host));
         host_close(&side->host);
     }
     free(pair);

@@ -19,7 +19,7 @@ enum { LARGE = 3 * MTU + 13, PEER_JOB_KEY = 0x2b, PEER_FLOW_PSN = 0xabcde << 11,
 static void start(void)
 {
     script_open(IBV_QPT_RC, false);
-    tid_attach(QP, &script.host.tid);
+    tid_attach(QP, &script.host.tid, &script.host.tid_peer);
     script.host.tid.min_length = LARGE;
     script.attr.rnr_retry = 0;
     script_connect();
@@ -137,7 +137,7 @@ static void a_peer_that_has_not_shown_the_bit_gets_no_opfn_request(void **state)
     give_first_ack(false);
     post(IBV_WR_RDMA_READ, LARGE);
     EXPECT(OPCODE_READ_REQUEST, 1);
-    GIVE_WRITE_REQUEST(0, RETH(0, LARGE));
+    GIVE(OPCODE_TID_WRITE_DATA, 0, KDETH());
     EXPECT_DROPPED(SERVICE);
 }
 
@@ -369,7 +369,7 @@ static void a_token_dies_with_its_qp(void **state)
         agreed(state);
         struct tid_grant grant = accept_write(script.region->value);
         assert_true(move_to(reset ? IBV_QPS_RESET : IBV_QPS_ERR));
-        assert_true(script.host.tid.free_flows == UINT32_MAX && script.host.tid.budget.in_flight == 0);
+        assert_true(host_is_idle(&script.host));
         if (reset) {
             script_connect();
             give_opfn_request(PEER_PARAMETERS);
@@ -401,15 +401,9 @@ static void malformed_and_misplaced_requests_are_invalid(void **state)
     }
 }
 
-static void no_flow_is_an_rnr_nak_that_does_not_spend_rnr_retry(void **state)
+/* The sinks of earlier releases send these when they have no flow. */
+static void an_rnr_nak_does_not_spend_rnr_retry(void **state)
 {
-    script.host.tid.free_flows = 0;
-    GIVE_WRITE_REQUEST(1, RETH(0, LARGE));
-    EXPECT_NAK(1, SYNDROME_RNR | 14);
-    script.host.tid.free_flows = 1;
-    accept_write(script.region->value);
-
-    agreed(state);
     post(IBV_WR_RDMA_WRITE, LARGE);
     for (int i = 0; i < 20; i++) {
         EXPECT_TID(WRITE_REQUEST);
@@ -420,57 +414,95 @@ static void no_flow_is_an_rnr_nak_that_does_not_spend_rnr_retry(void **state)
     EXPECT_TID(WRITE_REQUEST);
 }
 
-static void a_busy_qp_lets_its_flow_go_when_another_waits(void **state)
+static void without_a_flow_a_request_is_plain_and_the_peers_is_still_granted(void **state)
 {
-    struct tid_grant grant = accept_write(script.region->value);
-    uint32_t number = 2;
-
-    script.host.tid.flow_wanted = true;
-    for (bool accepted = true; accepted; number++) {
-        GIVE_WRITE_REQUEST(number, RETH(0, LARGE));
-        accepted = script.sent_count > script.sent_seen;
-        struct tid_grant next = script.grants[script.sent_seen];
-        give_data(OPCODE_TID_WRITE_DATA, &grant, 0xf);
-        IGNORE_SENT();
-        grant = next;
-        assert_true(number <= 17);
-    }
-    assert_true(COUNTED(TID_TRANSFERS) == 16 && script.host.tid.free_flows == UINT32_MAX);
+    script.host.tid.max_flows = 0;
+    post(IBV_WR_RDMA_READ, LARGE);
+    EXPECT(OPCODE_READ_REQUEST, 0);
+    assert_int_equal(COUNTED(TID_FLOWS_EXHAUSTED), 1);
+    accept_write(script.region->value);
 }
 
-static void a_read_that_waits_for_the_window_keeps_the_flow(void **state)
+static void a_long_path_is_left_to_plain_rc_unless_it_loses_often(void **state)
+{
+    struct rtt *rtt = &script.host.congestion.rtt;
+
+    for (int i = 0; i < 2; i++)
+        rtt_measure(rtt, script.now - MILLISECONDS(20), 0, script.now);
+    post(IBV_WR_RDMA_WRITE, LARGE);
+    EXPECT(OPCODE_WRITE_FIRST, 0);
+    IGNORE_SENT();
+    rtt_note_loss(rtt, script.now - MILLISECONDS(50));
+    rtt_note_loss(rtt, script.now);
+    post(IBV_WR_RDMA_WRITE, LARGE);
+    EXPECT_TID(WRITE_REQUEST);
+}
+
+static void a_peer_that_loses_packets_does_not_wait_for_the_budget_or_hold_it(void **state)
+{
+    struct rtt *rtt = &script.host.tid_peer.inbound.rtt;
+
+    rtt_measure(rtt, script.now, 0, script.now);
+    script.host.tid.granted = script.host.tid.budget;
+    GIVE_WRITE_REQUEST(1, RETH(0, LARGE));
+    EXPECT_QUIET();
+    rtt_note_loss(rtt, script.now);
+    transmit();
+    EXPECT_GRANT(WRITE_RESPONSE, 0xf);
+    script.host.tid.granted -= script.host.tid.budget;
+    assert_int_equal(script.host.tid.granted, 0);
+}
+
+static void a_request_after_our_reset_resumes_the_agreement(void **state)
+{
+    start();
+    GIVE_WRITE_REQUEST(0, RETH(0, LARGE));
+    EXPECT(OPCODE_TID_WRITE_RESPONSE, 0);
+    assert_true(SENT.kdeth.job_key == (PEER_QP & 0x3f) && GRANTED.wanted == 0xf);
+}
+
+static void a_write_that_a_reset_has_lost_is_never_said_to_be_finished(void **state)
+{
+    start();
+    GIVE(OPCODE_TID_WRITE_REQUEST, PSN(0), KDETH(.flow_psn = 1), RETH(0, LARGE));
+    GIVE_WRITE_REQUEST(-1, RETH(0, LARGE));
+    GIVE(OPCODE_TID_RESYNC, 2047, KDETH());
+    EXPECT_QUIET();
+}
+
+static void the_grants_of_a_peer_that_was_reset_may_start_again_at_1(void **state)
+{
+    for (uint32_t i = 0; i < 2; i++) {
+        post(IBV_WR_RDMA_WRITE, LARGE);
+        give_grant(OPCODE_TID_WRITE_RESPONSE, peer_grant(i, i ? 1 : 500, 0xf));
+        EXPECT_SOME(1 + 4);
+        GIVE(OPCODE_TID_ACK, 0, KDETH(.verbs_psn = PSN(i), .resync_psn = PSN(i)));
+        COMPLETES(i, SUCCESS);
+        give_grant(OPCODE_TID_READ_REQUEST, peer_grant(1 + i, i ? 1 : 500, 0xf));
+        EXPECT_SOME(4);
+    }
+}
+
+static void a_read_whose_data_trickles_in_spends_no_retry(void **state)
 {
     post(IBV_WR_RDMA_READ, LARGE);
     EXPECT_SOME(2);
     struct tid_grant grant = GRANTED;
-    script.host.congestion.max_window = MTU;
-    post(IBV_WR_RDMA_READ, LARGE);
-    EXPECT_QUIET();
-    script.host.tid.free_flows = 0;
-    for (uint32_t i = 0; i < 4; i++)
-        receive_packet(data_for(OPCODE_TID_READ_RESPONSE, &grant, i));
+    for (uint32_t i = 0; i < 4; i++) {
+        wait_for(6 * TIMEOUT);
+        give_data(OPCODE_TID_READ_RESPONSE, &grant, 1U << i);
+    }
     COMPLETES(0, SUCCESS);
-    assert_int_equal(script.host.tid.free_flows, 0);
-    transmit();
-    EXPECT_GRANT(READ_REQUEST, 0);
-    EXPECT_GRANT(READ_REQUEST, 0xf);
-}
-
-static void reads_leave_the_last_flows_to_writes(void **state)
-{
-    script.host.tid.free_flows = 0xff000000;
-    post(IBV_WR_RDMA_READ, LARGE);
-    EXPECT(OPCODE_READ_REQUEST, 0);
-    accept_write(script.region->value);
+    IGNORE_SENT();
 }
 
 static void a_timeout_sends_resync(void **state)
 {
     post(IBV_WR_RDMA_WRITE, LARGE);
     give_grant(OPCODE_TID_WRITE_RESPONSE, peer_grant(0, 1, 0xf));
-    wait_for(TIMEOUT - 1);
+    wait_for(TIMEOUT);
     IGNORE_SENT();
-    wait_for(1);
+    wait_for(qp_deadline(QP) - script.now);
     EXPECT_TID(RESYNC);
     assert_int_equal(SENT.psn, PEER_FLOW_PSN + 2047);
     EXPECT_TID(WRITE_REQUEST);
@@ -496,16 +528,18 @@ static void resync_renumbers_what_is_missing(void **state)
     IGNORE_SENT();
 }
 
-static void an_abandoned_write_frees_the_budget_and_then_fails_the_qp(void **state)
+static void an_abandoned_write_holds_nothing_and_goes_on_when_the_peer_does(void **state)
 {
     accept_write(script.region->value);
-    assert_true(script.host.tid.budget.in_flight > 0);
-    wait_for(55 * TIMEOUT);
-    assert_true(QP->state == IBV_QPS_RTS && script.host.tid.budget.in_flight == 0);
-    wait_for(2 * TIMEOUT);
-    EXPECT_FAILED(ABANDONED_WRITE);
-    assert_true(EVENTS(QP_FATAL) == 1 && script.host.tid.free_flows == UINT32_MAX);
+    assert_false(host_is_idle(&script.host));
+    wait_for(MILLISECONDS(30));
+    assert_true(host_is_idle(&script.host) && qp_deadline(QP) == NEVER);
+    wait_for(1000 * TIMEOUT);
+    assert_true(QP->state == IBV_QPS_RTS && EVENTS(QP_FATAL) == 0);
     IGNORE_SENT();
+    GIVE_WRITE_REQUEST(1, RETH(0, LARGE));
+    EXPECT_TID(ACK);
+    EXPECT_GRANT(ACK, 0);
 }
 
 static void data_that_comes_after_a_stall_lets_the_next_write_be_granted(void **state)
@@ -541,13 +575,17 @@ int main(void)
         AGREED(a_token_dies_with_its_window),
         AGREED(a_token_dies_with_its_qp),
         AGREED(malformed_and_misplaced_requests_are_invalid),
-        AGREED(no_flow_is_an_rnr_nak_that_does_not_spend_rnr_retry),
-        AGREED(a_busy_qp_lets_its_flow_go_when_another_waits),
-        AGREED(a_read_that_waits_for_the_window_keeps_the_flow),
-        AGREED(reads_leave_the_last_flows_to_writes),
+        AGREED(an_rnr_nak_does_not_spend_rnr_retry),
+        AGREED(without_a_flow_a_request_is_plain_and_the_peers_is_still_granted),
+        AGREED(a_long_path_is_left_to_plain_rc_unless_it_loses_often),
+        AGREED(a_peer_that_loses_packets_does_not_wait_for_the_budget_or_hold_it),
+        SCRIPTED(a_request_after_our_reset_resumes_the_agreement),
+        SCRIPTED(a_write_that_a_reset_has_lost_is_never_said_to_be_finished),
+        AGREED(the_grants_of_a_peer_that_was_reset_may_start_again_at_1),
+        AGREED(a_read_whose_data_trickles_in_spends_no_retry),
         AGREED(a_timeout_sends_resync),
         AGREED(resync_renumbers_what_is_missing),
-        AGREED(an_abandoned_write_frees_the_budget_and_then_fails_the_qp),
+        AGREED(an_abandoned_write_holds_nothing_and_goes_on_when_the_peer_does),
         AGREED(data_that_comes_after_a_stall_lets_the_next_write_be_granted),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -1,12 +1,6 @@
 /* The responder's side of TID RDMA: checks and accepts requests, and keeps other kinds from overtaking a WRITE. */
 #include "transport/tid/internal.h"
 
-/* A QP that has had a flow for this many transfers lets it go when another is waiting. */
-enum { TRANSFERS_PER_TURN = 16 };
-
-/* The RNR timer for a WRITE that finds no flow: 1.28 ms, about as long as a large transfer holds one. */
-enum { FLOW_WAIT_CODE = 14 };
-
 static bool write_is_arriving(const struct qp *qp)
 {
     return tid_of(qp) && !sink_is_idle(&tid_of(qp)->sinks[TID_WRITE]);
@@ -35,13 +29,11 @@ static enum cause accept_write(struct qp *qp, struct sink *sink, const struct pa
     /* A refusal would end the earlier transfers too, so it waits until the request comes again after them. */
     if (check_request(qp, request, IBV_ACCESS_REMOTE_WRITE))
         return sink_is_idle(sink) ? qp->why.cause : CAUSE_NOT_YET;
-    bool turn_is_over = !sink_is_idle(sink) && sink->run_length >= TRANSFERS_PER_TURN && context_of(qp)->flow_wanted;
-    if (turn_is_over || sink->next - sink->oldest == MAX_TRANSFERS)
+    /* The WRITEs before this one were lost in a reset of the QP. To finish it would tell the peer that they are done.
+     */
+    bool follows_lost_write = request->kdeth.flow_psn & WRITE_IS_BEHIND && !sink_has_been_used(sink);
+    if (follows_lost_write || sink->next - sink->oldest == MAX_TRANSFERS)
         return CAUSE_NOT_YET;
-    if (!sink_take_flow(qp, sink)) {
-        context_of(qp)->flow_wanted = true;
-        return CAUSE_NO_FLOW;
-    }
     sink_add(qp, sink,
              &(struct transfer){.address = request->address,
                                 .rkey = request->rkey,
@@ -66,6 +58,8 @@ static enum cause accept_read(struct qp *qp, const struct packet *request)
         return diagnose(&qp->why, CAUSE_MESSAGE_LENGTH, request->length, 0);
     if (check_request(qp, request, IBV_ACCESS_REMOTE_READ))
         return grant.behind ? CAUSE_NOT_YET : qp->why.cause;
+    if (!grant.behind)
+        tid_of(qp)->sources[TID_READ].knows_serial = false;
     serve_read(qp, request, &grant);
     return CAUSE_NONE;
 }
@@ -75,7 +69,8 @@ static enum cause accept_request(struct qp *qp, const struct packet *request)
     struct tid *tid = tid_make(qp);
 
     if (!tid)
-        return CAUSE_NO_FLOW;
+        return CAUSE_NOT_YET;
+    opfn_resume(qp);
     if (qp->responder.operation != OPERATION_UNKNOWN)
         return diagnose(&qp->why, CAUSE_OPCODE_ORDER, request->opcode, qp->responder.operation);
     enum cause cause = request->opcode == OPCODE_TID_WRITE_REQUEST ? accept_write(qp, &tid->sinks[TID_WRITE], request)
@@ -98,13 +93,23 @@ bool tid_take_request(struct qp *qp, const struct packet *request)
     else
         return opfn_take_request(qp, request);
 
-    if (cause == CAUSE_NO_FLOW)
-        responder_owe_nak(&qp->responder, SYNDROME_RNR | FLOW_WAIT_CODE, request->psn);
-    else if (cause == CAUSE_NOT_YET)
+    if (cause == CAUSE_NOT_YET)
         qp->responder.awaiting_resend = true; /* no NAK: the requester's probe brings it again */
     else if (cause)
         responder_refuse(qp, request->psn, request);
     return true;
+}
+
+/* A sink that has stalled has no timer, and starts again when the source shows that it is there. */
+static void take_repeated_write(struct qp *qp, struct sink *sink)
+{
+    if (sink_has_been_used(sink))
+        sink_acknowledge(qp, sink, 0);
+    if (!sink->stalled)
+        return;
+    sink->owes_probe = qp->extension.owes_grants = true;
+    if (!sink_is_stuck(sink))
+        sink->rounds_without_data++;
 }
 
 void tid_take_repeated_request(struct qp *qp, const struct packet *request)
@@ -112,7 +117,7 @@ void tid_take_repeated_request(struct qp *qp, const struct packet *request)
     struct tid_grant grant;
 
     if (request->opcode == OPCODE_TID_WRITE_REQUEST)
-        sink_acknowledge(qp, &tid_of(qp)->sinks[TID_WRITE], 0);
+        take_repeated_write(qp, &tid_of(qp)->sinks[TID_WRITE]);
     else if (tid_grant_parse(&grant, request) && qp->attr.qp_access_flags & IBV_ACCESS_REMOTE_READ)
         serve_read(qp, request, &grant);
 }

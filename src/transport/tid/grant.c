@@ -1,26 +1,13 @@
-/* What a sink grants, and when: new segments out of the process's budget, lost packets, and probes. */
+/* What a sink grants, and when: new segments, lost packets, and probes. */
 #include "transport/tid/internal.h"
 
-enum { SEGMENTS_PER_BUDGET = 4, TIMEOUTS_BEFORE_FATAL = 56 };
-
 #define LOSS_MEMORY MILLISECONDS(20)
-#define MAX_PROBE_INTERVAL MILLISECONDS(15)
-/* A source that has stopped must not keep the budget from the others. */
-#define CHARGE_LIFETIME MILLISECONDS(100)
-#define MIN_TIMEOUT MILLISECONDS(64)
-
-static uint32_t *generation_of(const struct qp *qp, const struct sink *sink)
-{
-    return &context_of(qp)->generations[sink->flow - 1];
-}
 
 void grant_step_generation(struct qp *qp, struct sink *sink)
 {
-    uint32_t *generation = generation_of(qp, sink);
-
-    *generation = next_generation(*generation);
+    sink->generation = next_generation(sink->generation);
     sink->sequence = 0;
-    if (*generation == 0)
+    if (sink->generation == 0)
         qp->ops->count(qp, COUNTER_TID_GENERATION_WRAPS, 1);
 }
 
@@ -31,35 +18,44 @@ static void number_segment(struct qp *qp, struct sink *sink, struct segment *seg
 
     if (sink->sequence + packets > SEQUENCE_RESYNC)
         grant_step_generation(qp, sink);
-    segment->flow_psn = *generation_of(qp, sink) << SEQUENCE_BITS | sink->sequence;
+    segment->flow_psn = sink->generation << SEQUENCE_BITS | sink->sequence;
     sink->sequence += packets;
 }
 
-static bool is_waiting_for_data(const struct sink *sink)
+static uint64_t probe_interval(const struct qp *qp, const struct sink *sink)
 {
-    for (unsigned i = 0; i < MAX_SEGMENTS; i++)
-        if (sink->segments[i].missing)
-            return true;
-    return false;
+    const struct rtt *rtt = &peer_of(qp)->inbound.rtt;
+    return MIN(rtt_probe_delay(rtt) << MIN(sink->probes, 16), rtt_silence_limit(rtt) / 2);
+}
+
+static void set_timer(struct qp *qp, struct sink *sink, uint64_t time)
+{
+    const struct sink *sinks = tid_of(qp)->sinks;
+
+    sink->probe_at = time;
+    qp->extension.deadline = MIN(sinks[TID_WRITE].probe_at, sinks[TID_READ].probe_at);
 }
 
 void grant_time(struct qp *qp, struct sink *sink, uint64_t now)
 {
-    const struct sink *sinks = tid_of(qp)->sinks;
-    uint64_t delay = congestion_probe_delay(&context_of(qp)->budget);
-
     if (sink->probe_at == NEVER)
         sink->heard_at = now;
-    delay = MIN(delay << MIN(sink->probes, 16), MAX(delay, MAX_PROBE_INTERVAL));
-    sink->probe_at = is_waiting_for_data(sink) ? now + delay : NEVER;
-    qp->extension.deadline = MIN(sinks[TID_WRITE].probe_at, sinks[TID_READ].probe_at);
+    set_timer(qp, sink, sink_awaits_data(sink) && !sink->stalled ? now + probe_interval(qp, sink) : NEVER);
+}
+
+/* From now on the requester's probes and timeout decide, as they do for plain RC. */
+static void stall(struct qp *qp, struct sink *sink)
+{
+    sink->stalled = sink->owes_probe = true;
+    budget_release(qp, sink);
+    set_timer(qp, sink, NEVER);
 }
 
 static bool send_grant(struct qp *qp, struct sink *sink, struct tid_grant grant, uint32_t transfer)
 {
     grant.psn = sink_transfer(sink, transfer)->psn;
     grant.serial = sink->serial + 1;
-    grant.flow_qp = (uint32_t)qpn_slot(qp->number) << 16 | (sink->flow - 1U) << SEQUENCE_BITS;
+    grant.flow_qp = (uint32_t)qpn_slot(qp->number) << 16 | qp->number % TID_FLOWS << SEQUENCE_BITS;
     grant.finished_psn = sink->finished_psn;
     grant.behind = transfer != sink->oldest;
     grant.stuck = sink_is_stuck(sink);
@@ -86,7 +82,8 @@ static bool request_segment(struct qp *qp, struct sink *sink, struct segment *se
         return false;
     segment->serial = sink->serial;
     segment->lost = false;
-    sink_charge(qp, segment, segment->missing);
+    segment->in_budget &= !repeated;
+    budget_charge(qp, segment, sink->stalled ? 0 : segment->missing);
     return true;
 }
 
@@ -141,27 +138,30 @@ static struct segment *free_segment(struct sink *sink)
 
 static enum transmit_result grant_segment(struct qp *qp, struct sink *sink, bool may_spend, uint64_t now)
 {
-    const struct congestion *budget = &context_of(qp)->budget;
     struct segment *segment = may_grant_more(qp, sink) ? free_segment(sink) : NULL;
     if (!segment)
         return TRANSMIT_IDLE;
 
     struct transfer *transfer = sink_transfer(sink, sink->granting);
-    uint32_t share = MAX(congestion_share(budget, SEGMENTS_PER_BUDGET) / qp_charge_unit(qp), 1);
-    uint32_t length = MIN(MIN(share, SEGMENT_PACKETS) * qp->mtu, transfer->length - transfer->granted);
-    if (!may_spend || congestion_room(budget) < qp_packets(qp, length) * qp_charge_unit(qp))
+    uint32_t left = transfer->length - transfer->granted;
+    bool in_budget;
+    budget_count_sink(qp, sink, true);
+    uint32_t packets = may_spend ? budget_allows(qp, MIN(qp_packets(qp, left), SEGMENT_PACKETS), &in_budget, now) : 0;
+    if (!packets)
         return TRANSMIT_WINDOW_FULL;
+    uint32_t length = MIN(packets * qp->mtu, left);
 
     uint16_t tag = (uint16_t)(random_next(&tid_of(qp)->random) % 256 * MAX_SEGMENTS);
-    *segment = (struct segment){.missing = all_packets(qp_packets(qp, length)),
-                                .granted_at = sink->served == sink->serial ? now : 0,
+    *segment = (struct segment){.missing = all_packets(packets),
+                                .granted_at = now,
                                 .transfer = sink->granting,
                                 .offset = transfer->granted,
                                 .length = length,
+                                .in_budget = in_budget,
                                 .token = tag | (uint16_t)(segment - sink->segments)};
     number_segment(qp, sink, segment);
     if (!request_segment(qp, sink, segment, false)) {
-        sink->sequence -= qp_packets(qp, length);
+        sink->sequence -= packets;
         segment->missing = 0;
         return TRANSMIT_LINK_FULL;
     }
@@ -174,6 +174,12 @@ static enum transmit_result grant_segment(struct qp *qp, struct sink *sink, bool
     return TRANSMIT_TURN_OVER;
 }
 
+static bool is_in_doubt(const struct qp *qp, const struct sink *sink, uint64_t now)
+{
+    return rtt_doubts(&peer_of(qp)->inbound.rtt, sink->answered_at, now) && !sink->stalled && !sink_is_idle(sink) &&
+           !sink_awaits_data(sink);
+}
+
 enum transmit_result tid_send_grants(struct qp *qp, bool may_spend, uint64_t now)
 {
     struct tid *tid = tid_of(qp);
@@ -181,6 +187,8 @@ enum transmit_result tid_send_grants(struct qp *qp, bool may_spend, uint64_t now
 
     for (enum direction direction = 0; tid && direction < DIRECTIONS; direction++) {
         struct sink *sink = &tid->sinks[direction];
+        if (is_in_doubt(qp, sink, now))
+            stall(qp, sink);
         enum transmit_result step =
             request_lost(qp, sink, now) ? grant_segment(qp, sink, may_spend, now) : TRANSMIT_LINK_FULL;
         /* The obstacle that passes sooner decides when the host calls again. */
@@ -195,51 +203,47 @@ enum transmit_result tid_send_grants(struct qp *qp, bool may_spend, uint64_t now
 /* The source has timed out. Renumbering the segments keeps whatever it has sent so far from being placed. */
 void grant_resync(struct qp *qp, struct sink *sink, uint32_t kdeth_psn)
 {
-    if (!sink_is_idle(sink) && kdeth_psn >> SEQUENCE_BITS == *generation_of(qp, sink)) {
+    if (!sink_is_idle(sink) && kdeth_psn >> SEQUENCE_BITS == sink->generation) {
         qp->ops->count(qp, COUNTER_TID_RESYNCS, 1);
         grant_step_generation(qp, sink);
         for (struct segment *segment = sink->segments; segment < sink->segments + MAX_SEGMENTS; segment++) {
             if (!segment->missing)
                 continue;
             number_segment(qp, sink, segment);
-            sink_charge(qp, segment, 0);
+            budget_charge(qp, segment, 0);
             segment->lost = true;
         }
         qp->extension.owes_grants = true;
     }
-    sink_acknowledge(qp, sink, kdeth_psn);
+    if (sink_has_been_used(sink))
+        sink_acknowledge(qp, sink, kdeth_psn);
 }
 
-/* A READ's sink is the requester, whose own timeout ends a wait that is too long. */
-static bool is_abandoned(struct qp *qp, struct sink *sink, uint64_t now)
+static void expire(struct qp *qp, struct sink *sink, uint64_t now)
 {
-    uint8_t code = opfn_of(qp)->peer_timeout;
-    if (sink->direction != TID_WRITE || !code)
-        return false;
-    /* The wait starts again while either process is not running: a timer this late means ours. */
-    if (now > sink->probe_at + MIN_TIMEOUT || (sink->stalled && qp->ops->explain_silence(qp) != SILENCE_UNEXPLAINED))
-        sink->paused_at = now;
-    return now - MAX(sink->heard_at, sink->paused_at) > MAX(4096ULL << code, MIN_TIMEOUT) * TIMEOUTS_BEFORE_FATAL;
+    struct rtt *rtt = &peer_of(qp)->inbound.rtt;
+    uint64_t since = rtt_silent_since(rtt, sink->heard_at);
+
+    if (now < since + probe_interval(qp, sink)) {
+        set_timer(qp, sink, since + probe_interval(qp, sink));
+        return;
+    }
+    if (sink->probes < UINT8_MAX)
+        sink->probes++;
+    sink->owes_probe = qp->extension.owes_grants = true;
+    qp->ops->count(qp, COUNTER_TID_PROBES, 1);
+    if (now < since + rtt_silence_limit(rtt)) {
+        grant_time(qp, sink, now);
+        return;
+    }
+    rtt_doubt(rtt, since, now);
+    stall(qp, sink);
 }
 
 void tid_expire(struct qp *qp, uint64_t now)
 {
-    for (enum direction direction = 0; tid_of(qp) && direction < DIRECTIONS; direction++) {
-        struct sink *sink = &tid_of(qp)->sinks[direction];
-        if (now < sink->probe_at)
-            continue;
-        if (is_abandoned(qp, sink, now)) {
-            qp_fail(qp, CAUSE_ABANDONED_WRITE);
-            return;
-        }
-        sink->stalled = now >= sink->heard_at + CHARGE_LIFETIME;
-        for (unsigned i = 0; sink->stalled && i < MAX_SEGMENTS; i++)
-            sink_charge(qp, &sink->segments[i], 0);
-        if (sink->probes < UINT8_MAX)
-            sink->probes++;
-        sink->owes_probe = qp->extension.owes_grants = true;
-        qp->ops->count(qp, COUNTER_TID_PROBES, 1);
-        grant_time(qp, sink, now);
-    }
+    for (enum direction direction = 0; direction < DIRECTIONS; direction++)
+        if (now >= tid_of(qp)->sinks[direction].probe_at)
+            expire(qp, &tid_of(qp)->sinks[direction], now);
     tid_assert_invariants(qp);
 }

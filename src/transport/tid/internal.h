@@ -19,6 +19,9 @@ enum {
     HELD_BYTES = 8,
     EARLY_PACKETS = 256,
     MAX_ROUNDS_WITHOUT_DATA = 8,
+    SEGMENTS_PER_WINDOW = 4,
+    /* In word 6 of a WRITE REQUEST: an earlier TID WRITE is outstanding. */
+    WRITE_IS_BEHIND = 1,
 };
 
 /* Each QP is the sink of WRITEs as responder and of READs as requester, and the source of the other two. */
@@ -35,11 +38,12 @@ struct transfer {
 
 struct segment {
     uint64_t missing;    /* 0 in a free one */
-    uint64_t granted_at; /* 0 unless its round trip is being measured */
+    uint64_t granted_at; /* 0 once its round trip has been measured, or cannot be */
     uint32_t transfer;   /* a free-running index */
     uint32_t offset, length, flow_psn, serial, charge;
     uint16_t token;
-    bool lost; /* its last grant has been served, so what is missing was lost */
+    bool in_budget; /* its charge counts against the process's budget as well as the peer's window */
+    bool lost;      /* its last grant has been served, so what is missing was lost */
 };
 
 /* Packets that have come while an earlier transfer still has a hole, each at its count modulo EARLY_PACKETS. */
@@ -54,18 +58,21 @@ struct sink {
     /* Data is placed only for the oldest, which keeps overlapping transfers in order. */
     uint32_t oldest, granting, next;
     uint32_t packets;    /* of all transfers so far */
-    struct early *early; /* made when first needed, and freed with the flow */
+    struct early *early; /* made when first needed, and freed when the sink is idle */
     struct segment segments[MAX_SEGMENTS];
     uint32_t serial, served; /* of the newest grant, and of the newest that data has come for */
     uint32_t finished_psn;
-    uint32_t run_length; /* transfers since the flow was taken */
-    uint8_t flow;        /* its index plus 1, or 0 */
+    uint32_t generation;
     uint8_t probes;
-    uint8_t rounds_without_data; /* rounds of repeated grants since data was last placed */
+    uint8_t rounds_without_data; /* rounds of repeated grants or unanswered probes since data was last placed */
     uint16_t sequence;
-    bool owes_probe, stalled;
-    bool owes_reduction; /* of the budget, which only the thread that receives may change */
-    uint64_t probe_at, heard_at, lost_at, paused_at;
+    bool owes_probe;
+    bool stalled;        /* it holds and grants nothing until the source answers a probe */
+    bool is_counted;     /* among its peer's `sinks` */
+    bool owes_reduction; /* of the window, which only the thread that receives may change */
+    uint64_t probe_at, lost_at;
+    uint64_t answered_at; /* when the source last sent anything */
+    uint64_t heard_at;    /* when the wait for its data began */
 };
 
 /* A grant in a source's queue. */
@@ -81,6 +88,7 @@ struct source {
     struct job jobs[MAX_JOBS];
     uint64_t seen[MAX_SEGMENTS]; /* the request and offset that each token last stood for */
     uint32_t oldest, next, serial, generation;
+    bool knows_serial; /* it is learnt afresh after a pause, since the peer's QP may have been reset meanwhile */
 };
 
 /* A QP's transfers. */
@@ -88,19 +96,21 @@ struct tid {
     struct sink sinks[DIRECTIONS];
     struct source sources[DIRECTIONS];
     uint64_t random;
-    bool is_writer;
+    uint64_t granted_at; /* when the outstanding WRITEs last got a new segment, or 0 */
+    bool has_flow;       /* it counts among its peer's `flows` */
 };
 
 enum opfn_state { OPFN_PEER_UNKNOWN, OPFN_NOT_OFFERED, OPFN_OFFERED, OPFN_REQUESTED, OPFN_AGREED, OPFN_DECLINED };
 
 struct opfn {
     enum opfn_state state;
-    uint8_t peer_job_key, peer_timeout;
+    uint8_t peer_job_key;
 };
 
 /* What `qp->extension.state` points to. */
 struct attachment {
     struct tid_context *context;
+    struct tid_peer *peer;
     struct tid *tid;
     struct opfn opfn;
 };
@@ -115,6 +125,11 @@ static inline struct tid_context *context_of(const struct qp *qp)
     return attachment_of(qp)->context;
 }
 
+static inline struct tid_peer *peer_of(const struct qp *qp)
+{
+    return attachment_of(qp)->peer;
+}
+
 static inline struct opfn *opfn_of(const struct qp *qp)
 {
     return &attachment_of(qp)->opfn;
@@ -126,9 +141,9 @@ static inline struct tid *tid_of(const struct qp *qp)
     return attachment_of(qp)->tid;
 }
 
-static inline uint8_t qp_job_key(const struct qp *qp)
+static inline uint8_t job_key_of(uint32_t qp_number)
 {
-    return qp->number & 0x3f;
+    return qp_number & 0x3f;
 }
 
 static inline bool wqe_is_tid(const struct send_wqe *wqe, unsigned wr_opcode)
@@ -172,18 +187,20 @@ void opfn_note_packet(struct qp *qp, const struct packet *packet);
 /* False unless this was the peer's OPFN request, and its response has been queued. */
 bool opfn_take_request(struct qp *qp, const struct packet *request);
 void opfn_take_result(struct qp *qp, uint64_t parameters);
+/* The peer has sent a TID request, so it negotiated before this QP was last reset. */
+void opfn_resume(struct qp *qp);
 
 /* request.c */
 
-bool tid_admit(struct qp *qp, struct send_wqe *wqe);
+bool tid_admit(struct qp *qp, struct send_wqe *wqe, uint64_t now);
 bool tid_send_request(struct qp *qp, const struct send_wqe *wqe);
+uint64_t tid_silent_since(struct qp *qp, uint64_t now);
 void tid_before_fatal_nak(struct qp *qp, uint32_t psn, uint64_t now);
 /* The peer has named the TID request with this opcode and PSN; or has finished it, and those before it. */
 void tid_note_progress(struct qp *qp, unsigned wr_opcode, uint32_t psn, bool finished, uint64_t now);
 /* Takes a WRITE RESPONSE or a TID ACK. */
 void tid_take_write_response(struct qp *qp, const struct packet *packet, uint64_t now);
-/* Takes the QP out of the context's count of writers. */
-void tid_stop_writing(struct qp *qp);
+void tid_give_flow_back(struct qp *qp);
 
 /* accept.c */
 
@@ -211,19 +228,31 @@ static inline bool sink_is_idle(const struct sink *sink)
     return sink->oldest == sink->next;
 }
 
+static inline bool sink_has_been_used(const struct sink *sink)
+{
+    return sink->next || sink->packets;
+}
+
 /* As on a path that drops large packets and passes small ones. Control packets must not keep the QP alive then. */
 static inline bool sink_is_stuck(const struct sink *sink)
 {
     return sink->rounds_without_data == MAX_ROUNDS_WITHOUT_DATA;
 }
 
-/* Takes a flow unless the sink has one. sink_add must follow. */
-bool sink_take_flow(struct qp *qp, struct sink *sink);
+bool sink_awaits_data(const struct sink *sink);
 void sink_add(struct qp *qp, struct sink *sink, const struct transfer *transfer);
 void sink_take_data(struct qp *qp, struct sink *sink, const struct packet *data, uint64_t now);
-void sink_charge(struct qp *qp, struct segment *segment, uint64_t packets);
 void sink_acknowledge(struct qp *qp, const struct sink *sink, uint32_t kdeth_psn);
 void sink_release(struct qp *qp, struct sink *sink);
+
+/* budget.c */
+
+/* The next segment's size in packets, of at most `wanted`; 0 if it must wait. Sets `in_budget` for the segment. */
+uint32_t budget_allows(const struct qp *qp, uint32_t wanted, bool *in_budget, uint64_t now);
+void budget_charge(struct qp *qp, struct segment *segment, uint64_t packets);
+void budget_release(struct qp *qp, struct sink *sink);
+/* Call it when the sink may have begun or ceased to take data. */
+void budget_count_sink(struct qp *qp, struct sink *sink, bool is_active);
 
 /* grant.c */
 

@@ -3,25 +3,22 @@
 
 #ifndef NDEBUG
 
-/* Returns what the sink has charged to the budget. */
+/* Returns what the sink has charged to its peer's window. */
 static int64_t check_sink(const struct qp *qp, const struct sink *sink)
 {
     int64_t charge = 0;
 
     assert(sink->granting - sink->oldest <= sink->next - sink->oldest);
     assert(sink->next - sink->oldest <= MAX_TRANSFERS);
-    assert(sink->flow <= TID_FLOWS && sink->sequence <= SEQUENCE_RESYNC);
-    if (sink->flow)
-        assert(!(context_of(qp)->free_flows & 1U << (sink->flow - 1)));
-    else
-        assert(sink_is_idle(sink) && !sink->early);
+    assert(sink->sequence <= SEQUENCE_RESYNC);
+    assert(!sink_is_idle(sink) || (!sink->early && !sink->is_counted));
+    assert(!sink->is_counted || peer_of(qp)->sinks > 0);
 
     for (const struct segment *segment = sink->segments; segment < sink->segments + MAX_SEGMENTS; segment++) {
         charge += segment->charge;
-        if (!segment->missing) {
-            assert(segment->charge == 0);
+        assert((segment->missing && !sink->stalled) || segment->charge == 0);
+        if (!segment->missing)
             continue;
-        }
         const struct transfer *transfer = &sink->transfers[segment->transfer % MAX_TRANSFERS];
         uint32_t packets = qp_packets(qp, segment->length);
         assert(segment->transfer - sink->oldest < sink->next - sink->oldest);
@@ -39,14 +36,13 @@ void tid_assert_invariants(const struct qp *qp)
     if (!tid)
         return;
     assert(opfn_of(qp)->state == OPFN_AGREED && qp->state != IBV_QPS_ERR);
-    assert(!tid->is_writer || context_of(qp)->writers > 0);
-    assert(!tid->sinks[TID_WRITE].flow || tid->sinks[TID_WRITE].flow != tid->sinks[TID_READ].flow);
+    assert(!tid->has_flow || peer_of(qp)->flows > 0);
     for (enum direction direction = 0; direction < DIRECTIONS; direction++) {
         charge += check_sink(qp, &tid->sinks[direction]);
         assert(tid->sources[direction].next - tid->sources[direction].oldest <= MAX_JOBS);
     }
     /* Other threads change the sum, but only by their own QPs' charges. */
-    assert(charge <= context_of(qp)->budget.in_flight);
+    assert(charge <= peer_of(qp)->inbound.in_flight);
 }
 
 #endif

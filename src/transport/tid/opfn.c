@@ -18,8 +18,9 @@ enum {
 static uint64_t own_parameters(const struct qp *qp)
 {
     return (uint64_t)qpn_slot(qp->number) << 48 | (uint64_t)(MAX_SEGMENT_PACKETS - 1) << 37 |
-           (uint64_t)qp->attr.timeout << TIMEOUT_SHIFT | DIFFERENCES | (uint64_t)qp_job_key(qp) << JOB_KEY_SHIFT |
-           MAX_SEGMENTS << 10 | MAX_SEGMENTS << 4 | FEATURE_TID_RDMA;
+           (uint64_t)qp->attr.timeout << TIMEOUT_SHIFT | DIFFERENCES |
+           (uint64_t)job_key_of(qp->number) << JOB_KEY_SHIFT | MAX_SEGMENTS << 10 | MAX_SEGMENTS << 4 |
+           FEATURE_TID_RDMA;
 }
 
 void opfn_start(struct qp *qp, uint8_t wr_opcode)
@@ -41,6 +42,20 @@ void opfn_note_packet(struct qp *qp, const struct packet *packet)
         opfn_of(qp)->state = packet->opfn ? OPFN_OFFERED : OPFN_NOT_OFFERED;
 }
 
+static void agree(struct qp *qp, uint8_t peer_job_key)
+{
+    if (opfn_of(qp)->state != OPFN_AGREED)
+        qp->ops->count(qp, COUNTER_OPFN_AGREED, 1);
+    *opfn_of(qp) = (struct opfn){OPFN_AGREED, peer_job_key};
+}
+
+/* Only uroce has agreed with us, and its parameters follow from its QP number. */
+void opfn_resume(struct qp *qp)
+{
+    if (opfn_of(qp)->state != OPFN_AGREED)
+        agree(qp, job_key_of(qp->attr.dest_qp_num));
+}
+
 /* Takes the peer's parameters, from its request or its response. False if we cannot work with them. */
 static bool negotiate(struct qp *qp, uint64_t parameters)
 {
@@ -51,11 +66,7 @@ static bool negotiate(struct qp *qp, uint64_t parameters)
             opfn->state = OPFN_DECLINED;
         return false;
     }
-    if (opfn->state != OPFN_AGREED)
-        qp->ops->count(qp, COUNTER_OPFN_AGREED, 1);
-    opfn->state = OPFN_AGREED;
-    opfn->peer_job_key = parameters >> JOB_KEY_SHIFT & 0x3f;
-    opfn->peer_timeout = parameters >> TIMEOUT_SHIFT & 0x1f;
+    agree(qp, parameters >> JOB_KEY_SHIFT & 0x3f);
     return true;
 }
 

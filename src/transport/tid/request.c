@@ -1,22 +1,32 @@
 /* The requester's side of TID RDMA: which WQEs it carries, their requests, and their completion. */
 #include "transport/tid/internal.h"
 
-void tid_stop_writing(struct qp *qp)
+/*
+ * A sink has at most 16 segments under way, and a WRITE takes two round trips. Plain RC fills a longer path better,
+ * unless it loses packets.
+ */
+#define LONG_ROUND_TRIP MILLISECONDS(4)
+#define MAX_GRANT_INTERVAL MILLISECONDS(250)
+
+void tid_give_flow_back(struct qp *qp)
 {
-    if (tid_of(qp)->is_writer)
-        context_of(qp)->writers--;
-    tid_of(qp)->is_writer = false;
+    if (tid_of(qp)->has_flow)
+        peer_of(qp)->flows--;
+    tid_of(qp)->has_flow = false;
 }
 
-static bool start_writing(struct qp *qp, struct tid *tid)
+/* Flows bound the memory and the probes of both ends. Threads that post at once may take a few too many. */
+static bool take_flow(struct qp *qp, struct tid *tid)
 {
-    struct tid_context *context = context_of(qp);
-
-    if (!tid->is_writer && context->writers < TID_FLOWS) {
-        context->writers++;
-        tid->is_writer = true;
+    if (tid->has_flow)
+        return true;
+    if (peer_of(qp)->flows >= context_of(qp)->max_flows) {
+        qp->ops->count(qp, COUNTER_TID_FLOWS_EXHAUSTED, 1);
+        return false;
     }
-    return tid->is_writer;
+    peer_of(qp)->flows++;
+    tid->has_flow = true;
+    return true;
 }
 
 /* A plain WRITE with a bad L_Key fails unseen by the peer. A TID WRITE would leave it waiting for data. */
@@ -35,18 +45,22 @@ static bool reserve(struct qp *qp, const struct send_wqe *wqe)
 {
     struct tid *tid = wqe_inspect(qp, wqe) == IBV_WC_SUCCESS ? tid_make(qp) : NULL;
 
-    if (!tid)
-        return false;
-    if (wqe->opcode == IBV_WR_RDMA_READ)
-        return sink_take_flow(qp, &tid->sinks[TID_READ]);
-    return has_valid_source(qp, wqe) && start_writing(qp, tid);
+    return tid && (wqe->opcode == IBV_WR_RDMA_READ || has_valid_source(qp, wqe)) && take_flow(qp, tid);
 }
 
-static bool is_eligible(const struct qp *qp, const struct send_wqe *wqe)
+static bool path_suits(const struct qp *qp, uint64_t now)
+{
+    const struct rtt *rtt = &qp->congestion->rtt;
+
+    return rtt_of_path(rtt) <= LONG_ROUND_TRIP || rtt_loses_often(rtt, now) ||
+           rtt_loses_often(&peer_of(qp)->inbound.rtt, now);
+}
+
+static bool is_eligible(const struct qp *qp, const struct send_wqe *wqe, uint64_t now)
 {
     if (wqe->opcode != IBV_WR_RDMA_WRITE && wqe->opcode != IBV_WR_RDMA_READ)
         return false;
-    if (wqe->length < context_of(qp)->min_length || wqe->length > MAX_MESSAGE_SIZE)
+    if (wqe->length < context_of(qp)->min_length || wqe->length > MAX_MESSAGE_SIZE || !path_suits(qp, now))
         return false;
     /* A peer whose QP number has no slot is another adapter, and is not worth an OPFN probe. */
     if (opfn_of(qp)->state == OPFN_PEER_UNKNOWN)
@@ -58,13 +72,13 @@ static bool is_eligible(const struct qp *qp, const struct send_wqe *wqe)
  * TID data travels outside the PSN sequence, so order needs waits. A TID request may follow plain SENDs and WRITEs, or
  * TID requests of its own kind. Nothing else may follow it.
  */
-bool tid_admit(struct qp *qp, struct send_wqe *wqe)
+bool tid_admit(struct qp *qp, struct send_wqe *wqe, uint64_t now)
 {
     const struct send_wqe *previous = send_queue_at(&qp->sq, qp->sq.fresh - 1);
     bool follows_tid = qp->sq.oldest != qp->sq.fresh && wqe_is_extended(previous);
     uint32_t outstanding = rd_atomics_outstanding(&qp->requester);
 
-    if (wqe_is_extended(wqe) || !is_eligible(qp, wqe))
+    if (wqe_is_extended(wqe) || !is_eligible(qp, wqe, now))
         return !follows_tid;
     if (opfn_of(qp)->state != OPFN_AGREED) {
         if (!has_outstanding_wqe(qp))
@@ -77,6 +91,8 @@ bool tid_admit(struct qp *qp, struct send_wqe *wqe)
         return false;
     if (!reserve(qp, wqe))
         return !follows_tid;
+    if (!outstanding)
+        tid_of(qp)->granted_at = 0;
     wqe->flags |= WQE_EXTENDED;
     return true;
 }
@@ -98,6 +114,8 @@ void tid_note_progress(struct qp *qp, unsigned wr_opcode, uint32_t psn, bool fin
         completer_advance(qp, requester->unacknowledged + 1);
     if (qp->state == IBV_QPS_ERR)
         return;
+    if (qp->sq.oldest == qp->sq.fresh)
+        tid_give_flow_back(qp);
     requester->probe_end = 0;
     retry_progress(qp, now);
     qp_check_drained(qp);
@@ -123,6 +141,7 @@ static bool send_read_request(struct qp *qp, const struct send_wqe *wqe)
     /* Nothing may be granted for a request that has not left. */
     if (is_new) {
         sink->next--;
+        sink->packets = sink_transfer(sink, sink->next)->first_packet;
         qp->extension.owes_grants = owed_grants;
     }
     return false;
@@ -134,12 +153,15 @@ static bool send_write_request(struct qp *qp, const struct send_wqe *wqe)
 
     if (wqe == oldest_wqe(qp) && qp->requester.retries)
         source_resync(qp);
-    start_writing(qp, tid_of(qp));
+    bool is_behind = rd_atomics_outstanding(&qp->requester) && oldest_rd_atomic_end(&qp->requester) <= wqe->first_psn;
+    if (!rd_atomics_outstanding(&qp->requester))
+        tid_of(qp)->sources[TID_WRITE].knows_serial = false;
     tid_start_packet(qp, &request, OPCODE_TID_WRITE_REQUEST, wqe->first_psn & PSN_MASK);
     request.ack_request = true;
     request.address = wqe->remote.address;
     request.rkey = wqe->remote.rkey;
     request.dma_length = wqe->length;
+    request.kdeth.flow_psn = is_behind ? WRITE_IS_BEHIND : 0;
     return qp_emit_bare(qp, &request);
 }
 
@@ -152,10 +174,37 @@ bool tid_send_request(struct qp *qp, const struct send_wqe *wqe)
     return sent;
 }
 
+/* A READ waits for nothing while its sink has no room to grant. A WRITE waits for its turn at the peer's sink. */
+uint64_t tid_silent_since(struct qp *qp, uint64_t now)
+{
+    struct tid *tid = tid_of(qp);
+    const struct sink *sink = &tid->sinks[TID_READ];
+
+    if (oldest_wqe(qp)->opcode == IBV_WR_RDMA_WRITE) {
+        uint64_t turn = (uint64_t)SEGMENTS_PER_WINDOW * peer_of(qp)->grant_interval;
+        bool has_data_to_send = tid->sources[TID_WRITE].oldest != tid->sources[TID_WRITE].next;
+        return has_data_to_send ? now : MIN(now, qp->requester.heard_at + turn);
+    }
+    if (sink->stalled || sink_is_idle(sink) || sink_is_stuck(sink))
+        return 0;
+    /* The sink probes first. */
+    const struct rtt *rtt = &peer_of(qp)->inbound.rtt;
+    return sink_awaits_data(sink) ? MIN(now, rtt_silent_since(rtt, sink->heard_at) + rtt_probe_delay(rtt)) : now;
+}
+
 /* A request is refused only after the TID WRITEs before it, whose TID ACK may have been lost. */
 void tid_before_fatal_nak(struct qp *qp, uint32_t psn, uint64_t now)
 {
     tid_note_progress(qp, IBV_WR_RDMA_WRITE, psn - 1, true, now);
+}
+
+static void note_new_segment(struct qp *qp, uint64_t now)
+{
+    struct tid_peer *peer = peer_of(qp);
+    uint64_t interval = tid_of(qp)->granted_at ? MIN(now - MIN(now, tid_of(qp)->granted_at), MAX_GRANT_INTERVAL) : 0;
+
+    peer->grant_interval = MAX((uint32_t)interval, peer->grant_interval - peer->grant_interval / 16);
+    tid_of(qp)->granted_at = qp->congestion->rtt.busy_at = now;
 }
 
 static void take_write_grant(struct qp *qp, const struct tid_grant *grant, uint64_t now)
@@ -166,7 +215,9 @@ static void take_write_grant(struct qp *qp, const struct tid_grant *grant, uint6
     if (!tid_of(qp))
         return;
     if (grant->repeated)
-        congestion_lost(qp->congestion, PACKETS_AFTER_LOSS * qp_charge_unit(qp), now);
+        rtt_note_loss(&qp->congestion->rtt, now);
+    else if (grant->wanted)
+        note_new_segment(qp, now);
     source_add(qp, TID_WRITE, &(struct job){.grant = *grant});
 }
 
@@ -181,6 +232,4 @@ void tid_take_write_response(struct qp *qp, const struct packet *packet, uint64_
         tid_note_progress(qp, IBV_WR_RDMA_WRITE, packet->kdeth.verbs_psn, true, now);
         tid_note_progress(qp, IBV_WR_RDMA_WRITE, packet->kdeth.resync_psn, false, now);
     }
-    if (tid_of(qp) && rd_atomics_outstanding(&qp->requester) == 0)
-        tid_stop_writing(qp);
 }

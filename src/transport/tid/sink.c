@@ -1,69 +1,39 @@
-/* The end that receives TID data: its flow, its transfers, and placing packets in any order. */
+/* The end that receives TID data: its transfers, and placing packets in any order. */
 #include <stdlib.h>
 
 #include "transport/tid/internal.h"
 
-enum { NO_FLOW = 0 };
+/* Loss may be random, and here it costs only what was lost, so it leaves this much of the window. */
+enum { WINDOW_AFTER_LOSS = 512 << 10 };
 
-/* A READ without a flow stays plain, but a WRITE must wait for one. So READs leave the top eight alone. */
-enum { FLOWS_FOR_READS = 0xffffff };
-
-/* Loss may be random, and here it costs only what was lost, so it leaves this much of the budget. */
-enum { BUDGET_AFTER_LOSS = 512 << 10 };
-
-bool sink_take_flow(struct qp *qp, struct sink *sink)
+bool sink_awaits_data(const struct sink *sink)
 {
-    struct tid_context *context = context_of(qp);
-    uint32_t free_flows = context->free_flows, allowed = sink->direction == TID_READ ? FLOWS_FOR_READS : UINT32_MAX;
-
-    while (sink->flow == NO_FLOW && free_flows & allowed) {
-        if (atomic_compare_exchange_weak(&context->free_flows, &free_flows, free_flows & (free_flows - 1))) {
-            sink->flow = (uint8_t)(__builtin_ctz(free_flows) + 1);
-            sink->run_length = 0;
-            context->flow_wanted = false;
-            grant_step_generation(qp, sink);
-        }
-    }
-    if (sink->flow == NO_FLOW)
-        qp->ops->count(qp, COUNTER_TID_FLOWS_EXHAUSTED, 1);
-    return sink->flow != NO_FLOW;
-}
-
-static void give_flow_back(struct qp *qp, struct sink *sink)
-{
-    if (sink->flow != NO_FLOW)
-        context_of(qp)->free_flows |= 1U << (sink->flow - 1);
-    sink->flow = NO_FLOW;
-    free(sink->early);
-    sink->early = NULL;
+    for (unsigned i = 0; i < MAX_SEGMENTS; i++)
+        if (sink->segments[i].missing)
+            return true;
+    return false;
 }
 
 void sink_add(struct qp *qp, struct sink *sink, const struct transfer *transfer)
 {
-    assert(sink->flow != NO_FLOW && sink->next - sink->oldest < MAX_TRANSFERS);
-    if (sink_is_idle(sink))
+    assert(sink->next - sink->oldest < MAX_TRANSFERS);
+    if (sink_is_idle(sink)) {
         sink->finished_psn = (transfer->psn - 1) & PSN_MASK;
+        grant_step_generation(qp, sink);
+    }
     struct transfer *added = sink_transfer(sink, sink->next++);
     *added = *transfer;
     added->missing = qp_packets(qp, transfer->length);
     added->first_packet = sink->packets;
     sink->packets += added->missing;
-    sink->run_length++;
     qp->extension.owes_grants = true;
-}
-
-void sink_charge(struct qp *qp, struct segment *segment, uint64_t packets)
-{
-    uint32_t charge = (uint32_t)__builtin_popcountll(packets) * qp_charge_unit(qp);
-    congestion_charge(&context_of(qp)->budget, (int64_t)charge - segment->charge);
-    segment->charge = charge;
 }
 
 void sink_release(struct qp *qp, struct sink *sink)
 {
-    for (unsigned i = 0; i < MAX_SEGMENTS; i++)
-        sink_charge(qp, &sink->segments[i], 0);
-    give_flow_back(qp, sink);
+    budget_release(qp, sink);
+    free(sink->early);
+    sink->early = NULL;
 }
 
 void sink_acknowledge(struct qp *qp, const struct sink *sink, uint32_t kdeth_psn)
@@ -178,9 +148,8 @@ static bool finish_transfer(struct qp *qp, struct sink *sink, uint32_t kdeth_psn
         record_ack(qp, transfer, kdeth_psn);
     sink->finished_psn = transfer->psn;
     sink->oldest++;
-    /* A TID READ that has begun but has not been sent yet still needs the flow. */
-    if (sink_is_idle(sink) && (!transfer->wqe || transfer->wqe == send_queue_at(&qp->sq, qp->sq.fresh - 1)))
-        give_flow_back(qp, sink);
+    if (sink_is_idle(sink))
+        sink_release(qp, sink);
     qp->ops->count(qp, COUNTER_TID_TRANSFERS, 1);
     if (sink->direction == TID_WRITE)
         sink_acknowledge(qp, sink, kdeth_psn);
@@ -205,7 +174,7 @@ static void note_activity(struct sink *sink, uint64_t now)
 {
     sink->probes = 0;
     sink->stalled = false;
-    sink->heard_at = now;
+    sink->heard_at = sink->answered_at = now;
 }
 
 /* Grants up to `serial` have been served, so what they still lack is lost. */
@@ -218,11 +187,17 @@ static void note_served(struct qp *qp, struct sink *sink, uint32_t serial, uint6
         if (!segment->missing || segment->lost || (int32_t)(segment->serial - serial) > 0)
             continue;
         segment->lost = true;
-        sink_charge(qp, segment, 0);
-        bool nothing_came = segment->missing == all_packets(qp_packets(qp, segment->length));
+        budget_charge(qp, segment, 0);
+        uint32_t packets = qp_packets(qp, segment->length), lost = (uint32_t)__builtin_popcountll(segment->missing);
+        bool nothing_came = lost == packets;
+        /* So much at once is a queue that has overflowed. */
+        if (!nothing_came && lost > MAX(packets / 4, 2U))
+            congestion_lost(&peer_of(qp)->inbound, 0, now);
         if (nothing_came && segment->transfer == sink->oldest)
             qp->ops->count(qp, COUNTER_TID_LOST_GRANTS, 1);
     }
+    if (!sink_awaits_data(sink))
+        sink->rounds_without_data = 0;
     if (!sink_is_stuck(sink))
         note_activity(sink, now);
     qp->extension.owes_grants = true;
@@ -264,7 +239,7 @@ static bool take_segment_data(struct qp *qp, struct sink *sink, struct segment *
                               uint64_t now)
 {
     struct transfer *transfer = sink_transfer(sink, segment->transfer);
-    struct congestion *budget = &context_of(qp)->budget;
+    struct congestion *inbound = &peer_of(qp)->inbound;
     uint32_t first = data->psn - segment->flow_psn;
 
     /* A later transfer's error is met again when its turn comes. */
@@ -276,7 +251,8 @@ static bool take_segment_data(struct qp *qp, struct sink *sink, struct segment *
         return false;
     }
     if (segment->granted_at)
-        congestion_measured(budget, now > segment->granted_at ? now - segment->granted_at : 0, now);
+        congestion_measured(inbound, segment->granted_at, 0, qp_charge_unit(qp), now);
+    inbound->rtt.answered_at = now;
     segment->granted_at = 0;
     sink->rounds_without_data = 0;
     note_activity(sink, now);
@@ -293,8 +269,8 @@ static bool take_segment_data(struct qp *qp, struct sink *sink, struct segment *
     }
     if (segment->missing)
         return true;
-    sink_charge(qp, segment, 0);
-    congestion_acknowledged(budget, segment->length, segment->length);
+    congestion_acknowledged(inbound, segment->charge, segment->length, now);
+    budget_charge(qp, segment, 0);
     qp->extension.owes_grants = true;
     grant_time(qp, sink, now);
     return finish_whole_transfers(qp, sink, data->psn, now);
@@ -320,7 +296,7 @@ void sink_take_data(struct qp *qp, struct sink *sink, const struct packet *data,
     bool ends_grant = !data->kdeth.suppress_header;
 
     if (sink->owes_reduction)
-        congestion_lost(&context_of(qp)->budget, BUDGET_AFTER_LOSS, now);
+        congestion_lost(&peer_of(qp)->inbound, WINDOW_AFTER_LOSS, now);
     sink->owes_reduction = false;
     if (sink->direction == TID_READ && !sink_is_idle(sink) && !note_read_response(qp, sink, data, now))
         return;

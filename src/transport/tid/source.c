@@ -22,8 +22,10 @@ void source_add(struct qp *qp, enum direction direction, const struct job *job)
     if (direction == TID_WRITE && !find_write(qp, &job->grant))
         return;
     /* A grant that was overtaken is ignored. The sink takes it for lost, and repeats it if it is still needed. */
-    if ((int32_t)(job->grant.serial - source->serial) <= 0 || source->next - source->oldest == MAX_JOBS)
+    bool was_overtaken = source->knows_serial && (int32_t)(job->grant.serial - source->serial) <= 0;
+    if (was_overtaken || source->next - source->oldest == MAX_JOBS)
         return;
+    source->knows_serial = true;
     source->serial = job->grant.serial;
     if (job->grant.wanted)
         source->generation = job->grant.flow_psn >> SEQUENCE_BITS;

@@ -5,11 +5,17 @@
 
 void tid_context_init(struct tid_context *context, uint32_t budget, uint64_t seed)
 {
-    *context = (struct tid_context){.free_flows = UINT32_MAX, .min_length = TID_MIN_LENGTH};
-    congestion_init(&context->budget, budget, true);
-    for (unsigned i = 0; i < TID_FLOWS; i++)
-        context->generations[i] = (uint32_t)(random_next(&seed) % GENERATION_MASK);
+    *context = (struct tid_context){.budget = MAX(budget, MAX_MTU),
+                                    .generation = (uint32_t)(random_next(&seed) % GENERATION_MASK),
+                                    .min_length = TID_MIN_LENGTH,
+                                    .max_flows = TID_FLOWS};
     context->seed = seed;
+}
+
+void tid_peer_init(struct tid_peer *peer, const struct path_traits *traits)
+{
+    *peer = (struct tid_peer){0};
+    congestion_init(&peer->inbound, traits);
 }
 
 struct tid *tid_make(struct qp *qp)
@@ -19,9 +25,11 @@ struct tid *tid_make(struct qp *qp)
     struct tid *tid = calloc(1, sizeof *tid);
     if (!tid)
         return NULL;
-    tid->random = context_of(qp)->seed ^ (uint64_t)qp->number << 32 ^ qp->responder.expected_psn;
+    uint32_t generation = context_of(qp)->generation++ % GENERATION_MASK;
+    tid->random = context_of(qp)->seed ^ (uint64_t)qp->number << 32 ^ generation;
     for (enum direction direction = 0; direction < DIRECTIONS; direction++) {
         tid->sinks[direction].direction = direction;
+        tid->sinks[direction].generation = generation;
         tid->sinks[direction].probe_at = NEVER;
     }
     attachment_of(qp)->tid = tid;
@@ -33,18 +41,22 @@ static void reset(struct qp *qp)
     struct tid *tid = tid_of(qp);
 
     if (tid) {
-        tid_stop_writing(qp);
+        tid_give_flow_back(qp);
         for (enum direction direction = 0; direction < DIRECTIONS; direction++)
             sink_release(qp, &tid->sinks[direction]);
         free(tid);
     }
-    *attachment_of(qp) = (struct attachment){.context = context_of(qp)};
+    *attachment_of(qp) = (struct attachment){.context = context_of(qp), .peer = peer_of(qp)};
 }
 
+/* A request may come from a peer that negotiated before this QP was reset. */
 static bool recognises(const struct qp *qp, const struct packet *packet)
 {
-    return opcode_has(packet->opcode, HAS_KDETH) && opfn_of(qp)->state == OPFN_AGREED &&
-           packet->kdeth.version == KDETH_VERSION && packet->kdeth.job_key == qp_job_key(qp);
+    enum opfn_state state = opfn_of(qp)->state;
+    bool is_expected = state == OPFN_AGREED || (state != OPFN_DECLINED && opcode_has(packet->opcode, HAS_RETH));
+
+    return opcode_has(packet->opcode, HAS_KDETH) && is_expected && packet->kdeth.version == KDETH_VERSION &&
+           packet->kdeth.job_key == job_key_of(qp->number);
 }
 
 static void dispatch(struct qp *qp, struct tid *tid, const struct packet *packet, bool marked, uint64_t now)
@@ -63,7 +75,7 @@ static void dispatch(struct qp *qp, struct tid *tid, const struct packet *packet
         break;
     default:
         if (marked)
-            congestion_marked(&context_of(qp)->budget, now);
+            congestion_marked(&peer_of(qp)->inbound, now);
         sink_take_data(qp, &tid->sinks[packet->opcode == OPCODE_TID_READ_RESPONSE ? TID_READ : TID_WRITE], packet, now);
     }
 }
@@ -87,6 +99,7 @@ static const struct extension_ops hooks = {
     .receive = receive,
     .admit = tid_admit,
     .send_request = tid_send_request,
+    .silent_since = tid_silent_since,
     .take_result = opfn_take_result,
     .before_fatal_nak = tid_before_fatal_nak,
     .take_request = tid_take_request,
@@ -96,14 +109,27 @@ static const struct extension_ops hooks = {
     .reset = reset,
 };
 
-void tid_attach(struct qp *qp, struct tid_context *context)
+void tid_attach(struct qp *qp, struct tid_context *context, struct tid_peer *peer)
 {
     assert(!qp->extension.ops && (!context || qp->type == IBV_QPT_RC));
     struct attachment *attachment = context ? malloc(sizeof *attachment) : NULL;
     if (!attachment)
         return;
-    *attachment = (struct attachment){.context = context};
+    *attachment = (struct attachment){.context = context, .peer = peer};
     qp->extension = (struct extension){.ops = &hooks, .state = attachment, .deadline = NEVER};
+}
+
+/* What is under way belongs to the old path. It arrives uncharged, or is granted again. */
+void tid_set_peer(struct qp *qp, struct tid_peer *peer)
+{
+    if (!qp->extension.ops)
+        return;
+    if (tid_of(qp)) {
+        tid_give_flow_back(qp);
+        for (enum direction direction = 0; direction < DIRECTIONS; direction++)
+            budget_release(qp, &tid_of(qp)->sinks[direction]);
+    }
+    attachment_of(qp)->peer = peer;
 }
 
 void tid_detach(struct qp *qp)
