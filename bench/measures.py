@@ -12,6 +12,7 @@ from startup import startup_measures
 KIB, MIB = 1 << 10, 1 << 20
 LATENCY_SIZES = (8, 512, 4 * KIB, 64 * KIB)
 BANDWIDTH_SIZES = (512, 4 * KIB, 64 * KIB, MIB)
+CHECKED_SIZES = (8, 64 * KIB)
 LOSSES = (0, 0.1, 1, 5)
 LINKS: dict[str, list[str]] = {"shm": [], "wire": ["--wire"]}
 PROTOCOLS: dict[str, list[str]] = {"plain": ["--extensions", "off"], "tid": []}
@@ -76,7 +77,8 @@ class Measures:
 
     def bandwidth(self, options: list[str], operation: str, size: int,
                   env: Optional[Mapping[str, str]] = None) -> Figures:
-        count = iterations(size, not options) * (4 if options and size < KIB else 1)
+        wire = "--wire" in options
+        count = iterations(size, not wire) * (4 if wire and size < KIB else 1)
         row = self.perftest(options, f"ib_{operation}_bw", size, count, self.local, env)[0]
         return {"": row[4] if size == 8 else row[3] / 8}
 
@@ -116,6 +118,11 @@ class Measures:
             figures[".percent_from_mean"] = max(abs(100 * rate * senders / sum(rates) - 100) for rate in rates)
         return figures
 
+    def checked(self, size: int) -> dict[str, Callable[[], Figures]]:
+        operations = ("write", "read", "send") if size >= 64 * KIB else ("write",)
+        return {f"check.{operation}_bw.{size}": partial(self.bandwidth, ["--check"], operation, size)
+                for operation in operations}
+
     def wire_variants(self) -> dict[str, Callable[[], Figures]]:
         table: dict[str, Callable[[], Figures]] = {}
         for operation in ("write", "read"):
@@ -142,6 +149,8 @@ class Measures:
             for size in (8, *BANDWIDTH_SIZES):
                 for operation in ("write", "read", "send") if size >= 64 * KIB else ("write",):
                     table[f"{link}.{operation}_bw.{size}"] = partial(self.bandwidth, LINKS[link], operation, size)
+                if link == "shm" and size in CHECKED_SIZES:
+                    table.update(self.checked(size))
                 table[f"ucx_{peer}.bw.{size}"] = partial(self.ucx, transports, "tag_bw", size)
             table[f"probe.{bandwidth_probe}"] = partial(self.probe, bandwidth_probe)
             if link == "wire":

@@ -18,6 +18,7 @@ def targets() -> list[Target]:
             Target("shm.read_lat.8", "probe.cma_lat", 2, True),
             Target("shm.write_bw.8", "ucx_shm.bw.8", 0.5),
             Target(f"shm.write_bw.{MIB}", "probe.cma_bw", None),
+            Target("check.write_bw.8", "shm.write_bw.8", 1 / 3),
             Target("wire.send_lat.8", "ucx_tcp.lat.8", 1, True),
             Target("wire.send_lat.8", "probe.udp_lat", 2, True),
             Target("wire.write_lat.8", "probe.wakeup_lat", 1.5, True),
@@ -25,6 +26,7 @@ def targets() -> list[Target]:
             Target("wire.write_bw.8", "ucx_tcp.bw.8", 5)]
     for operation in ("write", "read", "send"):
         rows += [Target(f"shm.{operation}_bw.{size}", f"ucx_shm.bw.{size}", 1.2) for size in (64 * KIB, MIB)]
+        rows += [Target(f"check.{operation}_bw.{64 * KIB}", f"shm.{operation}_bw.{64 * KIB}", 1 / 3)]
         rows += [Target(f"wire.{operation}_bw.{64 * KIB}", f"ucx_tcp.bw.{64 * KIB}", 1.5),
                  Target(f"wire.{operation}_bw.{MIB}", "probe.udp_gso_bw_4k", 1),
                  Target(f"wire.{operation}_bw.{MIB}", f"ucx_tcp.bw.{MIB}", None),
