@@ -23,12 +23,21 @@ static void count_packet(struct engine_qp *eqp, const struct packet *packet)
         round->small_writes++;
 }
 
+static bool is_first_request(const struct engine_qp *eqp, const struct packet *packet)
+{
+    const struct qp *qp = &eqp->qp;
+
+    return !qp->responder.started && !opcode_has(packet->opcode, IS_RESPONSE) && eqp->peer && qp->type != IBV_QPT_UC;
+}
+
 void receive_locked(struct engine_qp *eqp, struct arrival *arrival, uint64_t now)
 {
     struct qp *qp = &eqp->qp;
     struct packet *packet = &arrival->packet;
 
     count_packet(eqp, packet);
+    if (is_first_request(eqp, packet))
+        link_prepare_ack(&eqp->route, qp);
     qp_receive(qp, &arrival->path, packet, arrival->known_opcode, now);
 
     /* A READ is answered at once, so that a WRITE behind it seldom changes what it returns. */

@@ -59,7 +59,11 @@ struct ack_record *ack_record_new(void)
     int saved_errno = errno;
     bool has_room = self.file >= 0 && self.used < MAX_ACK_RECORDS && (self.used % PART_RECORDS || grow());
     errno = saved_errno;
-    return has_room ? &self.last_part[self.used++ % PART_RECORDS] : NULL;
+    if (!has_room)
+        return NULL;
+    record = &self.last_part[self.used++ % PART_RECORDS];
+    record->owed = 0; /* takes the page fault now */
+    return record;
 }
 
 void ack_record_free(struct ack_record *record)

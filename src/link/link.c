@@ -350,6 +350,13 @@ void link_pause(struct links *links, uint32_t qp_number, bool paused)
         link->ops->pause(link, qp_number, paused);
 }
 
+void link_prepare_ack(struct link_route *route, const struct qp *qp)
+{
+    EACH_LINK_WITH (prepare_ack, link, route->links)
+        if (link->ops->prepare_ack(link, route, qp))
+            return;
+}
+
 void link_record_ack(struct link_route *route, const struct qp *qp, uint32_t psn, const struct packet *extension_ack)
 {
     EACH_LINK_WITH (record_ack, link, route->links)

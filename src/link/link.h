@@ -136,6 +136,8 @@ void link_pause(struct links *links, uint32_t qp_number, bool paused);
  * ring, where its sender can take it. Any other is recorded for the broker, until a response has left.
  */
 void link_record_ack(struct link_route *route, const struct qp *qp, uint32_t psn, const struct packet *extension_ack);
+/* For a connection's first request. It makes the system calls and page faults, during which a WRITE could be seen. */
+void link_prepare_ack(struct link_route *route, const struct qp *qp);
 void link_forget_ack(struct link_route *route);
 
 /* Receiver. Gives what the peer has recorded for the route's QP since the last call. Needs no other lock. */

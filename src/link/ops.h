@@ -127,7 +127,8 @@ struct link_ops {
     unsigned (*receive)(struct link *link, uint64_t now);
     unsigned (*drain)(struct link *link, uint64_t now);
     void (*pause)(struct link *link, uint32_t qp_number, bool paused);
-    /* False to leave it to the next link. */
+    /* These two return false to leave it to the next link. */
+    bool (*prepare_ack)(struct link *link, struct link_route *route, const struct qp *qp);
     bool (*record_ack)(struct link *link, struct link_route *route, const struct qp *qp, uint32_t psn,
                        const struct packet *extension_ack);
     void (*forget_ack)(struct link *link, struct link_route *route);

@@ -209,6 +209,21 @@ void shm_pause(struct link *link, uint32_t qp_number, bool paused)
         ring_set_paused(inbound->reader.ring, qp_number, paused);
 }
 
+static _Atomic uint32_t *delivered_entry(struct ring *ring, const struct qp *qp)
+{
+    return &ring->delivered[qp->attr.dest_qp_num % RING_WRITER_QPS];
+}
+
+bool shm_prepare_ack(struct link *link, struct link_route *route, const struct qp *qp)
+{
+    struct ring *ring = shm_of(link)->reading;
+
+    /* This maps the page, and changes nothing. */
+    if (ring)
+        atomic_fetch_or((volatile _Atomic uint32_t *)delivered_entry(ring, qp), 0);
+    return ring;
+}
+
 bool shm_record_ack(struct link *link, struct link_route *route, const struct qp *qp, uint32_t psn,
                     const struct packet *extension_ack)
 {
@@ -217,7 +232,7 @@ bool shm_record_ack(struct link *link, struct link_route *route, const struct qp
     if (!ring || extension_ack)
         return false;
     route->ack_is_urgent = false;
-    route->ring_record.word = &ring->delivered[qp->attr.dest_qp_num % RING_WRITER_QPS];
+    route->ring_record.word = delivered_entry(ring, qp);
     route->ring_record.value = SHM_DELIVERED | psn;
     /* Release: the message is in place before its sender can learn that. */
     atomic_store_explicit(route->ring_record.word, route->ring_record.value, memory_order_release);

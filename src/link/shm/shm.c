@@ -66,6 +66,7 @@ const struct link_ops shm_ops = {
     .receive = shm_receive,
     .drain = shm_drain,
     .pause = shm_pause,
+    .prepare_ack = shm_prepare_ack,
     .record_ack = shm_record_ack,
     .forget_ack = shm_forget_ack,
     .take_recorded_ack = shm_take_recorded_ack,

@@ -89,6 +89,7 @@ void shm_resume_offers(struct shm_link *shm);
 unsigned shm_receive(struct link *link, uint64_t now);
 unsigned shm_drain(struct link *link, uint64_t now);
 void shm_pause(struct link *link, uint32_t qp_number, bool paused);
+bool shm_prepare_ack(struct link *link, struct link_route *route, const struct qp *qp);
 bool shm_record_ack(struct link *link, struct link_route *route, const struct qp *qp, uint32_t psn,
                     const struct packet *extension_ack);
 void shm_forget_ack(struct link *link, struct link_route *route);

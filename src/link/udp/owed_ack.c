@@ -1,12 +1,20 @@
 /* Keeps each QP's record of the ACK that it owes (fabric/ack_record.h). */
 #include "link/udp/udp.h"
 
+bool udp_prepare_ack(struct link *link, struct link_route *route, const struct qp *qp)
+{
+    if (!route->broker_record)
+        route->broker_record = ack_record_new();
+    return true;
+}
+
 bool udp_record_ack(struct link *link, struct link_route *route, const struct qp *qp, uint32_t psn,
                     const struct packet *extension_ack)
 {
-    struct ack_record *record = route->broker_record ? route->broker_record : ack_record_new();
+    /* The first request may have come by a ring. */
+    udp_prepare_ack(link, route, qp);
+    struct ack_record *record = route->broker_record;
 
-    route->broker_record = record;
     /* A container takes its broker with it. An ACK for another host travels alone anyway, so waiting saves little. */
     route->ack_is_urgent = !record || !link_find_port(link->links, &qp->path.destination);
     if (!record)

@@ -69,6 +69,7 @@ const struct link_ops udp_ops = {
     .explain_silence = explain_silence,
     .receive = udp_receive,
     .drain = udp_drain,
+    .prepare_ack = udp_prepare_ack,
     .record_ack = udp_record_ack,
     .forget_ack = udp_forget_ack,
     .prepare_sleep = udp_prepare_sleep,

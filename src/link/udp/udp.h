@@ -138,6 +138,7 @@ bool udp_send_staged(struct link_channel *channel, struct link_route *route, con
 
 /* owed_ack.c */
 
+bool udp_prepare_ack(struct link *link, struct link_route *route, const struct qp *qp);
 bool udp_record_ack(struct link *link, struct link_route *route, const struct qp *qp, uint32_t psn,
                     const struct packet *extension_ack);
 void udp_forget_ack(struct link *link, struct link_route *route);
