@@ -57,10 +57,13 @@ static void receive_and_die(int peer)
     if (ending.has_second_poller)
         CHECK_OK(pthread_create(&thread, NULL, poll_for_ever, cq_new(1)));
     struct end end = connect_and_converse(peer, false);
-    if (ending.opcode == IBV_WR_RDMA_WRITE)
+    if (ending.opcode == IBV_WR_RDMA_WRITE) {
         await_change(region_at(end.mr, ending.size - 1), 0);
-    else
+        /* This waits for the thread that placed the data, in case we took its core just then. It sends no ACK. */
+        qp_state(end.qp);
+    } else {
         EXPECT_COMPLETION(end.cq, 0, IBV_WC_SUCCESS);
+    }
     if (ending.signal == SIGABRT)
         abort();
     raise(ending.signal);
