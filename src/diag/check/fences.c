@@ -19,27 +19,51 @@ static uint32_t later_of(uint32_t index, uint32_t other)
     return is_before(index, other) ? other : index;
 }
 
-static void add_range(struct fences *fences, struct intervals *tree, struct range model)
+static void add_range(struct fences *fences, struct intervals *tree, struct range model, uint64_t start, uint64_t length)
 {
-    struct range *range = model.bytes.start < model.bytes.end ? malloc(sizeof *range) : NULL;
+    struct range *range = start < start + length ? malloc(sizeof *range) : NULL;
 
     if (!range)
         return;
     *range = model;
+    range->bytes = (struct interval){.start = start, .end = start + length};
     range->tree = tree;
     intervals_add(tree, &range->bytes);
-    list_append(&fences->ranges, &range->node);
+    list_append(&fences->unfenced, &range->node);
 }
 
-static void drop_ranges(struct fences *fences, uint32_t end)
+static void drop_ranges(struct list *ranges, uint32_t end)
 {
-    LIST_EACH (struct range, range, &fences->ranges, node) {
+    LIST_EACH (struct range, range, ranges, node) {
         if (!is_before(range->index, end))
             break;
         intervals_remove(range->tree, &range->bytes);
-        list_remove(&fences->ranges, &range->node);
+        list_remove(ranges, &range->node);
         free(range);
     }
+}
+
+/* Behind a fence only the local buffers still matter, for inline data. */
+static void move_behind_fence(struct fences *fences)
+{
+    LIST_EACH (struct range, range, &fences->unfenced, node) {
+        if (!is_before(range->index, fences->fence))
+            break;
+        if (range->tree != &fences->filled)
+            continue;
+        intervals_remove(range->tree, &range->bytes);
+        list_remove(&fences->unfenced, &range->node);
+        range->tree = &fences->filled_behind_fence;
+        intervals_add(range->tree, &range->bytes);
+        list_append(&fences->fenced, &range->node);
+    }
+    drop_ranges(&fences->unfenced, fences->fence);
+}
+
+/* Many regions may start at address 0, so each key's addresses get a place of their own in the tree. */
+static uint64_t remote_start(const struct send_wqe *request)
+{
+    return request->remote.address + ((uint64_t)request->remote.rkey << 32);
 }
 
 /* Ranges are made only when another kind of request follows, so a stream of READs needs none. */
@@ -51,34 +75,27 @@ static void add_ranges(struct checks *checks, uint32_t end)
         const struct send_wqe *request = send_queue_at(&checks->dqp->engine->qp.sq, fences->ranges_end);
         struct range range = {.index = fences->ranges_end, .rkey = request->remote.rkey};
         for (unsigned i = 0; wr_table[request->opcode].traits & WR_SCATTERS && i < request->sge_count; i++) {
-            range.bytes.start = locate_sge(checks, &request->sges[i]);
-            range.bytes.end = range.bytes.start ? range.bytes.start + request->sges[i].length : 0;
-            add_range(fences, &fences->filled, range);
+            uintptr_t start = locate_sge(checks, &request->sges[i]);
+            add_range(fences, &fences->filled, range, start, start ? request->sges[i].length : 0);
         }
-        range.bytes =
-            (struct interval){.start = request->remote.address, .end = request->remote.address + request->length};
-        if (request->opcode == IBV_WR_RDMA_READ)
-            add_range(fences, &fences->read, range);
+        if (request->opcode != IBV_WR_RDMA_READ || !request->length)
+            continue;
+        add_range(fences, &fences->read, range, remote_start(request), request->length);
+        add_range(fences, &fences->keys, range, request->remote.rkey, 1);
     }
+    move_behind_fence(fences);
 }
 
-struct search {
-    uint32_t first;
-    const uint32_t *rkey; /* NULL for local memory */
-};
-
-static bool is_wanted(struct interval *bytes, void *data)
+static bool has_key(struct interval *bytes, void *rkey)
 {
-    const struct range *range = CONTAINER_OF(bytes, struct range, bytes);
-    const struct search *search = data;
-
-    return !is_before(range->index, search->first) && (!search->rkey || *search->rkey == range->rkey);
+    return CONTAINER_OF(bytes, struct range, bytes)->rkey == *(const uint32_t *)rkey;
 }
 
+/* `rkey` may be NULL. */
 static const struct range *find_range(const struct intervals *tree, uint64_t start, uint64_t length,
-                                      struct search search)
+                                      const uint32_t *rkey)
 {
-    struct interval *found = intervals_find(tree, start, start + length, is_wanted, &search);
+    struct interval *found = intervals_find(tree, start, start + length, rkey ? has_key : NULL, (void *)rkey);
     return found ? CONTAINER_OF(found, struct range, bytes) : NULL;
 }
 
@@ -114,10 +131,9 @@ static void check_target(const struct checks *checks, const struct send_wqe *req
     const struct range *range = NULL;
 
     if (request->opcode == IBV_WR_SEND_WITH_INV)
-        range = find_range(&fences->read, 0, UINT64_MAX, (struct search){fences->fence, &request->immediate});
+        range = find_range(&fences->keys, request->immediate, 1, NULL);
     else if (wr_table[request->opcode].completion != IBV_WC_SEND)
-        range = find_range(&fences->read, request->remote.address, request->length,
-                           (struct search){fences->fence, &request->remote.rkey});
+        range = find_range(&fences->read, remote_start(request), request->length, &request->remote.rkey);
     if (range)
         report_missing_fence(checks, index, range->index,
                              request->opcode == IBV_WR_SEND_WITH_INV ? HAZARD_INVALIDATES : HAZARD_OVERTAKES);
@@ -130,15 +146,18 @@ static void check_source(const struct checks *checks, const struct send_wqe *req
     bool is_inline = request->flags & IBV_SEND_INLINE;
     const struct range *range = NULL;
 
-    for (unsigned i = 0; is_inline && i < record->inline_count && !range; i++)
-        range = find_range(&fences->filled, (uintptr_t)record->inline_sources[i].addr, record->inline_sources[i].length,
-                           (struct search){.first = fences->first_open});
+    for (unsigned i = 0; is_inline && i < record->inline_count && !range; i++) {
+        const struct ibv_data_buf *source = &record->inline_sources[i];
+        range = find_range(&fences->filled, (uintptr_t)source->addr, source->length, NULL)
+                    ?: find_range(&fences->filled_behind_fence, (uintptr_t)source->addr, source->length, NULL);
+    }
     for (unsigned i = 0; i < request->sge_count && !range; i++) {
         uintptr_t start = locate_sge(checks, &request->sges[i]);
-        if (!start || !intervals_find(&fences->filled, start, start + request->sges[i].length, NULL, NULL))
-            continue;
-        record->has_sum = false; /* it is the READ that changes the buffer */
-        range = find_range(&fences->filled, start, request->sges[i].length, (struct search){.first = fences->fence});
+        uint32_t length = start ? request->sges[i].length : 0;
+        range = find_range(&fences->filled, start, length, NULL);
+        /* If the buffer changes, that is the READ's doing. */
+        if (range || find_range(&fences->filled_behind_fence, start, length, NULL))
+            record->has_sum = false;
     }
     if (range)
         report_missing_fence(checks, index, range->index, is_inline ? HAZARD_COPIES : HAZARD_SENDS);
@@ -150,7 +169,8 @@ static void close_reads(struct fences *fences, uint32_t end)
     fences->fence = later_of(fences->fence, end);
     fences->ranges_end = later_of(fences->ranges_end, end);
     fences->last_message = later_of(fences->last_message, end);
-    drop_ranges(fences, end);
+    drop_ranges(&fences->fenced, end);
+    drop_ranges(&fences->unfenced, end);
 }
 
 uint32_t check_order(struct checks *checks, uint32_t index)
@@ -197,7 +217,7 @@ void fences_reset(struct checks *checks)
     struct fences *fences = &checks->fences;
     uint32_t posted = checks->dqp->engine->qp.sq.posted;
 
-    drop_ranges(fences, fences->ranges_end);
+    close_reads(fences, fences->ranges_end);
     *fences = (struct fences){.first_open = posted, .fence = posted, .ranges_end = posted, .last_message = posted};
 }
 

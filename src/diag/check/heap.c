@@ -73,16 +73,29 @@ static bool is_in_first_heap(uintptr_t address)
     return address > getauxval(AT_PHDR) && address < heap_break();
 }
 
+static bool can_make_resident(void)
+{
+    static atomic_bool can;
+
+    if (!can)
+        can = pages_make_resident((uintptr_t)&can, (uintptr_t)&can + 1);
+    return can;
+}
+
 void heap_before_free(struct heap_call *heap, void *block)
 {
     uintptr_t address = (uintptr_t)block;
 
     *heap = (struct heap_call){.old_break = heap_break(), .start = address, .end = address + malloc_usable_size(block)};
-    heap->are_resident = pages_narrow(&heap->start, &heap->end) && pages_make_resident(heap->start, heap->end);
-    if (heap->are_resident)
+    bool is_registered = pages_narrow(&heap->start, &heap->end);
+    if (is_registered && can_make_resident())
         pages_note_freed(heap->start, heap->end);
-    if (is_in_first_heap(address))
+    /* The break tells all that a free does to the first heap. */
+    if (is_in_first_heap(address)) {
+        heap->end = heap->start;
         return;
+    }
+    heap->are_resident = is_registered && pages_make_resident(heap->start, heap->end);
     /* Freeing any block may let the heap give back registered blocks that were freed earlier. */
     heap->heap_start = address & -THREAD_HEAP_SIZE;
     uintptr_t start = heap->heap_start, end = start + THREAD_HEAP_SIZE;

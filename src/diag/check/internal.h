@@ -23,8 +23,8 @@ struct fences {
     uint32_t fence;        /* the newest fenced request */
     uint32_t last_message; /* the newest SEND or WRITE */
     uint32_t ranges_end;   /* the open requests before it have their ranges in the trees */
-    struct intervals read, filled;
-    struct list ranges;   /* oldest first */
+    struct intervals read, keys, filled, filled_behind_fence;
+    struct list unfenced, fenced; /* the ranges of the first three trees, and of the last; oldest first */
     uint32_t noticed_end; /* of the responder's resources that a notice has been sent about */
 };
 
