@@ -170,7 +170,7 @@ static struct text about_failure(const struct qp *qp, const struct send_wqe *req
     if (request) {
         text = about_request(qp, request);
         text_add(&text, " failed with %s", status_name(qp->why.status));
-    } else if (!packet && qp->why.cause >= CAUSE_ABANDONED_WRITE) {
+    } else if (!packet && qp->why.cause >= CAUSE_CQ_OVERRUN) {
         text_add(&text, "QP 0x%x failed", qp->number);
     } else if (qp->service == SERVICE_UD) {
         text_add(&text, "QP 0x%x: refused a SEND from QP 0x%x", qp->number, packet ? packet->source_qp : 0);
@@ -219,8 +219,6 @@ static void explain_other_failure(struct diag_qp *dqp, struct explanation *expla
     if (cause != CAUSE_REMOTE_NAK || !add_nak_details(&reason, dqp, request))
         reason_add(&reason, &(struct error_context){qp, &qp->why, request, packet, .search = &explanation->search});
     text_add(&explanation->message.text, "%s", reason.bytes);
-    if (cause == CAUSE_ABANDONED_WRITE && dqp->explain.disconnected)
-        explanation->message.level = LOG_INFO;
 
     /* The peer's copy cannot wait for a search. */
     if (explanation->search.keys)

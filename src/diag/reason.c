@@ -224,11 +224,6 @@ static void add_finding(struct text *text, const struct error_context *error)
                  "path_mtu",
                  actual, expected);
         break;
-    case CAUSE_ABANDONED_WRITE:
-        text_add(
-            text,
-            "the peer began a large RDMA WRITE and never sent the rest. It has probably exited, or its QP has failed");
-        break;
     case CAUSE_CQ_OVERRUN:
         text_add(text, "its completion queue overran. Poll it sooner, or give it room for all the work that can be "
                        "outstanding on its QPs");
