@@ -19,7 +19,8 @@ static uint32_t later_of(uint32_t index, uint32_t other)
     return is_before(index, other) ? other : index;
 }
 
-static void add_range(struct fences *fences, struct intervals *tree, struct range model, uint64_t start, uint64_t length)
+static void add_range(struct fences *fences, struct intervals *tree, struct range model, uint64_t start,
+                      uint64_t length)
 {
     struct range *range = start < start + length ? malloc(sizeof *range) : NULL;
 

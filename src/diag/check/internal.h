@@ -25,7 +25,7 @@ struct fences {
     uint32_t ranges_end;   /* the open requests before it have their ranges in the trees */
     struct intervals read, keys, filled, filled_behind_fence;
     struct list unfenced, fenced; /* the ranges of the first three trees, and of the last; oldest first */
-    uint32_t noticed_end; /* of the responder's resources that a notice has been sent about */
+    uint32_t noticed_end;         /* of the responder's resources that a notice has been sent about */
 };
 
 struct read_depth {

@@ -176,7 +176,9 @@ bool pages_find_loss(const struct key *key, uintptr_t start, uintptr_t end, stru
     return pages;
 }
 
-bool page_call_begin(struct page_call *call, const char *name, const void *caller)
+/* ThreadSanitizer frees memory in a new thread before that can run instrumented code. */
+__attribute__((no_sanitize("thread"))) bool page_call_begin(struct page_call *call, const char *name,
+                                                            const void *caller)
 {
     if (is_inside)
         return false;
@@ -185,7 +187,7 @@ bool page_call_begin(struct page_call *call, const char *name, const void *calle
     return true;
 }
 
-void page_call_end(struct page_call *call)
+__attribute__((no_sanitize("thread"))) void page_call_end(struct page_call *call)
 {
     innermost = call->outer;
     errno = call->saved_errno;
