@@ -18,6 +18,8 @@
 /* Long enough to spread a record's cost, and short enough that the two copies overlap. */
 enum { RECORD_PAYLOAD = 32 << 10 };
 
+enum { STAGED_POSITIONS = 128 };
+
 #define RECONNECT_INTERVAL MILLISECONDS(100)
 /* Unreliable packets wait this long for a reader that has stopped, and are then dropped. */
 #define UNRELIABLE_TIMEOUT MILLISECONDS(1000)
@@ -31,6 +33,8 @@ struct shm_sender {
     struct gid source, destination;
     uint64_t failed_at, failed_epoch;
     struct shm_sender *next;
+    /* A delayed packet leaves by a copy of its route, so its position is kept here, at its QP number's remainder. */
+    _Atomic uint64_t staged_positions[STAGED_POSITIONS];
 };
 
 static struct shm_sender *sender_of(const struct link_channel *channel)
@@ -213,10 +217,11 @@ enum silence_cause shm_explain_silence(struct link_channel *channel, const struc
                                        const struct path *path, uint8_t slot, uint64_t heard_at, uint64_t now)
 {
     struct shm_sender *sender = sender_of(channel);
+    bool is_unread = ring_is_unread(&sender->writer, route->position) ||
+                     ring_is_unread(&sender->writer, sender->staged_positions[route->qp_number % STAGED_POSITIONS]);
 
     /* The hang-up may be unread, or the program may have closed the socket behind our back. */
-    bool is_unread = ring_is_unread(&sender->writer, route->position) && !local_is_hung_up(sender->watch.fd);
-    return is_unread ? SILENCE_UNREAD : SILENCE_UNEXPLAINED;
+    return is_unread && !local_is_hung_up(sender->watch.fd) ? SILENCE_UNREAD : SILENCE_UNEXPLAINED;
 }
 
 static void wake_reader(struct ring_writer *writer)
@@ -343,5 +348,7 @@ bool shm_send_staged(struct link_channel *channel, struct link_route *route, con
         path.format |= SHM_DAMAGED;
     if (staged->recorded)
         path.service_level |= SHM_RECORDED;
-    return shm_send(channel, route, &path, staged->packet, &staged->payload) != 0;
+    bool taken = shm_send(channel, route, &path, staged->packet, &staged->payload) != 0;
+    sender_of(channel)->staged_positions[route->qp_number % STAGED_POSITIONS] = route->position;
+    return taken;
 }
