@@ -34,10 +34,13 @@ def check_all_to_all(host, hosts, ranks, **run):
     """Returns the neighbour entries of the whole lab that count against Linux's limits. The QPs' timeout is long,
     because a rank may wait a minute for an emulated processor."""
     job = in_lab(host, f"""
+        mkfifo $TMPDIR/lines; exec 3<>$TMPDIR/lines
         for rank in $(seq 0 {ranks - 1}); do
-            uroce on host$((rank % {hosts} + 1)) alltoall $TMPDIR/meeting $rank {ranks} & ranks+=($!)
+            uroce on host$((rank % {hosts} + 1)) alltoall $TMPDIR/meeting $rank {ranks} >&3 || kill $$ &
+            read -r <&3
         done
-        for rank in "${{ranks[@]}}"; do wait $rank; done
+        for rank in $(seq {ranks}); do read -r <&3; echo "$REPLY"; done
+        wait
         for host in $(seq {hosts}); do uroce on host$host ip neighbour show nud all; done
         """, f"--hosts {hosts} --log info", env={"QP_TIMEOUT": "24"}, **run)
     assert job.stdout.count(f"checked {ranks} messages") == ranks
