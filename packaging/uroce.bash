@@ -10,6 +10,10 @@ _uroce_value() {
     case $1 in
     --netdev) _uroce_offer -W "$(sed -n 's/^ *\([A-Za-z0-9_.-]*\):.*/\1/p' /proc/net/dev) auto all" ;;
     --adapter) _uroce_offer -W 'connectx e810 thor rxe portable' ;;
+    --check-skip)
+        _uroce_offer -W 'stale-mr bad-registration memlock early-dereg changed-buffer overlapping-receives missing-fence
+            read-depth path-mtu unsignaled unpolled-cq leak'
+        ;;
     --group) _uroce_offer -A group ;;
     --link) _uroce_offer -W 'roce ib opa' ;;
     --extensions | --quirks) _uroce_offer -W 'on off' ;;
