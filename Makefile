@@ -7,6 +7,7 @@ FUZZ_SECONDS ?= 600
 SOAK_SECONDS ?= 1800
 STRESS_RUNS ?= 10
 TSAN_SECONDS ?= 60
+SEEDS ?= 100000
 BENCH_FLAGS ?=
 JOBS ?= $(shell nproc)
 MAKEFLAGS += --no-print-directory
@@ -14,7 +15,7 @@ MAKEFLAGS += --no-print-directory
 build = cmake -S . -B $(BUILD) --log-level=WARNING $(1) $(CMAKE_FLAGS) && cmake --build $(BUILD) -j $(JOBS)
 slow_tests = UROCE_TEST_SLOW=1 scripts/system-tests $(BUILD) tests/system/$(1) -k '$(2)' $(PYTEST_FLAGS)
 
-.PHONY: all demo install deb test-programs test lint bench coverage mutants fuzz soak soak-tsan stress test-aarch64 \
+.PHONY: all demo install deb test-programs test lint bench coverage mutants seeds fuzz soak soak-tsan stress test-aarch64 \
 	test-debian-13 test-adapters test-ceph test-examples test-mpi test-lab-vm clean
 .NOTPARALLEL:
 
@@ -63,6 +64,9 @@ coverage:
 mutants:
 	@scripts/install-packages build test
 	@tests/sim/mutants
+
+seeds: test-programs
+	@$(BUILD)/tests/sim/sim_paths 1 $(SEEDS)
 
 fuzz:
 	@scripts/install-packages build test ci
