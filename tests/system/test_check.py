@@ -15,12 +15,13 @@ CHECK = "--check=strict --check-skip leak --check-report findings"
 
 STALE = {
     "unmapped": "munmap", "unmapped_in_part": "munmap", "unmapped_by_syscall": "munmap",
-    "unmapped_after_fork": "munmap", "mapped_over": "mmap(MAP_FIXED)", "moved": "mremap", "shrunk": "mremap",
+    "mapped_over": "mmap(MAP_FIXED)", "moved": "mremap", "shrunk": "mremap",
     "discarded": "madvise(MADV_DONTNEED)", "detached": "shmdt", "not_on_demand": "munmap", "used_at_all": "munmap",
     "freed": "free", "freed_and_purged": "free", "reallocated": "realloc", "heap_shrunk": "free",
     "thread_heap_shrunk": "free", "heap_trimmed": "malloc_trim", "received_into": "munmap",
-    "received_through_srq": "munmap", "among_busy_threads": "munmap", "removed": "madvise(MADV_REMOVE)",
-    "attached_over": "shmat(SHM_REMAP)", "break_lowered": "sbrk",
+    "received_through_srq": "munmap", "removed": "madvise(MADV_REMOVE)",
+    "attached_over": "shmat(SHM_REMAP)", "break_lowered": "sbrk", "mapped_over_after_fork": "mmap(MAP_FIXED)",
+    "among_busy_threads": "mmap(MAP_FIXED)",
 }
 STALE_FOR_PEER = {"written_by_peer": "RDMA WRITE", "read_by_peer": "RDMA READ", "added_to_by_peer": "atomic",
                   "written_through_window": "RDMA WRITE"}

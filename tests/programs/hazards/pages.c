@@ -87,13 +87,13 @@ static void unmapped_by_syscall(void)
     write_from(looked_up(mr), 0);
 }
 
-/* The child's pages are its own. */
-static void unmapped_after_fork(void)
+/* The child's pages are its own. It leaves no hole for another thread to take. */
+static void mapped_over_after_fork(void)
 {
     struct ibv_mr *mr = start();
     pid_t child = fork();
     if (faulty || child == 0)
-        replace(mr->addr, SIZE);
+        map_at(mr->addr, SIZE, MAP_FIXED);
     if (child == 0)
         _exit(0);
     peer_join(child);
@@ -372,7 +372,7 @@ static void among_busy_threads(void)
     for (size_t i = 0; i < LENGTH_OF(threads); i++)
         CHECK_OK(pthread_create(&threads[i], NULL, churn, NULL));
     for (int i = 0; i < 10; i++)
-        unmapped_after_fork();
+        mapped_over_after_fork();
     for (size_t i = 0; i < LENGTH_OF(threads); i++)
         CHECK_OK(pthread_join(threads[i], NULL));
 }
@@ -381,7 +381,7 @@ const struct hazard page_hazards[] = {
     HAZARD(unmapped),
     HAZARD(unmapped_in_part),
     HAZARD(unmapped_by_syscall),
-    HAZARD(unmapped_after_fork),
+    HAZARD(mapped_over_after_fork),
     HAZARD(mapped_over),
     HAZARD(moved),
     HAZARD(shrunk),
