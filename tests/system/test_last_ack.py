@@ -16,3 +16,8 @@ def test_with_no_ack_sent(linked_host, case):
 def test_the_broker_sends_a_tid_ack(host, link_format):
     host.run("robustness a_large_write_succeeds_though_its_target_dies_at_once",
              options=f"--wire --link {link_format} --fault drop:opcode=TID_ACK")
+
+
+def test_a_nak_does_not_stand_for_the_ack_of_the_packet_that_it_names(host):
+    host.run("robustness a_late_send_succeeds_though_its_receiver_dies_at_once",
+             options="--wire --fault reorder:opcode=RC_SEND_ONLY_IMMEDIATE:nth=1")

@@ -1,5 +1,6 @@
 /* Keeps each QP's record of the ACK that it owes (fabric/ack_record.h). */
 #include "link/udp/udp.h"
+#include "wire/aeth.h"
 
 bool udp_prepare_ack(struct link *link, struct link_route *route, const struct qp *qp)
 {
@@ -35,6 +36,15 @@ void udp_forget_ack(struct link *link, struct link_route *route)
     route->broker_record = NULL;
 }
 
+/* A NAK acknowledges only the packets before its own, which may be delivered while the NAK is still queued. */
+static uint32_t acknowledged_psn(const struct packet *response)
+{
+    if (response->opcode == OPCODE_TID_ACK)
+        return response->kdeth.verbs_psn;
+    bool is_nak = opcode_has(response->opcode, HAS_AETH) && (response->syndrome & SYNDROME_KIND_MASK) != SYNDROME_ACK;
+    return (response->psn - is_nak) & PSN_MASK;
+}
+
 bool udp_note_response(struct tx_queue *queue, const struct link_route *route, const struct packet *packet)
 {
     struct ack_record *record = route->broker_record;
@@ -45,8 +55,7 @@ bool udp_note_response(struct tx_queue *queue, const struct link_route *route, c
         return false;
     if (!is_tid_ack && (!opcode_has(packet->opcode, IS_RESPONSE) || opcode_has(packet->opcode, HAS_KDETH)))
         return false;
-    queue->acks[queue->ack_count++] =
-        (struct queued_ack){record, packet_qpn(packet), is_tid_ack ? packet->kdeth.verbs_psn : packet->psn};
+    queue->acks[queue->ack_count++] = (struct queued_ack){record, packet_qpn(packet), acknowledged_psn(packet)};
     return queue->ack_count == TX_ACKS;
 }
 

@@ -156,3 +156,21 @@ CASE(a_dead_receiver_acknowledges_nothing_for_its_earlier_connection)
     kill_child(child);
     EXPECT_COMPLETION(end.cq, 2, IBV_WC_RETRY_EXC_ERR);
 }
+
+/* With the second of these reordered, the receiver makes a NAK for it and takes it before that NAK has left. */
+CASE(a_late_send_succeeds_though_its_receiver_dies_at_once)
+{
+    pid_t child;
+
+    ending = (struct ending){IBV_WR_SEND_WITH_IMM, SMALL_SIZE, SIGKILL, false};
+    struct end end = connect_and_converse(start_child(&child, receive_and_die), true);
+    stop_child(child);
+    CHECK_OK(end_post(&end, IBV_WR_RDMA_WRITE, 1, SMALL_SIZE));
+    CHECK_OK(end_post(&end, IBV_WR_SEND_WITH_IMM, 2, SMALL_SIZE));
+    CHECK_OK(end_post(&end, IBV_WR_SEND, 3, 2 * SMALL_SIZE));
+    CHECK(stays_empty(end.cq, 0.002));
+    CHECK_OK(kill(child, SIGCONT));
+    EXPECT_COMPLETION(end.cq, 1, IBV_WC_SUCCESS);
+    EXPECT_COMPLETION(end.cq, 2, IBV_WC_SUCCESS);
+    CHECK_EQUAL(waitpid(child, NULL, 0), child);
+}
