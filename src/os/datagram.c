@@ -26,6 +26,15 @@ void datagram_choose_interface(struct msghdr *message, const struct gid *source,
     }
 }
 
+unsigned datagram_arrival_interface(const struct cmsghdr *header)
+{
+    if (header->cmsg_level == IPPROTO_IP && header->cmsg_type == IP_PKTINFO)
+        return (unsigned)((const struct in_pktinfo *)CMSG_DATA(header))->ipi_ifindex;
+    if (header->cmsg_level == IPPROTO_IPV6 && header->cmsg_type == IPV6_PKTINFO)
+        return ((const struct in6_pktinfo *)CMSG_DATA(header))->ipi6_ifindex;
+    return 0;
+}
+
 /*
  * Bound to the source address, the socket would take packets away from the one that receives. So it is bound to an
  * interface-local group, which ties it to the interface and which no packet from the network can reach.

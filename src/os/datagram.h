@@ -1,4 +1,4 @@
-/* Sending UDP datagrams: ancillary data, and the choice of interface. */
+/* UDP datagrams: ancillary data, and their interfaces. */
 #pragma once
 
 #include <netinet/in.h>
@@ -13,6 +13,9 @@ enum { DATAGRAM_INTERFACE_SPACE = CMSG_SPACE(sizeof(struct in6_pktinfo)) };
 
 /* Has a datagram leave by this interface and from this address. For IPv6, see below. */
 void datagram_choose_interface(struct msghdr *message, const struct gid *source, unsigned interface);
+
+/* The interface that a datagram came by, if this is the control message that tells it; otherwise 0. */
+unsigned datagram_arrival_interface(const struct cmsghdr *header);
 
 /*
  * IPv6 lets a chosen interface decide only between routes that are otherwise equal, unless the socket is bound to it.

@@ -216,6 +216,25 @@ def test_a_device_uses_only_its_own_interface(network, veth):
     assert ask(veth.server, "connectx", "rtr 3 10.78.0.2")[0] == "ENODEV"
 
 
+@pytest.mark.parametrize("ipv6", [False, True], ids=["ipv4", "ipv6"])
+@pytest.mark.parametrize("adapter", ["none", "rxe"])
+def test_a_device_hears_only_its_own_interface(network, adapter, ipv6):
+    """The client's packets for the server's address on net0 are put on the other cable."""
+    pair = network.veth(ipv6=ipv6)
+    network.cable(pair.server, "net1", ["10.78.0.1/24"], pair.client, "net1", ["10.78.0.2/24"])
+    pair.server.admin("sysctl -qw net.ipv4.conf.all.rp_filter=0 net.ipv4.conf.net1.rp_filter=0")
+    pair.server.admin("ip link set net1 address 02:00:00:00:78:01")
+    pair.client.admin(["nft", """table netdev detour { chain out { type filter hook egress device net0 priority 0
+        udp dport 4791 ether daddr set 02:00:00:00:78:01 fwd to net1; }; }"""])
+    pair.server.options += ["--adapter", adapter]
+    server, client = pair.start(f"ibv_rc_pingpong -n 3 -g {ipv6 + (adapter == 'rxe')}",
+                                f"ibv_rc_pingpong -n 3 -g {int(ipv6)}")
+    client.finish(status=int(adapter == "rxe"))
+    if adapter == "rxe":
+        server.kill()
+    assert ("they come in by net1" in server.finish(status=None).stderr) == (adapter == "rxe")
+
+
 @pytest.mark.parametrize("where", ["host", "veth"])
 def test_rdma_cm_connects(network, where):
     pair = network.veth() if where == "veth" else Pair(*[network.host()] * 2)

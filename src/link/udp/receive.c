@@ -1,6 +1,7 @@
 /* Reads datagrams, splits those that the kernel has merged, and checks each frame once. */
 #include <errno.h>
 #include <linux/sock_diag.h>
+#include <net/if.h>
 #include <netinet/in.h>
 #include <netinet/udp.h>
 
@@ -20,8 +21,14 @@
 #define OVERFLOW_TIME MILLISECONDS(500)
 #define DROPS_INTERVAL MILLISECONDS(10)
 
-/* Fills in what the IP and UDP headers said, and returns the size of the datagram's frames. */
-static uint32_t read_headers(const struct rx_batch *rx, struct datagram *datagram, struct mmsghdr *message)
+enum { LOOPBACK_INTERFACE = 1 };
+
+/*
+ * Fills in what the IP and UDP headers said, and returns the size of the datagram's frames. `interface` is set only if
+ * the socket asks for it.
+ */
+static uint32_t read_headers(const struct rx_batch *rx, struct datagram *datagram, struct mmsghdr *message,
+                             unsigned *interface)
 {
     uint32_t frame_size = message->msg_len;
 
@@ -29,6 +36,10 @@ static uint32_t read_headers(const struct rx_batch *rx, struct datagram *datagra
     datagram->udp.source_port = gid_from_sockaddr(&datagram->path.source, message->msg_hdr.msg_name);
     for (struct cmsghdr *at = CMSG_FIRSTHDR(&message->msg_hdr); at; at = CMSG_NXTHDR(&message->msg_hdr, at)) {
         int value = *CMSG_DATA(at); /* IP_TOS alone comes as one byte */
+        if (at->cmsg_len > CMSG_LEN(sizeof value)) {
+            *interface = datagram_arrival_interface(at);
+            continue;
+        }
         if (at->cmsg_len == CMSG_LEN(sizeof value))
             memcpy(&value, CMSG_DATA(at), sizeof value);
         if (at->cmsg_level == SOL_UDP && value > 0)
@@ -76,6 +87,19 @@ static void take_trailing_ack(struct udp_link *udp, struct datagram ack, struct 
     message->msg_len = frame_size;
 }
 
+__attribute__((cold)) static void drop_stray(struct udp_link *udp, const struct path *path, unsigned interface,
+                                             uint32_t frames)
+{
+    char name[IF_NAMESIZE];
+
+    port_count(udp->rx.socket->port, COUNTER_DROPPED_PACKETS, frames);
+    known_cause_report(udp->link.links, &path->source,
+                       "packets from %s to %s are dropped because they come in by %s, and an adapter hears only its "
+                       "own interface: check the sender's route and, if two interfaces share a network, arp_ignore",
+                       gid_text(&path->source).text, gid_text(&path->destination).text,
+                       if_indextoname(interface, name) ?: "another interface");
+}
+
 /* Returns how many frames there were. */
 static unsigned deliver_batch(struct udp_link *udp, uint64_t now)
 {
@@ -85,9 +109,14 @@ static unsigned deliver_batch(struct udp_link *udp, uint64_t now)
     for (unsigned i = 0; i < rx->count; i++) {
         struct mmsghdr *message = &rx->messages[i];
         struct datagram datagram;
-        uint32_t frame_size = read_headers(rx, &datagram, message);
+        unsigned interface = 0;
+        uint32_t frame_size = read_headers(rx, &datagram, message, &interface);
         bool for_group = gid_is_multicast(&datagram.path.destination);
 
+        if (interface > LOOPBACK_INTERFACE && interface != rx->socket->scope && frame_size) {
+            drop_stray(udp, &datagram.path, interface, DIV_ROUND_UP(message->msg_len, frame_size));
+            continue;
+        }
         datagram.frame = rx->bytes[i];
         take_trailing_ack(udp, datagram, message, frame_size, now);
         for (uint32_t offset = 0; offset < message->msg_len; offset += frame_size) {

@@ -43,6 +43,13 @@ static bool can_segment(int fd)
            syscall(SYS_getsockopt, fd, SOL_UDP, UDP_SEGMENT, &(int){0}, &(socklen_t){sizeof(int)}) == 0;
 }
 
+/* An adapter hears only its own interface. The slot's last owner may have left the option on. */
+static bool wants_arrival_interface(const struct udp_socket *socket)
+{
+    return settings()->adapter != ADAPTER_NONE && settings()->link == LINK_ROCE && socket->receives &&
+           !gid_is_multicast(&socket->address);
+}
+
 /* Only don't-fragment is vital: it fixes the IP ID, which the ICRC covers. */
 static bool configure(struct udp_socket *socket)
 {
@@ -60,11 +67,13 @@ static bool configure(struct udp_socket *socket)
         set_option(fd, IPPROTO_IP, IP_MULTICAST_ALL, 0);
         set_option(fd, IPPROTO_IP, IP_RECVTOS, 1);
         set_option(fd, IPPROTO_IP, IP_RECVTTL, 1);
+        set_option(fd, IPPROTO_IP, IP_PKTINFO, wants_arrival_interface(socket));
         return set_option(fd, IPPROTO_IP, IP_MTU_DISCOVER, IP_PMTUDISC_DO);
     }
     set_option(fd, IPPROTO_IPV6, IPV6_MULTICAST_IF, (int)socket->scope);
     set_option(fd, IPPROTO_IPV6, IPV6_RECVTCLASS, 1);
     set_option(fd, IPPROTO_IPV6, IPV6_RECVHOPLIMIT, 1);
+    set_option(fd, IPPROTO_IPV6, IPV6_RECVPKTINFO, wants_arrival_interface(socket));
     set_option(fd, SOL_UDP, UDP_NO_CHECK6_RX, 1); /* rxe sends no checksum */
     return set_option(fd, IPPROTO_IPV6, IPV6_MTU_DISCOVER, IPV6_PMTUDISC_DO);
 }

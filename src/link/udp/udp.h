@@ -7,6 +7,7 @@
 #include "link/link.h"
 #include "link/udp/liveness.h"
 #include "link/udp/socket_buffer.h"
+#include "os/datagram.h"
 
 enum {
     MAX_DATAGRAM = 65507,
@@ -72,7 +73,7 @@ struct rx_batch {
     struct {
         struct sockaddr_in6 source;
         struct iovec bytes;
-        _Alignas(struct cmsghdr) char control[3 * CMSG_SPACE(sizeof(int))];
+        _Alignas(struct cmsghdr) char control[3 * CMSG_SPACE(sizeof(int)) + DATAGRAM_INTERFACE_SPACE];
     } storage[RX_DATAGRAMS];
     _Alignas(64) uint8_t bytes[RX_DATAGRAMS][RX_DATAGRAM_SIZE];
 };
