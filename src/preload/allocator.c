@@ -22,6 +22,20 @@ HOOK(void *, sbrk, intptr_t change)
     return result;
 }
 
+HOOK(int, brk, void *address)
+{
+    struct page_call call;
+
+    if (!memory_is_followed() || !page_call_begin(&call, "brk", CALLER))
+        return NEXT(brk)(address);
+    uintptr_t old_break = heap_break();
+    int result = NEXT(brk)(address);
+    call.saved_errno = errno;
+    heap_after_break(old_break, &call);
+    page_call_end(&call);
+    return result;
+}
+
 static void *follow_allocator(const char *name, void *block, size_t size, const void *caller);
 
 static void *_Atomic next_free;

@@ -21,7 +21,7 @@ STALE = {
     "thread_heap_shrunk": "free", "heap_trimmed": "malloc_trim", "received_into": "munmap",
     "received_through_srq": "munmap", "removed": "madvise(MADV_REMOVE)",
     "attached_over": "shmat(SHM_REMAP)", "break_lowered": "sbrk", "mapped_over_after_fork": "mmap(MAP_FIXED)",
-    "among_busy_threads": "mmap(MAP_FIXED)",
+    "among_busy_threads": "mmap(MAP_FIXED)", "break_set": "brk",
 }
 STALE_FOR_PEER = {"written_by_peer": "RDMA WRITE", "read_by_peer": "RDMA READ", "added_to_by_peer": "atomic",
                   "written_through_window": "RDMA WRITE"}
@@ -30,7 +30,8 @@ FENCES = {
     "write_before_poll": "may overtake", "write_before_reply": "may overtake", "atomic_overtakes": "may overtake",
     "send_overtakes": "SEND .* may overtake", "send_overlaps": "SEND .* may overtake",
     "invalidation_overtakes": "may invalidate the key", "forwarded": "sends from the buffer of the earlier RDMA READ",
-    "forwarded_inline": "a fence does not delay the copy",
+    "forwarded_inline": "a fence does not delay the copy", "write_through_other_key": "RDMA WRITE .* may overtake",
+    "atomic_through_other_key": "may overtake",
 }
 REGISTRATIONS = {
     "empty_region": ("bad-registration", "EINVAL: length is 0"),

@@ -191,11 +191,11 @@ uint32_t check_order(struct checks *checks, uint32_t index)
     record->first_unfenced = fences->fence;
     bool any_open = fences->reads != send_record_at(checks, fences->first_open)->reads_before;
     uint32_t unfenced = fences->reads - send_record_at(checks, fences->fence)->reads_before;
-    record->may_overtake = unfenced && wr_table[request->opcode].completion == IBV_WC_SEND;
     if (traits & WR_RD_ATOMIC)
         fences->reads++;
 
     bool changes_memory = request->opcode != IBV_WR_RDMA_READ && request->opcode != WR_FLUSH && !(traits & WR_LOCAL);
+    record->may_overtake = unfenced && changes_memory;
     if (any_open && changes_memory) {
         add_ranges(checks, index);
         check_target(checks, request, index);

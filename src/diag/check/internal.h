@@ -10,7 +10,7 @@ struct send_record {
     struct site site;
     uint64_t sum;
     bool has_sum;
-    bool may_overtake; /* a SEND behind READs that are open and have no fence after them */
+    bool may_overtake; /* it changes memory behind READs that are open and have no fence after them */
     uint8_t inline_count;
     uint32_t reads_before, first_unfenced; /* `reads` and `fence` of struct fences at the time */
     struct ibv_data_buf inline_sources[4]; /* the first few */
@@ -98,7 +98,7 @@ void sends_note_reply(struct checks *checks);
 void check_send_is_fresh(const struct checks *checks, const struct send_wqe *request, const struct site *site);
 void check_receive_is_fresh(const struct checks *checks, const struct ibv_recv_wr *wr, const struct site *site);
 void check_received(struct checks *queue, const struct receive_wqe *receive, const struct ibv_wc *wc);
-void check_request_is_fresh(const struct checks *checks, const struct packet *request, uint32_t pd);
+void check_request_is_fresh(const struct checks *checks, const struct key_request *access);
 
 /* fences.c */
 
@@ -114,7 +114,9 @@ void report_missing_fence(const struct checks *checks, uint32_t index, uint32_t 
 
 /* At the responder, whose current receive is completing. */
 void check_landing(struct checks *checks, const struct checks *queue, const struct ibv_wc *wc);
-/* At the requester, once a SEND that `may_overtake` has been delivered. */
+/* At the responder, for a WRITE or atomic that it is about to serve. */
+void check_remote_landing(struct checks *checks, const struct key_request *access, uint32_t psn);
+/* At the requester, once a request that `may_overtake` has been delivered. */
 void check_overtaking(const struct checks *checks, uint32_t index);
 
 /* read_depth.c */

@@ -40,6 +40,39 @@ static bool will_be_served(const struct qp *qp, const struct packet *request)
     return qp->service == SERVICE_UC || (request->psn & PSN_MASK) == qp->responder.expected_psn;
 }
 
+/* The right that a request needs to the memory that it names, or 0. */
+static unsigned right_for(const struct packet *request)
+{
+    enum operation operation = opcode_table[request->opcode].operation;
+
+    if (opcode_has(request->opcode, HAS_ATOMIC_ETH))
+        return IBV_ACCESS_REMOTE_ATOMIC;
+    if (operation == OPERATION_READ || request->opcode == OPCODE_TID_READ_REQUEST)
+        return IBV_ACCESS_REMOTE_READ;
+    bool writes = operation == OPERATION_ATOMIC_WRITE || request->opcode == OPCODE_TID_WRITE_REQUEST ||
+                  (operation == OPERATION_WRITE && opcode_has(request->opcode, HAS_RETH));
+    return writes ? IBV_ACCESS_REMOTE_WRITE : 0;
+}
+
+static void check_access(struct checks *checks, const struct packet *request)
+{
+    struct qp *qp = &checks->dqp->engine->qp;
+    unsigned right = right_for(request);
+
+    if (!right)
+        return;
+    struct key_request access = {.key = request->rkey,
+                                 .rights = right,
+                                 .pd = qp->service == SERVICE_XRC ? qp->ops->shared_domain(qp, request->srq_number)
+                                                                  : qp->pd,
+                                 .qp_number = qp->number,
+                                 .address = request->address,
+                                 .length = right == IBV_ACCESS_REMOTE_ATOMIC ? sizeof(uint64_t) : request->dma_length};
+    check_request_is_fresh(checks, &access);
+    if (right != IBV_ACCESS_REMOTE_READ)
+        check_remote_landing(checks, &access, request->psn);
+}
+
 void check_peer_request(struct checks *checks, const struct packet *request, uint64_t now)
 {
     struct engine_qp *eqp = checks->dqp->engine;
@@ -49,8 +82,7 @@ void check_peer_request(struct checks *checks, const struct packet *request, uin
     sends_note_reply(checks);
     fences_note_reply(checks);
     if (opcode_has(request->opcode, HAS_RETH | HAS_ATOMIC_ETH | HAS_KDETH) && will_be_served(qp, request)) {
-        uint32_t pd = qp->service == SERVICE_XRC ? qp->ops->shared_domain(qp, request->srq_number) : qp->pd;
-        check_request_is_fresh(checks, request, pd);
+        check_access(checks, request);
         check_arriving_depth(checks, request, now);
     }
     lock_give(&eqp->lock);

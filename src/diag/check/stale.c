@@ -97,34 +97,17 @@ void check_received(struct checks *queue, const struct receive_wqe *receive, con
         report_receive(receive->wr_id, &use, find_receive_site(queue, use.key, &site) ? &site : NULL);
 }
 
-void check_request_is_fresh(const struct checks *checks, const struct packet *request, uint32_t pd)
+void check_request_is_fresh(const struct checks *checks, const struct key_request *access)
 {
     const struct qp *qp = &checks->dqp->engine->qp;
-    enum operation operation = opcode_table[request->opcode].operation;
-    bool is_atomic = opcode_has(request->opcode, HAS_ATOMIC_ETH);
-    bool reads = operation == OPERATION_READ || request->opcode == OPCODE_TID_READ_REQUEST;
-    bool writes = operation == OPERATION_ATOMIC_WRITE || request->opcode == OPCODE_TID_WRITE_REQUEST ||
-                  (operation == OPERATION_WRITE && opcode_has(request->opcode, HAS_RETH));
     struct stale_use use;
 
-    if (!any_lost() || !(is_atomic || reads || writes))
+    if (!any_lost() || !is_stale(qp->keys, access, access->length, &use))
         return;
-    struct key_request access = {.key = request->rkey,
-                                 .rights = reads ? IBV_ACCESS_REMOTE_READ : IBV_ACCESS_REMOTE_WRITE,
-                                 .pd = pd,
-                                 .qp_number = qp->number,
-                                 .address = request->address,
-                                 .length = request->dma_length};
-    const char *name = reads ? "RDMA READ" : "RDMA WRITE";
-    if (is_atomic) {
-        access.rights = IBV_ACCESS_REMOTE_ATOMIC;
-        access.length = sizeof(uint64_t);
-        name = "atomic";
-    }
-    if (!is_stale(qp->keys, &access, access.length, &use))
-        return;
+    const char *name = access->rights == IBV_ACCESS_REMOTE_READ ? "RDMA READ" : "RDMA WRITE";
     struct text text = {0};
-    text_add(&text, "QP 0x%x: the peer's %s of ", qp->number, name);
-    text_add_count(&text, access.length, "byte");
+    text_add(&text, "QP 0x%x: the peer's %s of ", qp->number,
+             access->rights == IBV_ACCESS_REMOTE_ATOMIC ? "atomic" : name);
+    text_add_count(&text, access->length, "byte");
     report(&text, &use, NULL);
 }

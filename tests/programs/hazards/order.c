@@ -75,6 +75,26 @@ static void atomic_overtakes(void)
     await_success(rig.cq, 2);
 }
 
+/* The second region has the same memory at another address. */
+static void change_through_other_key(enum ibv_wr_opcode opcode, size_t offset, unsigned flags)
+{
+    CONNECT(0);
+    struct ibv_mr *alias = MUST(ibv_reg_mr_iova(rig.adapter.pd, rig.remote->addr, PAGE, 0, FULL_ACCESS));
+    start_read();
+    post_between(opcode, other_buffer(8), &(struct ibv_mr){.rkey = alias->rkey}, offset, flags);
+    await_success(rig.cq, 2);
+}
+
+static void write_through_other_key(void)
+{
+    change_through_other_key(IBV_WR_RDMA_WRITE, SIZE - faulty, 0);
+}
+
+static void atomic_through_other_key(void)
+{
+    change_through_other_key(IBV_WR_ATOMIC_FETCH_AND_ADD, 0, fence());
+}
+
 static void send_behind_read(size_t receive_offset, unsigned flags)
 {
     CONNECT(0);
@@ -182,6 +202,8 @@ const struct hazard order_hazards[] = {
     HAZARD(write_before_poll),
     HAZARD(write_before_reply),
     HAZARD(atomic_overtakes),
+    HAZARD(write_through_other_key),
+    HAZARD(atomic_through_other_key),
     HAZARD(send_overtakes),
     HAZARD(send_overlaps),
     HAZARD(invalidation_overtakes),

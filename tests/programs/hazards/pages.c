@@ -161,6 +161,15 @@ static void break_lowered(void)
     write_from(mr, faulty ? SIZE - 64 : 0);
 }
 
+static void break_set(void)
+{
+    CONNECT(0);
+    struct ibv_mr *mr = cached(sbrk((intptr_t)SIZE), SIZE);
+    CHECK_OK(brk(region_at(mr, SIZE / 2)));
+    CHECK_OK(brk(region_at(mr, SIZE)));
+    write_from(mr, faulty ? SIZE - 64 : 0);
+}
+
 static void detached(void)
 {
     int id = shmget(IPC_PRIVATE, SIZE, 0600);
@@ -389,6 +398,7 @@ const struct hazard page_hazards[] = {
     HAZARD(removed),
     HAZARD(attached_over),
     HAZARD(break_lowered),
+    HAZARD(break_set),
     HAZARD(detached),
     HAZARD(not_on_demand),
     HAZARD(used_at_all),
