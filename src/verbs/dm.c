@@ -1,6 +1,7 @@
 /* Device memory: a buffer of ours that the program reaches only by copying and through zero-based regions. */
 #include <stdlib.h>
 
+#include "verbs/faults.h"
 #include "verbs/mr.h"
 #include "verbs/profile.h"
 
@@ -38,7 +39,7 @@ static int check_copy(struct ibv_dm *dm, uint64_t offset, size_t length, const c
 
 static int copy_in(struct ibv_dm *dm, uint64_t offset, const void *from, size_t length)
 {
-    int error = check_copy(dm, offset, length, "ibv_memcpy_to_dm");
+    int error = fault_in_call(VERB_MEMCPY_TO_DM, dm) ?: check_copy(dm, offset, length, "ibv_memcpy_to_dm");
     if (!error)
         memcpy(memory_of(dm)->bytes + offset, from, length);
     return error;

@@ -135,3 +135,10 @@ def test_address_that_moves_is_reported_once(rails):
     host.run(f"uroce fault {watcher.pid} remove", device=False)
     watcher.wait_for("DEVICE_REMOVAL")
     assert watcher.stdout.count("ADDR_CHANGE") == 2
+
+
+def test_a_late_neighbour_does_not_lead_to_a_removed_device(veth):
+    resolver = veth.server.start("injected print_when_neighbour_is_late", options="--adapter rxe")
+    resolver.wait_for("removed")
+    veth.server.admin("ip neighbour replace 10.77.0.200 lladdr 02:77:00:00:09:09 dev net0")
+    resolver.finish()

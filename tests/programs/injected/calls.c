@@ -23,6 +23,7 @@ CASE(verbs_on_memory)
     struct ibv_mr *mr = MAKES(ibv_reg_mr, pd, memory, 64, IBV_ACCESS_ON_DEMAND);
     struct ibv_sge sge = region_sge(mr, 0, 64);
 
+    DOES(ibv_memcpy_to_dm, dm, 0, memory, 64);
     DOES(ibv_advise_mr, pd, IBV_ADVISE_MR_ADVICE_PREFETCH, 0, &sge, 1);
     CHECK_OK(ibv_dereg_mr(mr));
     mr = MAKES(ibv_reg_mr_iova, pd, memory, 64, 0, 0);

@@ -149,6 +149,18 @@ CASE(listener_outlives_its_device)
     peer_join(child);
 }
 
+/* Under --adapter. The test supplies the neighbour once the device has gone. */
+CASE(print_when_neighbour_is_late)
+{
+    struct rdma_cm_id *id = id_new(channel_new(), RDMA_PS_TCP);
+
+    CHECK_OK(rdma_resolve_addr(id, NULL, address_of("10.77.0.200", PORT), 60000));
+    fault("remove");
+    puts("removed");
+    fflush(stdout);
+    EXPECT_EVENT(id->channel, ADDR_ERROR, -ENODEV);
+}
+
 /* Binds an ID to the first GID, and prints its events until it is killed. */
 CASE(print_events)
 {
