@@ -12,6 +12,7 @@ DELAYS = (1, 20, 100)  # milliseconds, each way
 SHAPES = {1: (1 << 20, 16), 128: (64 << 10, 2)}  # by QPs: the size of a request, and how many each has posted
 OPERATIONS = ("write", "read")
 SECONDS = 20
+SIDE_BY_SIDE = 4  # each takes about a third of a core
 
 # argv: the congestion control, then for the sender the receiver's address. The receiver prints its bytes a second.
 TCP_STREAM = f"""
@@ -71,13 +72,11 @@ def row_names() -> dict[str, tuple[int, str, int]]:
             for delay in DELAYS for operation in OPERATIONS for qps in SHAPES}
 
 
-def measure_side_by_side(build: Path, tcp: str) -> dict[str, float]:
-    """Each path needs a few percent of a core."""
-    with ThreadPoolExecutor(len(row_names())) as pool:
+def measure_all(build: Path, tcp: str) -> dict[str, float]:
+    with ThreadPoolExecutor(SIDE_BY_SIDE) as pool:
         runs = {name: pool.submit(measure, build, *row, tcp) for name, row in row_names().items()}
     return {name + suffix: value for name, run in runs.items() for suffix, value in run.result().items()}
 
 
 def path_measures(build: Path) -> dict[str, Callable[[], dict[str, float]]]:
-    return {"path.alone": partial(measure_side_by_side, build, ""),
-            "path.beside_tcp": partial(measure_side_by_side, build, "cubic")}
+    return {"path.alone": partial(measure_all, build, ""), "path.beside_tcp": partial(measure_all, build, "cubic")}

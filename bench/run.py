@@ -51,7 +51,8 @@ def main() -> None:
     for number in range(options.rounds):
         print(f"round {number + 1} of {options.rounds}", file=sys.stderr)
         for name, measure in table.items():
-            if not options.only or re.search(options.only, name):
+            # The paths take minutes, and their own rate sets their figures.
+            if re.search(options.only or "", name) and not (number and name.startswith("path.")):
                 for suffix, value in measure().items():
                     samples[name + suffix].append(value)
 

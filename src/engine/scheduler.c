@@ -98,18 +98,16 @@ static enum unsent wait_unless_idle(struct engine_qp *eqp, enum wait_kind kind, 
     return unsent_after(result);
 }
 
-/* Responses and probes need the link, but no window. */
-static enum transmit_result respond(struct qp *qp)
-{
-    enum transmit_result probe = qp_probe(qp);
-    return MAX(probe, qp_respond(qp, true));
-}
-
 enum unsent scheduler_respond(struct engine_qp *eqp)
 {
     if (eqp->waiting[WAIT_TO_RESPOND])
         return UNSENT_NONE;
-    return wait_unless_idle(eqp, WAIT_TO_RESPOND, respond(&eqp->qp));
+    return wait_unless_idle(eqp, WAIT_TO_RESPOND, qp_respond(&eqp->qp, true));
+}
+
+enum unsent scheduler_probe(struct engine_qp *eqp)
+{
+    return eqp->waiting[WAIT_TO_PROBE] ? UNSENT_NONE : wait_unless_idle(eqp, WAIT_TO_PROBE, qp_probe(&eqp->qp));
 }
 
 static enum unsent request(struct engine_qp *eqp, uint64_t now)
@@ -152,12 +150,28 @@ static enum transmit_result transmit(struct qp *qp, enum wait_kind kind, uint64_
 {
     switch (kind) {
     case WAIT_TO_RESPOND:
-        return respond(qp);
+        return qp_respond(qp, true);
+    case WAIT_TO_PROBE:
+        return qp_probe(qp);
     case WAIT_TO_GRANT:
         return qp_grant(qp, true, now);
     default:
         return qp_request(qp, now);
     }
+}
+
+static uint64_t bytes_sent(const struct engine_qp *eqp)
+{
+    return eqp->counters[COUNTER_SENT_BYTES] + eqp->counters[COUNTER_SENT_PACKETS] * MAX_HEADER_SIZE;
+}
+
+/* The first kind takes what room a full link has, so each is first for about a packet's worth of bytes. */
+static void share_full_link(struct wait_queues *queues, enum wait_kind kind, uint64_t bytes)
+{
+    if (kind == queues->first_kind)
+        bytes += queues->first_kind_sent;
+    queues->first_kind = bytes < MAX_MTU ? kind : (kind + 1) % WAIT_KINDS;
+    queues->first_kind_sent = bytes < MAX_MTU ? (uint32_t)bytes : 0;
 }
 
 /* What has come of a visit to one peer's queues. */
@@ -169,14 +183,14 @@ struct visit {
 static enum transmit_result give_turn(struct engine_qp *eqp, enum wait_kind kind, struct visit *visit, uint64_t now)
 {
     lock_take(&eqp->lock);
-    uint64_t sent = eqp->counters[COUNTER_SENT_PACKETS];
+    uint64_t before = bytes_sent(eqp);
     enum transmit_result result = transmit(&eqp->qp, kind, now);
-    bool has_sent = eqp->counters[COUNTER_SENT_PACKETS] != sent;
+    bool has_sent = bytes_sent(eqp) != before;
 
     eqp->worker->round.queues_moved |= has_sent;
     visit->has_sent |= has_sent;
-    if (has_sent && result == TRANSMIT_LINK_FULL)
-        eqp->queues->first_kind = (kind + 1) % WAIT_KINDS;
+    if (has_sent)
+        share_full_link(eqp->queues, kind, bytes_sent(eqp) - before);
     /* The window may not open until a QP further back has finished its run, so this one gives up its place. */
     if (result == TRANSMIT_WINDOW_FULL && kind == WAIT_TO_REQUEST && eqp->queues->cut_runs)
         result = TRANSMIT_TURN_OVER;

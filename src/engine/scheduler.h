@@ -7,10 +7,11 @@
 #include "engine/worker.h"
 
 /*
- * Lets a locked QP send its responses, ACK and probe, or its requests and grants, unless others are ahead of it. It is
- * queued if it has more.
+ * Lets a locked QP send its responses and ACK, its probe, or its requests and grants, unless others are ahead of it. It
+ * is queued if it has more.
  */
 enum unsent scheduler_respond(struct engine_qp *eqp);
+enum unsent scheduler_probe(struct engine_qp *eqp);
 enum unsent scheduler_request(struct engine_qp *eqp, uint64_t now);
 
 /* Gives waiting QPs a bounded number of turns. Needs the worker's lock. */

@@ -1,6 +1,7 @@
 #include "engine/timers.h"
 
 #include "engine/background.h"
+#include "engine/scheduler.h"
 
 enum { TIMERS_PER_ROUND = 64 };
 
@@ -60,6 +61,7 @@ void timers_run(struct worker *worker, uint64_t now)
         eqp->armed_for = NEVER;
         if (now >= qp_deadline(&eqp->qp)) {
             qp_expire(&eqp->qp, now);
+            round_note_unsent(&worker->round, scheduler_probe(eqp));
             engine_qp_transmit(eqp, now);
         }
         worker->ops->report(worker, &(struct engine_event){.type = ENGINE_TIMER, .eqp = eqp});

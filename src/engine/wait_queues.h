@@ -5,7 +5,7 @@
 #include "os/lock.h"
 #include "transport/rtt.h"
 
-enum wait_kind { WAIT_TO_RESPOND, WAIT_TO_REQUEST, WAIT_TO_GRANT, WAIT_KINDS };
+enum wait_kind { WAIT_TO_RESPOND, WAIT_TO_PROBE, WAIT_TO_REQUEST, WAIT_TO_GRANT, WAIT_KINDS };
 
 /* Where the QPs of one peer wait their turn to send. */
 struct wait_queues {
@@ -14,6 +14,7 @@ struct wait_queues {
     _Atomic unsigned lengths[WAIT_KINDS]; /* also read without the scheduler's lock */
     _Atomic unsigned cut_runs;            /* QPs that wait to send the rest of a run; likewise */
     enum wait_kind first_kind;            /* served first, so that the kinds take turns at a full link */
+    uint32_t first_kind_sent;             /* bytes, since it became the first */
 };
 
 struct scheduler {

@@ -6,13 +6,21 @@
 enum {
     MIN_WINDOW = MAX_MTU,
     GSO_BATCH_PAYLOAD = 60 << 10,
+    CAUTIOUS_WINDOW = 256 << 10,
 };
 
 /* A run leaves in one burst, which should not be a queue by itself. */
-#define MAX_RUN_TIME MILLISECONDS(1)
+#define MAX_RUN_TIME MICROSECONDS(500)
+/* The engine looks at a waiting QP at least every 2 ms. */
+#define PACING_CREDIT MILLISECONDS(2)
 /* How long a receiver may go without reading its socket. */
 #define RECEIVER_PAUSE MILLISECONDS(8)
-#define FOREIGN_DELAY_LIFETIME MILLISECONDS(10000)
+/* Longer than a time slice, so that some sample in it has had both ends running. */
+#define MIN_ROUND MILLISECONDS(16)
+
+/* Of a path on which other traffic keeps a queue. Two that ask for less than half each let it drain. */
+#define FAIR_SHARE 0.45
+enum { MAX_SHARE_STEP = 3, SETTLED_ROUND_TRIPS = 12 };
 
 void congestion_init(struct congestion *congestion, const struct path_traits *traits)
 {
@@ -20,8 +28,7 @@ void congestion_init(struct congestion *congestion, const struct path_traits *tr
 
     *congestion = (struct congestion){.window = traits->is_lossless ? capacity : MIN(capacity, INITIAL_WINDOW),
                                       .capacity = capacity,
-                                      .adapts = !traits->is_lossless,
-                                      .round_shortest = UINT32_MAX};
+                                      .adapts = !traits->is_lossless};
     rtt_init(&congestion->rtt, traits->queue_delay, traits->may_be_far);
 }
 
@@ -37,6 +44,17 @@ uint32_t congestion_share(const struct congestion *congestion, unsigned parts)
     return MAX(window / parts, GSO_BATCH_PAYLOAD);
 }
 
+/* Answers come in bunches, and a window that went in one burst would be a queue. The pace leaves room to grow. */
+void congestion_pace(struct congestion *congestion, uint32_t sent, uint64_t now)
+{
+    if (!rtt_is_long(&congestion->rtt) || !congestion->adapts)
+        return;
+    uint64_t from = MAX(atomic_load_explicit(&congestion->paced_until, memory_order_relaxed), now - PACING_CREDIT);
+    uint64_t time = (uint64_t)rtt_of_path(&congestion->rtt) * sent / congestion_window(congestion);
+
+    atomic_store_explicit(&congestion->paced_until, from + time / 5 * 4, memory_order_relaxed);
+}
+
 /* On a long path most of the window is in transit. The socket need only hold what arrives during a pause. */
 static uint32_t largest_window(const struct congestion *congestion)
 {
@@ -50,18 +68,28 @@ static void set_window(struct congestion *congestion, uint64_t window)
 }
 
 /* How much the window grows in a round trip. */
-static uint32_t growth(const struct congestion *congestion, uint32_t unit, uint64_t now)
+static uint64_t growth(const struct congestion *congestion, uint32_t unit)
 {
-    uint32_t window = congestion_window(congestion), from = congestion->reduced_from;
-    uint32_t round_trip = rtt_smoothed(&congestion->rtt);
+    uint64_t window = congestion_window(congestion), from = congestion->lost_from, latest = congestion->latest_rtt;
+    uint64_t allowed = rtt_with_short_queue(&congestion->rtt);
 
-    /* It is slowest near the size at which it last had to shrink. */
+    if (latest > allowed)
+        return congestion->queue == QUEUE_SHARED && window < congestion->shared_window ? window / (from ? 4 : 1) : 0;
+    /* It is slowest near the size at which packets were lost. */
     if (from)
-        return MAX((window > from ? window - from : from - window) / 4, unit);
-    /* Answers that go on for half the round trip show a path that is half full, so doubling would overshoot. */
-    if (round_trip > MIN_QUEUE_DELAY && now > congestion->round_at + round_trip / 2)
-        return window / 4;
-    return window;
+        return MAX((window > from ? window - from : from - window) / 4, MAX(window / 64, unit));
+    if (congestion->reduced_at)
+        return MAX(MIN(window * (allowed - latest) / MAX(2 * latest, 1), window), unit);
+    /* A queue shows only a round trip later, when the window has grown twice more. */
+    if (!rtt_is_long(&congestion->rtt) || window < CAUTIOUS_WINDOW)
+        return window;
+    return window * 3 / 8 * (allowed - latest) / (allowed - congestion->rtt.shortest);
+}
+
+static void restart_round(struct congestion *congestion, uint64_t now)
+{
+    congestion->changed_at = now;
+    congestion->round_at = 0;
 }
 
 void congestion_acknowledged(struct congestion *congestion, uint64_t bytes, uint32_t unit, uint64_t now)
@@ -69,102 +97,142 @@ void congestion_acknowledged(struct congestion *congestion, uint64_t bytes, uint
     uint32_t window = congestion_window(congestion);
 
     congestion->rtt.answered_at = now;
-    if (!congestion->adapts || congestion->is_queueing)
+    if (!congestion->adapts)
         return;
     /* A window that is not used says nothing about the path. */
     uint32_t in_flight = (uint32_t)atomic_load_explicit(&congestion->in_flight, memory_order_relaxed);
     congestion->most_in_flight = MAX(congestion->most_in_flight, in_flight);
-    if (window / 2 <= congestion->most_in_flight && window != largest_window(congestion))
-        set_window(congestion, window + DIV_ROUND_UP(MIN(bytes, window) * growth(congestion, unit, now), window));
+    if (window / 2 > congestion->most_in_flight || window == largest_window(congestion))
+        return;
+    uint64_t more = DIV_ROUND_UP(MIN(bytes, window) * growth(congestion, unit), window);
+    set_window(congestion, window + more);
+    /* The next test needs a round trip that was measured with the whole of this window. */
+    if (more && congestion->queue == QUEUE_SHARED && congestion->latest_rtt > rtt_with_short_queue(&congestion->rtt))
+        restart_round(congestion, now);
 }
 
 static void reduce(struct congestion *congestion, uint64_t to, uint32_t floor, uint64_t now)
 {
+    congestion->reduced_at = now;
+    restart_round(congestion, now);
+    congestion->most_in_flight = 0;
+    set_window(congestion, MIN(MAX(to, floor), congestion_window(congestion)));
+}
+
+/* Signals that come within one round trip count once. A queue that has overflowed takes longer to drain. */
+static void reduce_for_loss(struct congestion *congestion, unsigned eighths, uint32_t floor, uint64_t now)
+{
     uint32_t window = congestion_window(congestion);
 
-    if (window <= floor)
+    uint64_t round_trip = MAX(rtt_smoothed(&congestion->rtt), congestion->latest_rtt);
+
+    if (!congestion->adapts || window <= floor)
         return;
-    congestion->reduced_at = now;
-    congestion->reduced_from = window;
-    congestion->most_in_flight = 0;
-    set_window(congestion, MAX(to, floor));
+    if (congestion->lost_from && now < congestion->reduced_at + round_trip * (rtt_has_queue(&congestion->rtt) ? 3 : 1))
+        return;
+    congestion->lost_from = window;
+    /* Where the queue is full, a larger share is to be had only by others' losses. */
+    if (congestion->queue != QUEUE_NONE) {
+        congestion->queue = QUEUE_SHARED;
+        congestion->shared_window = window / 8 * 7;
+        congestion->shared_until = now + SETTLED_ROUND_TRIPS * round_trip;
+    }
+    reduce(congestion, (uint64_t)window / 8 * eighths, floor, now);
 }
 
-/* Signals that come within one round trip are about the same queue, and count once. */
-static void reduce_once(struct congestion *congestion, unsigned eighths, uint32_t floor, uint64_t now)
+/*
+ * Our part of the path before the window was halved. Other traffic keeps as many bytes queued as it did, so its rate
+ * has risen as the queue has fallen, and by as much as ours has dropped.
+ */
+static double measured_share(const struct congestion *congestion, uint32_t round_trip)
 {
-    if (congestion->adapts && now >= congestion->reduced_at + rtt_smoothed(&congestion->rtt))
-        reduce(congestion, (uint64_t)congestion_window(congestion) / 8 * eighths, floor, now);
+    double shortest = congestion->rtt.shortest;
+    double fall = 1 - (round_trip - shortest) / (congestion->halved_rtt - shortest);
+    double kept =
+        (double)congestion_window(congestion) / congestion->halved_window * congestion->halved_rtt / round_trip;
+
+    return fall > 0 ? fall / MAX(1 - kept * (1 - fall), fall) : 0;
 }
 
-/* We may queue half as much as other traffic does on top of its queue, which gives us about half of the path. */
-static uint64_t allowed_round_trip(const struct congestion *congestion)
+static void share_queue(struct congestion *congestion, uint32_t round_trip, uint32_t floor, uint64_t now)
 {
-    uint64_t shortest = congestion->rtt.shortest;
-    return shortest + MAX(MIN_QUEUE_DELAY, shortest / 8) + congestion->foreign_delay * 3ULL / 2;
+    double factor = FAIR_SHARE / MAX(measured_share(congestion, round_trip), FAIR_SHARE / MAX_SHARE_STEP);
+
+    /* The test needs a window that can be halved. */
+    if (congestion->halved_window < 2 * floor)
+        factor = 2.0 * floor / congestion->halved_window;
+    bool is_settled = factor > 0.75 && factor < 1.5;
+
+    congestion->queue = QUEUE_SHARED;
+    congestion->shared_window = (uint32_t)MIN(congestion->halved_window * factor, MAX_WINDOW);
+    congestion->shared_until = now + (is_settled ? SETTLED_ROUND_TRIPS * (uint64_t)round_trip : 0);
 }
 
-/* If the queue were all ours, the round trip would have fallen in proportion to the window. */
-static bool queue_is_foreign(const struct congestion *congestion, uint32_t round_trip)
-{
-    uint64_t window = congestion_window(congestion), before = congestion->yielded_window;
-
-    return window <= before / 2 && round_trip * before > congestion->yielded_rtt * window / 3 * 4;
-}
-
-static void yield_to_queue(struct congestion *congestion, uint32_t round_trip, uint32_t floor, uint64_t now)
+/* A queue that is our own goes when the window is trimmed to fit. If it stays, halving shows how much is ours. */
+static void answer_queue(struct congestion *congestion, uint32_t round_trip, uint32_t floor, uint64_t now)
 {
     uint64_t window = congestion_window(congestion);
 
-    if (!congestion->yielded_window) {
-        congestion->yielded_window = (uint32_t)window;
-        congestion->yielded_rtt = round_trip;
+    switch (congestion->queue) {
+    case QUEUE_NONE:
+        congestion->queue = QUEUE_TRIMMED;
+        congestion->lost_from = 0;
+        reduce(congestion, MAX(window * rtt_with_short_queue(&congestion->rtt) / round_trip / 16 * 15, window / 2),
+               floor, now);
+        break;
+    case QUEUE_HALVED:
+        share_queue(congestion, round_trip, floor, now);
+        break;
+    case QUEUE_SHARED:
+        if (now < congestion->shared_until)
+            break;
+        __attribute__((fallthrough));
+    case QUEUE_TRIMMED:
+        congestion->queue = QUEUE_HALVED;
+        congestion->halved_window = (uint32_t)window;
+        congestion->halved_rtt = round_trip;
+        congestion->lost_from = 0;
+        reduce(congestion, window / 2, floor, now);
     }
-    if (window <= floor || queue_is_foreign(congestion, round_trip)) {
-        congestion->foreign_delay = round_trip - congestion->rtt.shortest;
-        congestion->foreign_until = now + FOREIGN_DELAY_LIFETIME;
-        congestion->reduced_from = congestion->yielded_window;
-        congestion->yielded_window = 0;
-        congestion->is_queueing = false;
-        return;
-    }
-    uint64_t fitting = window * allowed_round_trip(congestion) / round_trip;
-    reduce(congestion, MAX(fitting - fitting / 16, window / 2), floor, now);
 }
 
-/* One late round may be a peer that was not running, and only stops the growth. Two are a standing queue. */
-static void end_round(struct congestion *congestion, uint32_t round_trip, uint32_t unit, uint64_t now)
+/* One late sample may be a peer that was not running, so a round has at least two in a row, unless it is a test. */
+static bool round_is_over(const struct congestion *congestion, uint64_t sent_at, uint64_t now)
 {
-    bool was_queueing = congestion->is_queueing;
-    uint32_t delay = round_trip - MIN(round_trip, congestion->rtt.shortest);
-
-    if (delay > MIN_QUEUE_DELAY)
-        rtt_note_queue(&congestion->rtt, delay, now);
-    congestion->foreign_delay = now < congestion->foreign_until ? MIN(congestion->foreign_delay, delay) : 0;
-    congestion->is_queueing = round_trip > allowed_round_trip(congestion);
-    if (!congestion->is_queueing)
-        congestion->yielded_window = 0;
-    else if (was_queueing && congestion->adapts)
-        yield_to_queue(congestion, round_trip, MAX(2 * (unit + ACK_CHARGE), MIN_WINDOW), now);
+    if (congestion->queue == QUEUE_HALVED)
+        return now >= congestion->reduced_at + MIN_ROUND;
+    return sent_at >= congestion->round_at && now >= congestion->round_at + MIN_ROUND;
 }
 
 void congestion_measured(struct congestion *congestion, uint64_t sent_at, unsigned flaws, uint32_t unit, uint64_t now)
 {
     uint32_t sample = rtt_measure(&congestion->rtt, sent_at, flaws, now);
 
-    if ((flaws & SAMPLE_MAY_BE_LONG && rtt_lost_lately(&congestion->rtt, now)) || sent_at < congestion->reduced_at)
+    if (flaws & SAMPLE_MAY_BE_SHORT || (flaws && rtt_lost_lately(&congestion->rtt, now)))
         return;
-    congestion->round_shortest = MIN(congestion->round_shortest, sample);
-    if (sent_at < congestion->round_at)
+    congestion->latest_rtt = sample;
+    if (sent_at < congestion->changed_at)
         return;
-    end_round(congestion, congestion->round_shortest, unit, now);
+    congestion->round_shortest = congestion->round_at ? MIN(congestion->round_shortest, sample) : sample;
+    if (!congestion->round_at)
+        congestion->round_at = now;
+    if (!round_is_over(congestion, sent_at, now))
+        return;
+
+    uint32_t round_trip = congestion->round_shortest;
     congestion->round_at = now;
-    congestion->round_shortest = UINT32_MAX;
+    congestion->round_shortest = sample;
+    if (round_trip <= rtt_with_short_queue(&congestion->rtt)) {
+        congestion->queue = QUEUE_NONE;
+        return;
+    }
+    if (congestion->adapts)
+        answer_queue(congestion, round_trip, MAX(2 * (unit + ACK_CHARGE), MIN_WINDOW), now);
 }
 
 void congestion_suspected_loss(struct congestion *congestion, uint32_t floor, uint64_t now)
 {
-    reduce_once(congestion, 5, rtt_has_queue(&congestion->rtt) ? MIN_WINDOW : MAX(floor, MIN_WINDOW), now);
+    reduce_for_loss(congestion, 5, rtt_has_queue(&congestion->rtt) ? MIN_WINDOW : MAX(floor, MIN_WINDOW), now);
 }
 
 void congestion_lost(struct congestion *congestion, uint32_t floor, uint64_t now)
@@ -175,5 +243,5 @@ void congestion_lost(struct congestion *congestion, uint32_t floor, uint64_t now
 
 void congestion_marked(struct congestion *congestion, uint64_t now)
 {
-    reduce_once(congestion, 4, MIN_WINDOW, now);
+    reduce_for_loss(congestion, 4, MIN_WINDOW, now);
 }

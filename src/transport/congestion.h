@@ -27,20 +27,23 @@ struct congestion {
     _Atomic uint32_t window;
     uint32_t capacity;
     bool adapts;
+    _Atomic uint64_t paced_until; /* when what has been sent would have gone, at an even pace */
 
     uint32_t most_in_flight; /* since the last reduction */
-    uint32_t reduced_from;   /* 0 in slow start */
-    uint64_t reduced_at;
+    uint32_t lost_from;  /* the window before the last loss or mark; 0 if there is none, or a queue has come since */
+    uint64_t reduced_at; /* 0 in slow start */
+    uint32_t latest_rtt;
 
-    /* A round lasts until something that was sent in it is answered. */
+    /* A round is long enough for its shortest sample to show a standing queue. `round_at` is 0 before its first. */
     uint64_t round_at;
+    uint64_t changed_at; /* what was sent earlier met another window, and is left out */
     uint32_t round_shortest;
-    bool is_queueing; /* the last round found more delay than is allowed */
 
-    /* The window and the round trip when the present series of reductions for delay began; the first is 0 if none. */
-    uint32_t yielded_window, yielded_rtt;
-    uint32_t foreign_delay; /* the queue that other traffic keeps */
-    uint64_t foreign_until;
+    /* What is being done about a standing queue. */
+    enum { QUEUE_NONE, QUEUE_TRIMMED, QUEUE_HALVED, QUEUE_SHARED } queue;
+    uint32_t halved_window, halved_rtt; /* as they were before */
+    uint32_t shared_window;             /* our part of a queue that other traffic keeps, until `shared_until` */
+    uint64_t shared_until;
 
     struct rtt rtt;
 };
@@ -66,6 +69,14 @@ static inline void congestion_charge(struct congestion *congestion, int64_t byte
     if (bytes)
         atomic_fetch_add_explicit(&congestion->in_flight, bytes, memory_order_relaxed);
 }
+
+/* Whether the path is long, and a run must wait so that the window is spread over its round trip. */
+static inline bool congestion_is_ahead_of_pace(const struct congestion *congestion, uint64_t now)
+{
+    return atomic_load_explicit(&congestion->paced_until, memory_order_relaxed) > now;
+}
+
+void congestion_pace(struct congestion *congestion, uint32_t sent, uint64_t now);
 
 /* Call it while the bytes are still charged. `unit` is the least that the window grows in a round trip. */
 void congestion_acknowledged(struct congestion *congestion, uint64_t bytes, uint32_t unit, uint64_t now);

@@ -8,6 +8,8 @@
     X(RECEIVED_BYTES, "rcvd_bytes")                                                                                    \
     X(SHARED_MEMORY_BYTES, "shm_sent_bytes")                                                                           \
     X(RESENT_PACKETS, "resent_pkts")                                                                                   \
+    X(WRITE_REQUESTS, "rx_write_requests")                                                                             \
+    X(READ_REQUESTS, "rx_read_requests")                                                                               \
     X(DUPLICATE_REQUESTS, "duplicate_request")                                                                         \
     X(OUT_OF_SEQUENCE, "out_of_seq_request")                                                                           \
     X(SEQUENCE_NAKS_RECEIVED, "rcvd_seq_err")                                                                          \

@@ -47,8 +47,7 @@ enum cause {
     CAUSE_RESPONSE_KIND,   /* opcode */
     CAUSE_RESPONSE_LENGTH, /* payload size, size expected */
 
-    CAUSE_NOT_YET,         /* it only holds a TID request off, and is never reported */
-    CAUSE_ABANDONED_WRITE, /* data that was granted never came */
+    CAUSE_NOT_YET, /* it only holds a TID request off, and is never reported */
 
     CAUSE_CQ_OVERRUN,
     CAUSE_FORCED,

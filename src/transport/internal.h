@@ -164,7 +164,7 @@ uint32_t requester_probe_data(const struct qp *qp);
 
 void retry_reset(struct qp *qp, uint32_t first_psn);
 void retry_stop(struct qp *qp);
-/* The packets from `psn` up to `next` have just left. The first answer to them will be for `answered_psn`. */
+/* The packets from `psn` up to `next` have just left. If they are timed, it is until `answered_psn` is answered. */
 void retry_sent(struct qp *qp, uint64_t psn, uint64_t answered_psn, uint64_t now);
 /* Has a QP with nothing in flight probe for a sign of life, and fail in the usual time if there is none. */
 void retry_await_sign_of_life(struct qp *qp, uint64_t now);
@@ -174,8 +174,6 @@ void retry_answered(struct qp *qp, uint64_t now);
 void retry_measure(struct qp *qp, uint64_t psn, uint64_t now);
 /* The peer has shown progress: refills the retry counts and restarts the timers. */
 void retry_progress(struct qp *qp, uint64_t now);
-/* The least that a loss leaves of the window. A WQE must be outstanding. */
-uint32_t retry_window_after_loss(const struct qp *qp);
 /* Goes back to the oldest unacknowledged packet, after a loss. */
 void retry_rewind(struct qp *qp, uint64_t now);
 /* Repeats the READ request that holds the oldest gap, and no later one. */

@@ -98,6 +98,7 @@ struct requester {
     uint32_t unmatched_psn; /* of a response about nothing that we sent */
     uint8_t retries, rnr_retries, probes;
     bool probed_read_tail; /* the last probe was for several packets of a READ whose response had begun */
+    bool was_overtaken;    /* at the last probe, a later request of another QP had been answered */
     bool rewound;          /* `next` has gone back, and nothing has been acknowledged since */
     bool one_packet;       /* after an RNR NAK, only one packet may be in flight */
     bool silent;           /* it has given back its part of the window, and takes no more until it is answered */

@@ -240,6 +240,9 @@ static enum step plan_run(struct qp *qp, const struct send_wqe *wqe, uint64_t *e
         retry_await_sign_of_life(qp, now);
         return STEP_WAIT;
     }
+    /* Nothing says when the pace allows more, as with a full link. */
+    if (congestion_is_ahead_of_pace(qp->congestion, now))
+        return STEP_LINK_FULL;
     if (wqe_needs_response(wqe))
         return plan_rd_atomic(qp, wqe, end);
 
@@ -263,7 +266,10 @@ static void note_reliable_run(struct qp *qp, const struct send_wqe *wqe, uint64_
         qp->ops->count(qp, COUNTER_RESENT_PACKETS, 1);
     }
     requester->run_end = end;
-    retry_sent(qp, psn, wqe_needs_response(wqe) ? psn : requester->next - 1, now);
+    congestion_pace(qp->congestion, (uint32_t)MIN((requester->next - psn) * qp->mtu, wqe->length), now);
+    /* With few READs allowed, each is so much of the window that its own length would pass for a queue. */
+    bool times_first = wqe_needs_response(wqe) && rd_atomic_limit(qp) < MAX_RD_ATOMIC;
+    retry_sent(qp, psn, times_first ? psn : requester->next - 1, now);
     /* The end of a whole transfer measures no round trip. */
     if (wqe_is_extended(wqe) && requester->timed_psn == psn)
         requester->timed_at = 0;

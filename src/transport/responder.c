@@ -139,6 +139,8 @@ void responder_queue_response(struct qp *qp, const struct packet *request, uint6
     bool is_read = operation == OPERATION_READ;
 
     responder->msn++;
+    if (is_read)
+        qp->ops->count(qp, COUNTER_READ_REQUESTS, 1);
     struct responder_resource *resource =
         resource_add(qp, operation, is_read ? qp_packets(qp, request->dma_length) : 1);
     resource->address = is_read ? request->address : result;
@@ -171,6 +173,8 @@ static enum cause accept_message(struct qp *qp, const struct packet *request)
         if (!message_complete(qp, request))
             return CAUSE_NONE;
         responder->msn++;
+        if (opcode_table[request->opcode].operation == OPERATION_WRITE)
+            qp->ops->count(qp, COUNTER_WRITE_REQUESTS, 1);
     }
     responder->expected_psn = (responder->expected_psn + packet_count(request)) & PSN_MASK;
     responder->acknowledged_psn = (responder->expected_psn - 1) & PSN_MASK;

@@ -52,7 +52,10 @@ static uint64_t probe_interval(const struct qp *qp)
     if (!qp->requester.probes)
         return delay;
     uint64_t often = MIN(timeout / (rtt->is_measured ? PROBES_PER_TIMEOUT : 1), MAX_PROBE_INTERVAL);
-    return MIN(delay << MIN(qp->requester.probes, 16), MAX(MIN(delay, timeout), often));
+    uint64_t interval = MIN(delay << MIN(qp->requester.probes, 16), MAX(MIN(delay, timeout), often));
+    /* At a steady interval, every probe could meet a queue at the moment when it is full. */
+    uint64_t state = qp->requester.probe_at;
+    return interval - random_next(&state) % (interval / 4 + 1);
 }
 
 static void start_probe_timer(struct qp *qp, uint64_t now)
@@ -152,7 +155,7 @@ void retry_sent(struct qp *qp, uint64_t psn, uint64_t answered_psn, uint64_t now
     if (!requester->timed_at) {
         requester->timed_psn = answered_psn;
         requester->timed_at = now;
-        requester->timed_flaws = answered_psn < requester->highest ? SAMPLE_MAY_BE_SHORT : 0;
+        requester->timed_flaws = answered_psn < requester->highest && !requester->one_packet ? SAMPLE_MAY_BE_SHORT : 0;
     }
     requester->highest = MAX(requester->highest, requester->next);
     if (requester->probe_at == NEVER) {
@@ -191,8 +194,7 @@ void retry_answered(struct qp *qp, uint64_t now)
         rtt_back_off(&qp->congestion->rtt, now - MIN(now, requester->timed_at), now);
     retry_measure(qp, requester->timed_psn, now);
     stop_timers(requester);
-    if (requester->unacknowledged == requester->highest)
-        requester->retries = 0;
+    requester->retries = 0;
 }
 
 void retry_measure(struct qp *qp, uint64_t psn, uint64_t now)
@@ -205,21 +207,21 @@ void retry_measure(struct qp *qp, uint64_t psn, uint64_t now)
     requester->timed_at = 0;
 }
 
-uint32_t retry_window_after_loss(const struct qp *qp)
+static uint32_t window_after_loss(const struct qp *qp, unsigned packets)
 {
-    if (rtt_smoothed(&qp->congestion->rtt) > SHORT_ROUND_TRIP)
-        return 0;
-    return (wqe_is_plain_read(oldest_wqe(qp)) ? READ_PACKETS_AFTER_LOSS : PACKETS_AFTER_LOSS) * qp_charge_unit(qp);
+    return rtt_smoothed(&qp->congestion->rtt) > SHORT_ROUND_TRIP ? 0 : packets * qp_charge_unit(qp);
 }
 
-/* Nothing else shows that the end of a READ response was lost, as it is when a large one overflows a queue. */
-static void note_progress_after_probe(struct qp *qp, uint64_t now)
+/* Nothing else shows that the last packets were lost, as they are when a burst overflows a queue. */
+static void note_answer_after_probe(struct qp *qp, uint64_t now)
 {
     const struct requester *requester = &qp->requester;
 
     rtt_back_off(&qp->congestion->rtt, now - MIN(now, requester->silent_since), now);
     if (requester->probed_read_tail)
         congestion_suspected_loss(qp->congestion, 0, now);
+    else if (requester->was_overtaken)
+        congestion_suspected_loss(qp->congestion, window_after_loss(qp, PACKETS_AFTER_LOSS), now);
 }
 
 void retry_progress(struct qp *qp, uint64_t now)
@@ -231,7 +233,7 @@ void retry_progress(struct qp *qp, uint64_t now)
     requester->rewound = requester->one_packet = requester->saw_unmatched = false;
     retry_measure(qp, requester->unacknowledged - 1, now);
     if (requester->probes && requester->probe_end)
-        note_progress_after_probe(qp, now);
+        note_answer_after_probe(qp, now);
     stop_timers(requester);
     if (requester->unacknowledged < requester->highest)
         start_timers(qp, now);
@@ -252,7 +254,9 @@ static void go_back(struct qp *qp)
 
 static void note_loss(struct qp *qp, uint64_t now)
 {
-    congestion_lost(qp->congestion, retry_window_after_loss(qp), now);
+    unsigned packets = wqe_is_plain_read(oldest_wqe(qp)) ? READ_PACKETS_AFTER_LOSS : PACKETS_AFTER_LOSS;
+
+    congestion_lost(qp->congestion, window_after_loss(qp, packets), now);
     if (qp->requester.probe_at != NEVER)
         start_probe_timer(qp, now);
 }
@@ -292,6 +296,8 @@ void retry_after_rnr(struct qp *qp, const struct packet *nak, uint64_t now)
         fail_send(qp, IBV_WC_RNR_RETRY_EXC_ERR, nak);
         return;
     }
+    if (requester->probes && requester->probe_end)
+        note_answer_after_probe(qp, now);
     /* The path has delivered, so QPs that wait for receives do not keep the window small. */
     congestion_acknowledged(qp->congestion, (uint64_t)requester->charged, qp_charge_unit(qp), now);
     retry_measure(qp, requester->unacknowledged, now);
@@ -394,12 +400,17 @@ static void probe_in_turn(struct qp *qp, uint64_t now)
     if (now < requester->probe_at)
         return;
     /* Others get through a long queue and this QP does not, so they must make room. */
-    if (rtt_has_overtaken(&congestion->rtt, requester->heard_at) && rtt_has_queue(&congestion->rtt))
+    requester->was_overtaken = rtt_has_overtaken(&congestion->rtt, requester->heard_at);
+    if (requester->was_overtaken && rtt_has_queue(&congestion->rtt))
         congestion_suspected_loss(congestion, 0, now);
     if (requester->probes < UINT8_MAX)
         requester->probes++;
+    /* The last attempt is given time for its answer, however long it has waited for its turn. */
+    if (!requester->attempted && requester->retries >= qp->attr.retry_cnt && qp->attr.timeout)
+        requester->retry_at = MAX(requester->retry_at, now + rtt_probe_delay(&congestion->rtt));
     if (!has_packets_in_flight(requester) && !requester->timed_at) {
         requester->heard_at = requester->timed_at = now;
+        start_retry_timer(qp, now);
         requester->timed_flaws = requester->answered_at ? SAMPLE_MAY_BE_SHORT : 0;
     } else if (!has_packets_in_flight(requester)) {
         requester->timed_flaws |= SAMPLE_MAY_BE_LONG;
@@ -444,7 +455,7 @@ static void expire(struct qp *qp, uint64_t now)
             return;
         start_retry_timer(qp, now);
     }
-    if (!requester->silent && now >= requester->silent_since + rtt_silence_limit(&qp->congestion->rtt))
+    if (now >= requester->silent_since + rtt_silence_limit(&qp->congestion->rtt))
         fall_silent(qp, now);
     if (now >= requester->probe_at)
         probe_in_turn(qp, now);

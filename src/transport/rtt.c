@@ -18,11 +18,12 @@
 #define MAX_PROBE_SPACING MICROSECONDS(1500)
 
 enum {
-    TRUSTED_ANSWERS = 8,
+
     LOSS_MEMORY_ROUND_TRIPS = 16,
+    OVERFLOW_ROUND_TRIPS = 8,
     PROBES_PER_QUEUE = 128,
     PROBE_DATA_DIVISOR = 4,
-    FIRST_PROBE_SPEEDUP = 8
+    PROBES_PER_ROUND_TRIP = 8
 };
 
 void rtt_init(struct rtt *rtt, struct queue_delay *queue_delay, bool may_be_far)
@@ -82,6 +83,14 @@ static void take_sample(struct rtt *rtt, uint32_t sample)
     rtt->is_measured = true;
 }
 
+static void note_queue(struct rtt *rtt, uint32_t delay, uint64_t now)
+{
+    if (delay < rtt_queue_delay(rtt, now) / 2)
+        return;
+    rtt->queue_delay->delay = delay;
+    rtt->queue_delay->until = now + QUEUE_MEMORY;
+}
+
 /* Probes have been spaced by a guess until the first answer. */
 static void stop_guessing(struct rtt *rtt)
 {
@@ -97,7 +106,7 @@ void rtt_back_off(struct rtt *rtt, uint64_t silence, uint64_t now)
     stop_guessing(rtt);
     /* Nothing tells a queue from a long path yet. */
     if (!rtt->is_measured)
-        rtt_note_queue(rtt, (uint32_t)MIN(silence, most), now);
+        note_queue(rtt, (uint32_t)MIN(silence, most), now);
     rtt->backed_off = MAX(rtt->backed_off, (uint32_t)MIN(silence + silence / 4, most));
     update_probe_delay(rtt, now);
 }
@@ -108,8 +117,11 @@ uint32_t rtt_measure(struct rtt *rtt, uint64_t sent_at, unsigned flaws, uint64_t
 
     if (!(flaws & SAMPLE_MAY_BE_SHORT))
         take_upper_bound(rtt, sample);
-    if (!(flaws & SAMPLE_MAY_BE_LONG))
+    bool is_too_short = rtt->answers == TRUSTED_ANSWERS && sample < rtt->shortest;
+    if (!(flaws & SAMPLE_MAY_BE_LONG) && !is_too_short)
         take_sample(rtt, sample);
+    if (rtt_has_queue(rtt))
+        note_queue(rtt, rtt_smoothed(rtt) - rtt->shortest, now);
     stop_guessing(rtt);
     if (sent_at <= rtt->doubted_from && !rtt_lost_lately(rtt, now))
         rtt->doubted_from = rtt->doubted_until = 0;
@@ -118,29 +130,17 @@ uint32_t rtt_measure(struct rtt *rtt, uint64_t sent_at, unsigned flaws, uint64_t
     return sample;
 }
 
-void rtt_note_queue(struct rtt *rtt, uint32_t delay, uint64_t now)
-{
-    if (delay < rtt_queue_delay(rtt, now))
-        return;
-    rtt->queue_delay->delay = delay;
-    rtt->queue_delay->until = now + QUEUE_MEMORY;
-}
-
-/* Losses within one round trip are one event. */
+/* Losses within one round trip are one event. Those of an overflow, which may take a few, are the window's to mend. */
 void rtt_note_loss(struct rtt *rtt, uint64_t now)
 {
     if (now <= rtt->lost_at + rtt_smoothed(rtt))
         return;
-    if (rtt_lost_lately(rtt, now))
+    if (!rtt_lost_lately(rtt, now))
+        rtt->losing_since = now;
+    if (now > rtt->losing_since + (uint64_t)OVERFLOW_ROUND_TRIPS * rtt_smoothed(rtt) && !rtt_has_queue(rtt))
         atomic_store_explicit(&rtt->loses_often_until, now + loss_memory(rtt), memory_order_relaxed);
     atomic_store_explicit(&rtt->lost_at, now, memory_order_relaxed);
     update_probe_delay(rtt, now);
-}
-
-uint32_t rtt_of_path(const struct rtt *rtt)
-{
-    return atomic_load_explicit(&rtt->shortest, memory_order_relaxed) / TRUSTED_ANSWERS *
-           atomic_load_explicit(&rtt->answers, memory_order_relaxed);
 }
 
 uint64_t rtt_silence_limit(const struct rtt *rtt)
@@ -154,26 +154,22 @@ void rtt_doubt(struct rtt *rtt, uint64_t silent_since, uint64_t now)
     rtt->doubted_until = now + MIN_SILENCE_LIMIT;
 }
 
-/*
- * The path has carried a small packet within its shortest round trip, but is slower than that if it has a long queue.
- * First probes go faster: a live QP waits for them, and those that are lost are repeated at the safe pace.
- */
-static uint64_t small_probe_spacing(const struct rtt *rtt, bool is_first, uint64_t now)
+/* A short round trip shows a fast path. A long one shows nothing, and a long queue shows a slow one. */
+static uint64_t small_probe_spacing(const struct rtt *rtt, uint64_t now)
 {
-    uint64_t safe = MIN(rtt->answers ? rtt->shortest : 0, MAX_PROBE_SPACING);
+    uint64_t for_path = MIN(rtt->answers ? rtt->shortest : 0, MAX_PROBE_SPACING) / PROBES_PER_ROUND_TRIP;
     uint64_t for_queue = MIN(rtt_queue_delay(rtt, now) / PROBES_PER_QUEUE, MAX_PROBE_SPACING);
 
-    return MAX(MAX(is_first ? safe / FIRST_PROBE_SPEEDUP : safe, for_queue), MIN_PROBE_SPACING);
+    return MAX(MAX(for_path, for_queue), MIN_PROBE_SPACING);
 }
 
-static uint64_t probe_spacing(const struct rtt *rtt, bool is_first, uint32_t data, uint32_t window, uint64_t at)
+static uint64_t probe_spacing(const struct rtt *rtt, uint32_t data, uint32_t window, uint64_t at)
 {
     uint64_t part = MIN((uint64_t)PROBE_DATA_DIVISOR * data, window);
 
     if (at < rtt->far_until)
         return MIN(MAX(FAR_ROUND_TRIP * part / window, MAX_PROBE_SPACING), rtt->far_until - at);
-    return MAX((rtt->is_measured ? rtt_smoothed(rtt) : rtt->backed_off) * part / window,
-               small_probe_spacing(rtt, is_first, at));
+    return MAX((rtt->is_measured ? rtt_smoothed(rtt) : rtt->backed_off) * part / window, small_probe_spacing(rtt, at));
 }
 
 uint64_t rtt_reserve_probe(struct rtt *rtt, bool is_first, uint32_t data, uint32_t window, uint64_t now)
@@ -185,6 +181,6 @@ uint64_t rtt_reserve_probe(struct rtt *rtt, bool is_first, uint32_t data, uint32
     if (rtt->far_until == NEVER)
         rtt->far_until = now + FAR_ROUND_TRIP;
     uint64_t at = MAX(now, rtt->next_probe_at[queue]);
-    rtt->next_probe_at[queue] = at + probe_spacing(rtt, is_first, data, window, at);
+    rtt->next_probe_at[queue] = at + probe_spacing(rtt, data, window, at);
     return at;
 }

@@ -23,6 +23,8 @@ enum sample_flaw {
 /* The first probe of a QP's silence does not wait for the later ones of other QPs, which are more likely dead. */
 enum probe_queue { PROBES_FIRST, PROBES_FIRST_WITH_DATA, PROBES_LATER, PROBE_QUEUES };
 
+enum { TRUSTED_ANSWERS = 8 };
+
 struct rtt {
     struct queue_delay *queue_delay;
 
@@ -33,11 +35,12 @@ struct rtt {
     uint32_t peak;       /* the longest of the recent samples */
     uint32_t backed_off; /* a least probe delay, until there is a sample that no probe has spoilt */
 
-    _Atomic uint32_t answers; /* how many lie behind `shortest`; it stops counting at a few */
+    _Atomic uint32_t answers; /* how many lie behind `shortest`; up to TRUSTED_ANSWERS */
     bool is_measured;
     /* A peer that has not answered yet may be far away, so probes are sparing until then. NEVER before the first. */
     uint64_t far_until;
 
+    uint64_t losing_since;
     _Atomic uint64_t lost_at, loses_often_until;
 
     uint64_t answered_at;      /* when any request last made progress */
@@ -57,9 +60,6 @@ uint32_t rtt_measure(struct rtt *rtt, uint64_t sent_at, unsigned flaws, uint64_t
 
 /* Karn's rule: after a silence this long that ended in progress, the next request waits longer for its probe. */
 void rtt_back_off(struct rtt *rtt, uint64_t silence, uint64_t now);
-
-/* A queue has stood for a round trip. */
-void rtt_note_queue(struct rtt *rtt, uint32_t delay, uint64_t now);
 
 static inline uint64_t rtt_queue_delay(const struct rtt *rtt, uint64_t now)
 {
@@ -85,16 +85,34 @@ static inline uint32_t rtt_smoothed(const struct rtt *rtt)
     return atomic_load_explicit(&rtt->smoothed, memory_order_relaxed);
 }
 
-/* A shorter queue is within what scheduling adds. */
-#define MIN_QUEUE_DELAY MILLISECONDS(2)
+/* A longer queue would leave little to a TCP stream that keeps a short one. */
+#define MIN_QUEUE_DELAY MILLISECONDS(1)
+
+/* The longest round trip at which the window may still grow. */
+static inline uint64_t rtt_with_short_queue(const struct rtt *rtt)
+{
+    uint64_t shortest = atomic_load_explicit(&rtt->shortest, memory_order_relaxed);
+    return shortest + MAX(MIN_QUEUE_DELAY, shortest / 4);
+}
 
 static inline bool rtt_has_queue(const struct rtt *rtt)
 {
-    return rtt->is_measured && rtt_smoothed(rtt) > rtt->shortest + MIN_QUEUE_DELAY;
+    return rtt_smoothed(rtt) > rtt_with_short_queue(rtt);
 }
 
 /* The round trip with no queue. The first few answers count for less, since the peer may not have been running. */
-uint32_t rtt_of_path(const struct rtt *rtt);
+static inline uint32_t rtt_of_path(const struct rtt *rtt)
+{
+    return atomic_load_explicit(&rtt->shortest, memory_order_relaxed) / TRUSTED_ANSWERS *
+           atomic_load_explicit(&rtt->answers, memory_order_relaxed);
+}
+
+#define LONG_ROUND_TRIP MILLISECONDS(4)
+
+static inline bool rtt_is_long(const struct rtt *rtt)
+{
+    return rtt_of_path(rtt) > LONG_ROUND_TRIP;
+}
 
 /* Whether something that was sent after `sent_at` has been answered. A path keeps its order, or nearly. */
 static inline bool rtt_has_overtaken(const struct rtt *rtt, uint64_t sent_at)

@@ -8,7 +8,7 @@
 
 #include "support/peer.h"
 
-enum { MAX_QPS = 1024, SEED = 5 };
+enum { MAX_QPS = 1024, READ_DEPTH = 16, SEED = 5 };
 
 static struct ibv_qp *qps[MAX_QPS];
 static enum ibv_wr_opcode opcode;
@@ -79,6 +79,7 @@ int main(int argc, char **argv)
     for (unsigned i = 0; i < count; i++) {
         struct ibv_qp_attr attributes = qp_attributes(&adapter, qps[i], &theirs[i]);
         attributes.path_mtu = adapter.port.active_mtu;
+        attributes.max_rd_atomic = attributes.max_dest_rd_atomic = READ_DEPTH;
         qp_raise(qps[i], attributes, IBV_QPS_RTS);
     }
     struct remote_region remote = peer_share(peer, mr);

@@ -46,7 +46,8 @@ static bool only_a_round_can_free(const struct engine_qp *eqp)
 {
     bool window_is_empty = !eqp->peer || eqp->peer->congestion.in_flight == 0;
 
-    return eqp->waiting[WAIT_TO_RESPOND] || (eqp->waiting[WAIT_TO_REQUEST] && window_is_empty);
+    return eqp->waiting[WAIT_TO_RESPOND] || eqp->waiting[WAIT_TO_PROBE] ||
+           (eqp->waiting[WAIT_TO_REQUEST] && window_is_empty);
 }
 
 static bool sleeps_past(const struct background_thread *background, uint64_t time)

@@ -42,9 +42,9 @@ static void the_window_doubles_until_a_loss_and_then_is_slowest_near_that_size(v
     assert_in_range(reduced, INITIAL, 2 * INITIAL - 1);
     run_round(1000);
     assert_int_equal(congestion_window(WINDOW), reduced + (2 * INITIAL - reduced) / 4);
-    for (int i = 0; i < 15; i++)
+    for (int i = 0; i < 10; i++)
         run_round(1000);
-    assert_in_range(congestion_window(WINDOW), 2 * INITIAL - 4 * MTU, 2 * INITIAL + 4 * MTU);
+    assert_in_range(congestion_window(WINDOW), 2 * INITIAL - INITIAL / 8, 2 * INITIAL + INITIAL / 8);
     for (int i = 0; i < 40; i++)
         run_round(1000);
     assert_int_equal(congestion_window(WINDOW), WINDOW->capacity);

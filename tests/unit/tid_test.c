@@ -432,7 +432,7 @@ static void a_long_path_is_left_to_plain_rc_unless_it_loses_often(void **state)
     post(IBV_WR_RDMA_WRITE, LARGE);
     EXPECT(OPCODE_WRITE_FIRST, 0);
     IGNORE_SENT();
-    rtt_note_loss(rtt, script.now - MILLISECONDS(50));
+    rtt_note_loss(rtt, script.now - MILLISECONDS(200));
     rtt_note_loss(rtt, script.now);
     post(IBV_WR_RDMA_WRITE, LARGE);
     EXPECT_TID(WRITE_REQUEST);

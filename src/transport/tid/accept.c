@@ -76,6 +76,8 @@ static enum cause accept_request(struct qp *qp, const struct packet *request)
     enum cause cause = request->opcode == OPCODE_TID_WRITE_REQUEST ? accept_write(qp, &tid->sinks[TID_WRITE], request)
                                                                    : accept_read(qp, request);
     if (!cause) {
+        qp->ops->count(qp, request->opcode == OPCODE_TID_WRITE_REQUEST ? COUNTER_WRITE_REQUESTS : COUNTER_READ_REQUESTS,
+                       1);
         qp->responder.msn++;
         qp->responder.expected_psn = (qp->responder.expected_psn + 1) & PSN_MASK;
     }

@@ -16,14 +16,18 @@ uint32_t budget_allows(const struct qp *qp, uint32_t wanted, bool *in_budget, ui
 {
     const struct tid_context *context = context_of(qp);
     const struct congestion *inbound = &peer_of(qp)->inbound;
-    uint32_t unit = qp_charge_unit(qp), size = congestion_share(inbound, SEGMENTS_PER_WINDOW), room;
+    uint32_t unit = qp_charge_unit(qp), room;
+    uint32_t sources = MAX(context->sources, 1U);
+    /* Peers that take turns have one segment each under way, which must be large enough for their windows to grow. */
+    uint32_t parts = DIV_ROUND_UP(SEGMENTS_PER_WINDOW, sources);
+    uint32_t size = MAX(congestion_share(inbound, parts), congestion_window(inbound) / (MAX_SEGMENTS / 2));
 
     *in_budget = inbound->rtt.shortest <= NEARBY_ROUND_TRIP && !rtt_lost_lately(&inbound->rtt, now);
     if (*in_budget) {
-        size = MIN(size, context->budget / 2);
+        size = MIN(size, context->budget / (sources > 1 ? SEGMENTS_PER_WINDOW : 2));
         room = room_in(context->budget, context->granted);
     } else {
-        uint32_t share = MAX(context->budget / MAX(context->sources, 1U), unit);
+        uint32_t share = MAX(context->budget / sources, unit);
         size = MIN(size, share / 2);
         room = room_in(share, inbound->in_flight);
     }

@@ -96,8 +96,9 @@ struct tid {
     struct sink sinks[DIRECTIONS];
     struct source sources[DIRECTIONS];
     uint64_t random;
-    uint64_t granted_at; /* when the outstanding WRITEs last got a new segment, or 0 */
-    bool has_flow;       /* it counts among its peer's `flows` */
+    uint64_t granted_at;   /* when the outstanding WRITEs last got a new segment, or 0 */
+    uint64_t resynced_for; /* the retry deadline under which the last RESYNC was sent */
+    bool has_flow;         /* it counts among its peer's `flows` */
 };
 
 enum opfn_state { OPFN_PEER_UNKNOWN, OPFN_NOT_OFFERED, OPFN_OFFERED, OPFN_REQUESTED, OPFN_AGREED, OPFN_DECLINED };

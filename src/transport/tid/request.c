@@ -1,11 +1,6 @@
 /* The requester's side of TID RDMA: which WQEs it carries, their requests, and their completion. */
 #include "transport/tid/internal.h"
 
-/*
- * A sink has at most 16 segments under way, and a WRITE takes two round trips. Plain RC fills a longer path better,
- * unless it loses packets.
- */
-#define LONG_ROUND_TRIP MILLISECONDS(4)
 #define MAX_GRANT_INTERVAL MILLISECONDS(250)
 
 void tid_give_flow_back(struct qp *qp)
@@ -48,12 +43,12 @@ static bool reserve(struct qp *qp, const struct send_wqe *wqe)
     return tid && (wqe->opcode == IBV_WR_RDMA_READ || has_valid_source(qp, wqe)) && take_flow(qp, tid);
 }
 
+/* A sink has few segments under way, and a WRITE takes two round trips. Plain RC fills a long path better. */
 static bool path_suits(const struct qp *qp, uint64_t now)
 {
     const struct rtt *rtt = &qp->congestion->rtt;
 
-    return rtt_of_path(rtt) <= LONG_ROUND_TRIP || rtt_loses_often(rtt, now) ||
-           rtt_loses_often(&peer_of(qp)->inbound.rtt, now);
+    return !rtt_is_long(rtt) || rtt_loses_often(rtt, now) || rtt_loses_often(&peer_of(qp)->inbound.rtt, now);
 }
 
 static bool is_eligible(const struct qp *qp, const struct send_wqe *wqe, uint64_t now)
@@ -151,8 +146,11 @@ static bool send_write_request(struct qp *qp, const struct send_wqe *wqe)
 {
     struct packet request;
 
-    if (wqe == oldest_wqe(qp) && qp->requester.retries)
+    /* Once for each timeout, or it could take the only room on a link that is nearly full. */
+    if (wqe == oldest_wqe(qp) && qp->requester.retries && tid_of(qp)->resynced_for != qp->requester.retry_at) {
+        tid_of(qp)->resynced_for = qp->requester.retry_at;
         source_resync(qp);
+    }
     bool is_behind = rd_atomics_outstanding(&qp->requester) && oldest_rd_atomic_end(&qp->requester) <= wqe->first_psn;
     if (!rd_atomics_outstanding(&qp->requester))
         tid_of(qp)->sources[TID_WRITE].knows_serial = false;

@@ -250,10 +250,11 @@ static bool take_segment_data(struct qp *qp, struct sink *sink, struct segment *
         refuse_length(qp, transfer, data);
         return false;
     }
-    if (segment->granted_at)
+    if (segment->granted_at && !data->kdeth.suppress_header) {
         congestion_measured(inbound, segment->granted_at, 0, qp_charge_unit(qp), now);
+        segment->granted_at = 0;
+    }
     inbound->rtt.answered_at = now;
-    segment->granted_at = 0;
     sink->rounds_without_data = 0;
     note_activity(sink, now);
     for (uint32_t i = 0; i < packet_count(data); i++) {

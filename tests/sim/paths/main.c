@@ -33,7 +33,7 @@ static uint64_t latency_bound(const struct outcome *healthy, const struct outcom
     uint64_t queue = healthy->dropped || failing->dropped ? plan.queue : 0;
     uint64_t round_trip = 2 * (plan.delay + queue + plan_time_for(&plan, MAX_MTU));
     uint64_t silence = MILLISECONDS(plan.is_near ? 50 : 350);
-    uint64_t factor = has_fate(CONNECTION_NOT_READY) ? 2 * (plan.attr.rnr_retry + 1U) : 2;
+    uint64_t factor = has_fate(CONNECTION_NOT_READY) ? 2 * (plan.attr.rnr_retry + 1U) : 4;
 
     return factor * healthy->worst_latency + silence + plan.connection_count * MICROSECONDS(200) + 32 * round_trip;
 }

@@ -7,6 +7,7 @@ enum { RECEIVE_LIMIT = 64 };
 
 struct frame {
     struct heap_node arrival;
+    const struct end *from;
     struct path path;
     struct packet packet;
     uint8_t payload[];
@@ -59,14 +60,12 @@ static void send_packet(struct end *end, struct host *to, const struct path *pat
         return;
     }
     from->sent_until = MAX(from->sent_until, world.now) + plan_time_for(world.plan, packet->length + FRAME_OVERHEAD);
-    if (end == &end->connection->responder)
-        end->connection->dropped = 0;
     uint64_t arrival = from->sent_until + world.plan->delay;
     if (is_lost(from, to, arrival, packet->length))
         return;
 
     struct frame *frame = malloc(sizeof *frame + packet->length);
-    *frame = (struct frame){.path = *path, .packet = *packet};
+    *frame = (struct frame){.from = end, .path = *path, .packet = *packet};
     frame->packet.payload = frame->payload;
     span_read(payload, offset, frame->payload, packet->length, NULL);
     if (to->arrivals.count + 1 >= to->arrivals.capacity)
@@ -117,6 +116,8 @@ static unsigned receive(struct link *link, uint64_t now)
         struct frame *frame = take_first(host);
         struct arrival arrival = {
             .path = frame->path, .packet = frame->packet, .port = &host->port, .known_opcode = true};
+        if (frame->from == &frame->from->connection->responder)
+            frame->from->connection->dropped = 0;
         link->links->receiver(link->links, &arrival, now);
         free(frame);
     }

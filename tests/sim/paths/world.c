@@ -6,6 +6,7 @@
 enum { KEYS = 4 };
 
 #define ROUND_TIME 300
+#define FULL_LINK_RETRY MILLISECONDS(1)
 
 struct world world;
 
@@ -109,7 +110,8 @@ static void run_host(struct host *host)
     if (round.unsent == UNSENT_READY || host->completed.first)
         host->due = world.now + ROUND_TIME;
     if (round.unsent == UNSENT_LINK_FULL)
-        host->due = MIN(host->due, network_room_at(host));
+        host->due =
+            MIN(host->due, network_room_at(host) > world.now ? network_room_at(host) : world.now + FULL_LINK_RETRY);
     LIST_EACH (struct end, end, &host->completed, completed) {
         list_remove(&host->completed, &end->completed);
         connection_serve(end);
