@@ -1,4 +1,4 @@
-/* The window keeps the queue on the path short, and gives way to loss and marks. docs/architecture.md has the rules. */
+/* The window keeps the queue on the path short, and gives way to loss and marks. docs/congestion.md has the rules. */
 #include "transport/congestion.h"
 
 #include "wire/packet.h"
