@@ -11,7 +11,7 @@ BYTES_PER_SECOND = 100e6 / 8
 DELAYS = (1, 20, 100)  # milliseconds, each way
 SHAPES = {1: (1 << 20, 16), 128: (64 << 10, 2)}  # by QPs: the size of a request, and how many each has posted
 OPERATIONS = ("write", "read")
-SECONDS = 20
+SECONDS = 30
 SIDE_BY_SIDE = 4  # each takes about a third of a core
 
 # argv: the congestion control, then for the sender the receiver's address. The receiver prints its bytes a second.

@@ -26,7 +26,7 @@ static bool add(struct settings *settings, const char *name)
             return true;
     if (settings->netdev_count == MAX_DEVICES)
         return fail(settings, "--netdev finds more than 8 interfaces, which is the limit; name those to use");
-    snprintf(settings->netdevs[settings->netdev_count++], IF_NAMESIZE, "%s", name);
+    snprintf(settings->netdevs[settings->netdev_count++], IF_NAMESIZE, "%.*s", IF_NAMESIZE - 1, name);
     return true;
 }
 

@@ -123,7 +123,6 @@ static void reduce(struct congestion *congestion, uint64_t to, uint32_t floor, u
 static void reduce_for_loss(struct congestion *congestion, unsigned eighths, uint32_t floor, uint64_t now)
 {
     uint32_t window = congestion_window(congestion);
-
     uint64_t round_trip = MAX(rtt_smoothed(&congestion->rtt), congestion->latest_rtt);
 
     if (!congestion->adapts || window <= floor)

@@ -160,6 +160,13 @@ void requester_repeat_newest(struct qp *qp);
 /* The payload that the QP's next probe, or its answer, will put on the path. */
 uint32_t requester_probe_data(const struct qp *qp);
 
+/* charge.c */
+
+/* Charges the window for what is in flight now. */
+void charge_update(struct qp *qp);
+/* Gives the charge back. Only packets that are sent later are charged again. */
+void charge_release(struct qp *qp);
+
 /* retry.c */
 
 void retry_reset(struct qp *qp, uint32_t first_psn);

@@ -1,5 +1,5 @@
 /*
- * The requester's timers and its share of the window. Probes go out early, from the measured round trip, and cost
+ * The requester's timers. Probes go out early, from the measured round trip, and cost
  * nothing. Only the QP's own timeout spends retry_cnt, and only if the peer has had something to answer.
  */
 #include "transport/internal.h"
@@ -86,54 +86,10 @@ static void stop_timers(struct requester *requester)
     requester->probe_due = requester->silent = false;
 }
 
-static void set_charge(struct qp *qp, int64_t charge)
-{
-    if (qp->congestion)
-        congestion_charge(qp->congestion, charge - qp->requester.charged);
-    qp->requester.charged = charge;
-}
-
-/* The messages in flight, whose ACKs will take room in our socket. Shared memory, whose window is fixed, has none. */
-static uint32_t acks_to_charge(const struct qp *qp)
-{
-    if (!qp->congestion || !qp->congestion->adapts)
-        return 0;
-    uint32_t messages = qp->sq.cursor - qp->sq.oldest;
-    return qp->sq.internal && !internal_wqe_is_next(qp) ? messages + 1 : messages;
-}
-
-/* Extended WQEs, which are always the newest, stay outstanding for a whole transfer. The extension paces those. */
-static uint64_t end_of_charge(const struct qp *qp)
-{
-    const struct requester *requester = &qp->requester;
-    bool has_extended = rd_atomics_outstanding(requester) && qp->sq.oldest != qp->sq.fresh &&
-                        wqe_is_extended(send_queue_at(&qp->sq, qp->sq.fresh - 1));
-
-    return has_extended ? MIN(requester->next, oldest_rd_atomic_end(requester) - 1) : requester->next;
-}
-
-static void recharge(struct qp *qp)
-{
-    struct requester *requester = &qp->requester;
-    uint64_t end = end_of_charge(qp);
-    requester->charged_from = MIN(MAX(requester->charged_from, requester->unacknowledged), requester->next);
-
-    uint64_t packets = end - MIN(end, requester->charged_from);
-    set_charge(qp, (int64_t)(packets * qp_charge_unit(qp) + MIN(acks_to_charge(qp), packets) * ACK_CHARGE));
-}
-
-void qp_set_congestion(struct qp *qp, struct congestion *congestion)
-{
-    int64_t charge = qp->requester.charged;
-    set_charge(qp, 0);
-    qp->congestion = congestion;
-    set_charge(qp, charge);
-}
-
 void retry_stop(struct qp *qp)
 {
     stop_timers(&qp->requester);
-    set_charge(qp, 0);
+    charge_release(qp);
     if (qp->extension.ops)
         qp->extension.ops->reset(qp);
     qp->extension.deadline = NEVER;
@@ -166,7 +122,7 @@ void retry_sent(struct qp *qp, uint64_t psn, uint64_t answered_psn, uint64_t now
         requester->attempted = true;
         start_probe_timer(qp, now);
     }
-    recharge(qp);
+    charge_update(qp);
 }
 
 void retry_await_sign_of_life(struct qp *qp, uint64_t now)
@@ -237,7 +193,7 @@ void retry_progress(struct qp *qp, uint64_t now)
     stop_timers(requester);
     if (requester->unacknowledged < requester->highest)
         start_timers(qp, now);
-    recharge(qp);
+    charge_update(qp);
 }
 
 static void go_back(struct qp *qp)
@@ -249,7 +205,7 @@ static void go_back(struct qp *qp)
     requester->probe_due = requester->silent = false;
     requester->rewound = true;
     qp->sq.cursor = qp->sq.oldest;
-    recharge(qp);
+    charge_update(qp);
 }
 
 static void note_loss(struct qp *qp, uint64_t now)
@@ -382,8 +338,7 @@ static void fall_silent(struct qp *qp, uint64_t now)
     if (requester->charged)
         rtt_doubt(&qp->congestion->rtt, requester->silent_since, now);
     requester->silent = true;
-    requester->charged_from = requester->next;
-    recharge(qp);
+    charge_release(qp);
 }
 
 /* However many QPs have lost their far ends, their probes must not fill the path. */
