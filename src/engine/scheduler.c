@@ -168,6 +168,7 @@ static uint64_t bytes_sent(const struct engine_qp *eqp)
 /* The first kind takes what room a full link has, so each is first for about a packet's worth of bytes. */
 static void share_full_link(struct wait_queues *queues, enum wait_kind kind, uint64_t bytes)
 {
+    queues->sent_in_place += bytes;
     if (kind == queues->first_kind)
         bytes += queues->first_kind_sent;
     queues->first_kind = bytes < MAX_MTU ? kind : (kind + 1) % WAIT_KINDS;
@@ -177,7 +178,7 @@ static void share_full_link(struct wait_queues *queues, enum wait_kind kind, uin
 /* What has come of a visit to one peer's queues. */
 struct visit {
     enum unsent unsent;
-    bool has_sent;
+    bool has_sent, met_full_link;
 };
 
 static enum transmit_result give_turn(struct engine_qp *eqp, enum wait_kind kind, struct visit *visit, uint64_t now)
@@ -189,6 +190,7 @@ static enum transmit_result give_turn(struct engine_qp *eqp, enum wait_kind kind
 
     eqp->worker->round.queues_moved |= has_sent;
     visit->has_sent |= has_sent;
+    visit->met_full_link |= result == TRANSMIT_LINK_FULL;
     if (has_sent)
         share_full_link(eqp->queues, kind, bytes_sent(eqp) - before);
     /* The window may not open until a QP further back has finished its run, so this one gives up its place. */
@@ -239,9 +241,15 @@ static struct visit visit_peer(struct scheduler *scheduler, struct wait_queues *
     return visit;
 }
 
+/* Peers share the link and the TID budget. A probe alone must not use up a turn that gives the others a full packet. */
+static bool has_had_turn(const struct wait_queues *queues, const struct visit *visit)
+{
+    return visit->has_sent && (!visit->met_full_link || queues->sent_in_place >= MAX_MTU);
+}
+
 /*
- * Peers share the link and the TID budget, so one that has sent goes to the back. Queues leave the list and are freed
- * only under the worker's lock, so the next ones stay valid while these are served without the scheduler's.
+ * Queues leave the list and are freed only under the worker's lock, so the next ones stay valid while these are served
+ * without the scheduler's.
  */
 enum unsent scheduler_run(struct scheduler *scheduler, uint64_t now)
 {
@@ -256,7 +264,8 @@ enum unsent scheduler_run(struct scheduler *scheduler, uint64_t now)
         struct visit visit = visit_peer(scheduler, queues, now);
         unsent = MAX(unsent, visit.unsent);
         lock_take(&scheduler->lock);
-        if (visit.has_sent && queues->node.linked) {
+        if (has_had_turn(queues, &visit) && queues->node.linked) {
+            queues->sent_in_place = 0;
             list_remove(&scheduler->busy, &queues->node);
             list_append(&scheduler->busy, &queues->node);
         }

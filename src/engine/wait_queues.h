@@ -15,6 +15,7 @@ struct wait_queues {
     _Atomic unsigned cut_runs;            /* QPs that wait to send the rest of a run; likewise */
     enum wait_kind first_kind;            /* served first, so that the kinds take turns at a full link */
     uint32_t first_kind_sent;             /* bytes, since it became the first */
+    uint64_t sent_in_place;               /* bytes, since these queues last went behind the other peers' */
 };
 
 struct scheduler {

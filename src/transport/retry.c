@@ -256,7 +256,10 @@ void retry_after_rnr(struct qp *qp, const struct packet *nak, uint64_t now)
         note_answer_after_probe(qp, now);
     /* The path has delivered, so QPs that wait for receives do not keep the window small. */
     congestion_acknowledged(qp->congestion, (uint64_t)requester->charged, qp_charge_unit(qp), now);
-    retry_measure(qp, requester->unacknowledged, now);
+    /* The NAK answers a run's first packet, where its last was timed. No other answer will show the queue. */
+    if (requester->timed_psn > requester->unacknowledged)
+        requester->timed_flaws |= SAMPLE_MAY_BE_SHORT;
+    retry_measure(qp, requester->timed_psn, now);
     go_back(qp);
     stop_timers(requester);
     requester->retries = 0;

@@ -18,7 +18,6 @@
 #define MAX_PROBE_SPACING MICROSECONDS(1500)
 
 enum {
-
     LOSS_MEMORY_ROUND_TRIPS = 16,
     OVERFLOW_ROUND_TRIPS = 8,
     PROBES_PER_QUEUE = 128,
@@ -101,7 +100,9 @@ static void stop_guessing(struct rtt *rtt)
 
 void rtt_back_off(struct rtt *rtt, uint64_t silence, uint64_t now)
 {
-    uint64_t most = rtt->is_measured ? 2 * rtt_probe_delay(rtt) : MAX_PROBE_DELAY;
+    /* Silences that true losses caused must not add up to far more than an answer has been seen to take. */
+    uint64_t unmeasured = MIN(rtt->shortest + 2 * FAR_ROUND_TRIP, MAX_PROBE_DELAY);
+    uint64_t most = rtt->is_measured ? 2 * rtt_probe_delay(rtt) : unmeasured;
 
     stop_guessing(rtt);
     /* Nothing tells a queue from a long path yet. */

@@ -107,6 +107,14 @@ static struct frame *take_first(struct host *host)
     return frame;
 }
 
+/* A full queue may have room for TID RDMA's grants and probes each time, and never for its data. */
+static bool shows_delivery(const struct frame *frame)
+{
+    if (opcode_has(frame->packet.opcode, HAS_KDETH))
+        return frame->packet.length > MAX_HEADER_SIZE;
+    return frame->from == &frame->from->connection->responder;
+}
+
 static unsigned receive(struct link *link, uint64_t now)
 {
     struct host *host = host_of_link(link);
@@ -116,7 +124,7 @@ static unsigned receive(struct link *link, uint64_t now)
         struct frame *frame = take_first(host);
         struct arrival arrival = {
             .path = frame->path, .packet = frame->packet, .port = &host->port, .known_opcode = true};
-        if (frame->from == &frame->from->connection->responder)
+        if (shows_delivery(frame))
             frame->from->connection->dropped = 0;
         link->links->receiver(link->links, &arrival, now);
         free(frame);

@@ -52,6 +52,7 @@ struct outcome {
     uint64_t duration, worst_latency; /* the second is the witness's */
     uint64_t packets, dropped;
     unsigned locked_out; /* requests that failed because a full queue dropped every attempt */
+    unsigned too_slow;   /* or because it dropped some, on a path whose round trip exceeds all their timeouts */
     uint64_t counters[COUNTER_COUNT];
 };
 
@@ -89,7 +90,7 @@ struct connection {
     uint8_t *targets; /* a buffer for each request that may be outstanding */
     uint32_t posted, completed, receives_posted, received;
     uint64_t posted_at;
-    unsigned dropped; /* packets that a full queue has refused since the requester last heard anything */
+    unsigned dropped; /* packets that a full queue has refused since data or an answer last got through */
     bool has_ended, was_reset;
 };
 
