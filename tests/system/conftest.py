@@ -175,6 +175,17 @@ def with_rxe(request, rxe):
 
 
 @pytest.fixture(scope="session")
+def newer(build, stage):
+    """A copy of conda-forge's rdma-core, UCX and libfabric. Its programs find its libraries by themselves."""
+    if not (build / "newer-rdma-core/bin/ucx_perftest").exists():
+        pytest.skip("newer releases need micromamba on the PATH of `make test`")
+    for folder in ("bin", "lib"):
+        shutil.copytree(build / "newer-rdma-core" / folder, stage / "conda" / folder, symlinks=True)
+    subprocess.run(["chmod", "-R", "a+rX", stage / "conda"], check=True)
+    return stage / "conda"
+
+
+@pytest.fixture(scope="session")
 def newer_rdma_core(build, stage):
     """The environment that makes a program load conda-forge's rdma-core instead of Debian's."""
     if not (stage / "programs/flush").exists():

@@ -7,7 +7,6 @@ from harness.counters import check_moved, counters
 from harness.recipes import AS_ROOT, recipe
 from harness.software import FIO_PORT, check_fabric, check_ucx, check_ucx_connections
 from test_check import findings
-from test_software import newer  # noqa: F401
 from test_software_mpi import write_script
 
 CHECKED = {"UROCE_CHECK_REPORT": "findings"}
@@ -31,7 +30,7 @@ def test_ucx(pair, test, size):
 
 
 @pytest.mark.parametrize("test, size", [("tag_bw", 1 << 20), ("ucp_fadd", 8)])
-def test_newer_ucx(pair, newer, test, size):  # noqa: F811
+def test_newer_ucx(pair, newer, test, size):
     check_ucx(pair, test, size, program=newer / "bin/ucx_perftest")
 
 

@@ -1,7 +1,6 @@
 """UCX, libfabric and the rest, unmodified. Our counters show that their bytes went through uroce."""
 import re
 import shutil
-import subprocess
 import uuid
 
 import pytest
@@ -132,17 +131,6 @@ def test_gloo_on_three_hosts_with_loss(network):
     assert [rank.finish().stdout.count("is right") for rank in ranks] == [3, 3, 3]
     check_moved(12 << 20, *ranks)
     assert all(host.dropped() for host in hosts)
-
-
-@pytest.fixture(scope="session")
-def newer(build, stage):
-    """A copy of conda-forge's rdma-core, UCX and libfabric. Its programs find its libraries by themselves."""
-    if not (build / "newer-rdma-core/bin/ucx_perftest").exists():
-        pytest.skip("newer releases need micromamba on the PATH of `make test`")
-    for folder in ("bin", "lib"):
-        shutil.copytree(build / "newer-rdma-core" / folder, stage / "conda" / folder, symlinks=True)
-    subprocess.run(["chmod", "-R", "a+rX", stage / "conda"], check=True)
-    return stage / "conda"
 
 
 @pytest.fixture(params=["pair", "veth"])
