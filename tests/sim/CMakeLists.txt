@@ -11,3 +11,7 @@ add_test(NAME sim_mutants_apply COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/mutants --ch
 add_executable(sim_paths paths/connection.c paths/main.c paths/network.c paths/plan.c paths/world.c)
 target_link_libraries(sim_paths sim_common)
 add_test(NAME sim_paths COMMAND sim_paths 1 300)
+# Too rare for the first seeds: a peer starved at a full link (two), back-off under loss, and a queue behind RNR NAKs.
+foreach(seed 25491 25846 16497 22379)
+    add_test(NAME sim_paths_${seed} COMMAND sim_paths ${seed} 1)
+endforeach()
