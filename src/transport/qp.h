@@ -91,6 +91,7 @@ struct requester {
     uint64_t heard_at;                   /* when the wait for progress began */
     uint64_t silent_since;               /* the same, but for the time that was spent behind other traffic */
     uint64_t retry_at, probe_at, rnr_at; /* deadlines are NEVER while they do not run */
+    uint64_t prompt_until;               /* an answer before then is most likely to the last probe */
     uint64_t probe_end;                  /* of the outstanding probe, or 0 */
     uint64_t last_beyond_gap;            /* the newest response seen beyond a gap */
     uint64_t placed_ahead;  /* bit i: the oldest READ's packet i places past `unacknowledged` is in place */

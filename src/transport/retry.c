@@ -18,7 +18,7 @@
 enum { PACKETS_AFTER_LOSS = 12, READ_PACKETS_AFTER_LOSS = 32 };
 #define SHORT_ROUND_TRIP MILLISECONDS(1)
 
-enum { RNR_RETRY_FOREVER = 7, PROBES_PER_TIMEOUT = 4, QUEUE_DELAYS_PER_RETRY = 4 };
+enum { RNR_RETRY_FOREVER = 7, PROBES_PER_TIMEOUT = 4, QUEUE_DELAYS_PER_RETRY = 4, PROMPT_ANSWER_DIVISOR = 32 };
 
 static uint64_t timeout_of(const struct qp *qp)
 {
@@ -137,6 +137,11 @@ void retry_await_sign_of_life(struct qp *qp, uint64_t now)
     requester->probe_at = now;
 }
 
+static void back_off(struct qp *qp, uint64_t since, uint64_t now)
+{
+    rtt_back_off(&qp->congestion->rtt, now - MIN(now, since), now < qp->requester.prompt_until, now);
+}
+
 void retry_answered(struct qp *qp, uint64_t now)
 {
     struct requester *requester = &qp->requester;
@@ -147,7 +152,7 @@ void retry_answered(struct qp *qp, uint64_t now)
     /* The probes that were sent before this QP's are being answered too. */
     qp->congestion->rtt.answered_at = now;
     if (requester->timed_at && requester->timed_flaws & SAMPLE_MAY_BE_LONG)
-        rtt_back_off(&qp->congestion->rtt, now - MIN(now, requester->timed_at), now);
+        back_off(qp, requester->timed_at, now);
     retry_measure(qp, requester->timed_psn, now);
     stop_timers(requester);
     requester->retries = 0;
@@ -173,7 +178,7 @@ static void note_answer_after_probe(struct qp *qp, uint64_t now)
 {
     const struct requester *requester = &qp->requester;
 
-    rtt_back_off(&qp->congestion->rtt, now - MIN(now, requester->silent_since), now);
+    back_off(qp, requester->silent_since, now);
     if (requester->probed_read_tail)
         congestion_suspected_loss(qp->congestion, 0, now);
     else if (requester->was_overtaken)
@@ -375,6 +380,7 @@ static void probe_in_turn(struct qp *qp, uint64_t now)
     }
     requester->probe_due = true;
     start_probe_timer(qp, now);
+    requester->prompt_until = now + (requester->probe_at - now) / PROMPT_ANSWER_DIVISOR;
 }
 
 static void expire(struct qp *qp, uint64_t now)

@@ -98,12 +98,17 @@ static void stop_guessing(struct rtt *rtt)
     rtt->far_until = 0;
 }
 
-void rtt_back_off(struct rtt *rtt, uint64_t silence, uint64_t now)
+void rtt_back_off(struct rtt *rtt, uint64_t silence, bool seems_lost, uint64_t now)
 {
     /* Silences that true losses caused must not add up to far more than an answer has been seen to take. */
     uint64_t unmeasured = MIN(rtt->shortest + 2 * FAR_ROUND_TRIP, MAX_PROBE_DELAY);
     uint64_t most = rtt->is_measured ? 2 * rtt_probe_delay(rtt) : unmeasured;
 
+    /* Some back-off remains, in case the round trip is just over the probe delay. */
+    if (seems_lost) {
+        most = MIN(most, 2 * PROBE_DELAY_CLEAN);
+        rtt->backed_off /= 2;
+    }
     stop_guessing(rtt);
     /* Nothing tells a queue from a long path yet. */
     if (!rtt->is_measured)

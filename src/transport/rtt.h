@@ -58,8 +58,11 @@ void rtt_init(struct rtt *rtt, struct queue_delay *queue_delay, bool may_be_far)
 /* What was sent at `sent_at` has been answered. Returns the sample. */
 uint32_t rtt_measure(struct rtt *rtt, uint64_t sent_at, unsigned flaws, uint64_t now);
 
-/* Karn's rule: after a silence this long that ended in progress, the next request waits longer for its probe. */
-void rtt_back_off(struct rtt *rtt, uint64_t silence, uint64_t now);
+/*
+ * Karn's rule: after a silence this long that ended in progress, the next request waits longer for its probe. It
+ * `seems_lost` if the answer came right after a probe, which a slow path does only by chance.
+ */
+void rtt_back_off(struct rtt *rtt, uint64_t silence, bool seems_lost, uint64_t now);
 
 static inline uint64_t rtt_queue_delay(const struct rtt *rtt, uint64_t now)
 {

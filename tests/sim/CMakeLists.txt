@@ -5,6 +5,10 @@ add_executable(sim background.c channel.c engine_checks.c link.c main.c model.c 
                    world.c)
 target_link_libraries(sim sim_common)
 add_test(NAME sim COMMAND sim --reach 1 300)
+# Rare: on a short path that loses much, the probe delay must not grow from silence to silence.
+foreach(seed 5353 5827)
+    add_test(NAME sim_${seed} COMMAND sim ${seed} 1)
+endforeach()
 add_test(NAME sim_each_drop COMMAND sim --each-drop 1 20)
 add_test(NAME sim_mutants_apply COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/mutants --check)
 

@@ -554,6 +554,17 @@ static void data_that_comes_after_a_stall_lets_the_next_write_be_granted(void **
     EXPECT_GRANT(WRITE_RESPONSE, 0xf);
 }
 
+static void one_packet_after_a_stall_starts_the_timer_again(void **state)
+{
+    struct tid_grant grant = accept_write(script.region->value);
+
+    wait_for(2 * TIMEOUT);
+    assert_true(qp_deadline(QP) == NEVER);
+    give_data(OPCODE_TID_WRITE_DATA, &grant, 0x1);
+    assert_true(qp_deadline(QP) != NEVER);
+    IGNORE_SENT();
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -587,6 +598,7 @@ int main(void)
         AGREED(resync_renumbers_what_is_missing),
         AGREED(an_abandoned_write_holds_nothing_and_goes_on_when_the_peer_does),
         AGREED(data_that_comes_after_a_stall_lets_the_next_write_be_granted),
+        AGREED(one_packet_after_a_stall_starts_the_timer_again),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -12,6 +12,7 @@ static int64_t check_sink(const struct qp *qp, const struct sink *sink)
     assert(sink->next - sink->oldest <= MAX_TRANSFERS);
     assert(sink->sequence <= SEQUENCE_RESYNC);
     assert(!sink_is_idle(sink) || (!sink->early && !sink->is_counted));
+    assert(!sink_awaits_data(sink) || sink->stalled || sink->probe_at != NEVER);
     assert(!sink->is_counted || peer_of(qp)->sinks > 0);
 
     for (const struct segment *segment = sink->segments; segment < sink->segments + MAX_SEGMENTS; segment++) {

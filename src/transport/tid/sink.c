@@ -170,11 +170,16 @@ static bool finish_whole_transfers(struct qp *qp, struct sink *sink, uint32_t kd
     return true;
 }
 
-static void note_activity(struct sink *sink, uint64_t now)
+static void note_activity(struct qp *qp, struct sink *sink, uint64_t now)
 {
     sink->probes = 0;
-    sink->stalled = false;
     sink->heard_at = sink->answered_at = now;
+    if (!sink->stalled)
+        return;
+    /* This may be the only packet that gets through, so the timer starts again now. */
+    sink->stalled = false;
+    qp->extension.owes_grants = true;
+    grant_time(qp, sink, now);
 }
 
 /* Grants up to `serial` have been served, so what they still lack is lost. */
@@ -199,7 +204,7 @@ static void note_served(struct qp *qp, struct sink *sink, uint32_t serial, uint6
     if (!sink_awaits_data(sink))
         sink->rounds_without_data = 0;
     if (!sink_is_stuck(sink))
-        note_activity(sink, now);
+        note_activity(qp, sink, now);
     qp->extension.owes_grants = true;
     grant_time(qp, sink, now);
 }
@@ -256,7 +261,7 @@ static bool take_segment_data(struct qp *qp, struct sink *sink, struct segment *
     }
     inbound->rtt.answered_at = now;
     sink->rounds_without_data = 0;
-    note_activity(sink, now);
+    note_activity(qp, sink, now);
     for (uint32_t i = 0; i < packet_count(data); i++) {
         if (!(segment->missing >> (first + i) & 1))
             continue;
