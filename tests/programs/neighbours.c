@@ -123,6 +123,37 @@ static void stopped_peer(void)
     peer_join(child);
 }
 
+/* On a long path the window grows past a ring's size. A target that stops then must not hold up what is for another. */
+static void stopped_target(void)
+{
+    struct ibv_qp *stalled, *live;
+    pid_t stopping, child = 0;
+    int status, first = peer_fork(&stopping), second = stopping ? peer_fork(&child) : first;
+
+    open_device();
+    connect_qps(second, &live, 1);
+    struct remote_region remote = peer_share(second, mr);
+    if (!child) {
+        peer_barrier(second);
+        return;
+    }
+    connect_qps(first, &stalled, 1);
+    struct remote_region stalled_remote = peer_share(first, mr);
+    for (unsigned i = 0; i < 20; i++)
+        transfer(stalled, LARGE, stalled_remote);
+    CHECK_OK(kill(stopping, SIGSTOP));
+    CHECK(waitpid(stopping, &status, WUNTRACED) == stopping && WIFSTOPPED(status));
+    post(stalled, LARGE, stalled_remote);
+    for (unsigned i = 0; i < 10; i++)
+        transfer(live, 8, remote);
+    CHECK_OK(kill(stopping, SIGCONT));
+    EXPECT_COMPLETION(stalled->send_cq, 0, IBV_WC_SUCCESS);
+    peer_barrier(first);
+    peer_barrier(second);
+    peer_join(stopping);
+    peer_join(child);
+}
+
 static void reconnect_alone(struct ibv_qp *qp)
 {
     struct ibv_qp_attr attributes;
@@ -166,6 +197,8 @@ int main(int argc, char **argv)
         dead_qps();
     else if (strcmp(argv[1], "stopped_peer") == 0)
         stopped_peer();
+    else if (strcmp(argv[1], "stopped_target") == 0)
+        stopped_target();
     else if (strcmp(argv[1], "reset_one_end") == 0)
         reset_one_end();
     else

@@ -20,6 +20,10 @@ def test_a_stopped_peer_holds_up_no_other(host, operation):
     assert counters(process)["tid_rcvd_transfers"] >= 10
 
 
+def test_delayed_packets_for_a_stopped_peer_hold_up_no_others(host):
+    host.run("neighbours stopped_target write", options="--fault delay=15ms")
+
+
 @OPERATIONS
 def test_one_end_of_a_tid_pair_may_be_reset(host, operation):
     process = host.run(f"neighbours reset_one_end {operation}", options=f"{INFO} --wire")

@@ -11,6 +11,7 @@ enum { MAX_PACKETS = 8192, MAX_REORDERED = 64 };
 /* How long a reordered packet waits for one to overtake it. */
 #define REORDER_TIMEOUT MICROSECONDS(250)
 #define FULL_LINK_RETRY MICROSECONDS(100)
+#define FULL_RING_LIMIT MILLISECONDS(10)
 
 static struct delayed_packet *first_of(const struct list *list)
 {
@@ -196,13 +197,21 @@ bool delay_submit(struct delay *delay, struct delayed_packet *delayed, struct li
     return true;
 }
 
+/* The packets behind it may be for other peers, which must not wait for one that has stopped reading its ring. */
+static bool has_waited_too_long(const struct delayed_packet *delayed, uint64_t now)
+{
+    const struct link_channel *channel = link_current_channel(&delayed->route);
+
+    return channel && channel->link->ops->shared && now > delayed->due + FULL_RING_LIMIT;
+}
+
 /* Returns when the queue next needs looking at. */
 static uint64_t release_queue(struct delay *delay, struct list *queue, uint64_t now, uint64_t until)
 {
     LIST_EACH (struct delayed_packet, delayed, queue, node) {
         if (delayed->due > until)
             return delayed->due;
-        if (!send_with_duplicate(&delayed->route, delayed))
+        if (!send_with_duplicate(&delayed->route, delayed) && !has_waited_too_long(delayed, now))
             return now + FULL_LINK_RETRY;
         list_remove(queue, &delayed->node);
         delay_free(delay, delayed);
