@@ -1,10 +1,14 @@
 /*
- * rpc verbs|tcp block|epoll CONNECTIONS SECONDS
+ * rpc verbs|tcp block|epoll CONNECTIONS SECONDS [apart]
  *
  * A client and a server of one thread each, which both sleep when they have nothing to do. The client keeps one
  * request of 64 bytes under way on each connection, and both check every byte. Prints the mean and the 99th percentile
  * of the round trip in microseconds, and millions of requests a second.
+ *
+ * Left alone, the scheduler may put both on one core, where no core has to wake up. `apart` gives each process, with
+ * all its threads, a core of its own.
  */
+#include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -101,12 +105,25 @@ static void run_client(double seconds)
            (double)samples / seconds / 1e6);
 }
 
+/* `index` counts only the cores that this process may use. */
+static void keep_to_core(int index)
+{
+    cpu_set_t cores;
+
+    CHECK_OK(sched_getaffinity(0, sizeof cores, &cores));
+    for (int core = 0; core < CPU_SETSIZE; core++)
+        if (CPU_ISSET(core, &cores) && index--)
+            CPU_CLR(core, &cores);
+    CHECK_OK(sched_setaffinity(0, sizeof cores, &cores));
+}
+
 int main(int argc, char **argv)
 {
     pid_t server;
 
-    if (argc != 5)
-        FAIL("usage: rpc verbs|tcp block|epoll CONNECTIONS SECONDS");
+    bool apart = argc == 6 && !strcmp(argv[5], "apart");
+    if (argc != 5 && !apart)
+        FAIL("usage: rpc verbs|tcp block|epoll CONNECTIONS SECONDS [apart]");
     bool uses_verbs = !strcmp(argv[1], "verbs"), uses_epoll = !strcmp(argv[2], "epoll");
     CHECK(uses_verbs || !strcmp(argv[1], "tcp"));
     CHECK(uses_epoll || !strcmp(argv[2], "block"));
@@ -117,6 +134,8 @@ int main(int argc, char **argv)
     int peer = peer_fork(&server);
     if (!server)
         CHECK_OK(prctl(PR_SET_PDEATHSIG, SIGKILL));
+    if (apart)
+        keep_to_core(!server);
     int epoll = uses_epoll ? epoll_create1(0) : -1;
     CHECK(epoll >= 0 || !uses_epoll);
     transport->connect(peer, !server, open_connections, epoll);
