@@ -15,3 +15,7 @@ target_link_libraries(stream bench_support)
 
 add_executable(rpc rpc/main.c rpc/tcp.c rpc/verbs.c)
 target_link_libraries(rpc bench_support)
+
+add_executable(mpi_ranks mpi_ranks.c)
+target_include_directories(mpi_ranks SYSTEM PRIVATE /usr/lib/${CMAKE_LIBRARY_ARCHITECTURE}/openmpi/include)
+target_link_libraries(mpi_ranks bench_support mpi)

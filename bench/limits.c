@@ -15,6 +15,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/param.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
@@ -129,20 +130,33 @@ static double crc_libdeflate_bw(size_t n)
     return RATE(sink = libdeflate_crc32(0, src, n)) * n / 1e9;
 }
 
+/* How long a cache line takes from one core to the other. It is brief, so that it can run beside every sample, and
+ * takes the best of its batches, so that an interruption does not count. */
 static void shm_echo(size_t unused)
 {
-    for (;;) {
-        unsigned long v = sh->sent;
-        if (v != sh->received)
-            sh->received = v;
+    for (unsigned long next = 1;; next += 2) {
+        while (sh->sent != next) {
+        }
+        atomic_store_explicit(&sh->sent, next + 1, memory_order_release);
     }
 }
 static double shm_lat(size_t unused)
 {
+    enum { BATCHES = 20, EXCHANGES = 500 };
     pid_t p = spawn(shm_echo, 0);
-    double r = RATE(unsigned long v = ++sh->sent; while (sh->received != v){});
+    double best = SECONDS;
+    for (unsigned long batch = 0, next = 1; batch < BATCHES; batch++) {
+        double start = now();
+        for (int i = 0; i < EXCHANGES; i++, next += 2) {
+            atomic_store_explicit(&sh->sent, next, memory_order_release);
+            while (sh->sent == next) {
+            }
+        }
+        double took = now() - start;
+        best = MIN(took, best);
+    }
     reap(p);
-    return 1e6 / r / 2;
+    return best * 1e6 / EXCHANGES / 2;
 }
 
 static void ring_drain(size_t unused)

@@ -5,7 +5,8 @@ from typing import Any, Mapping, Sequence
 
 from matplotlib.figure import Figure
 
-from measures import BANDWIDTH_SIZES, KIB, LATENCY_SIZES, LOSSES, MIB
+from figures import KIB, MIB
+from measures import BANDWIDTH_SIZES, LATENCY_SIZES, LOSSES
 
 Samples = Mapping[str, list[float]]
 COLOURS = {"uroce": "#c2410c", "UCX": "#1d4ed8", "libfabric": "#4b5563", "TID RDMA": "#c2410c", "plain RC": "#1d4ed8"}
