@@ -157,69 +157,35 @@ static bool parse_check(struct settings *settings, const char *value)
     return true;
 }
 
-/* Text is copied, because programs overwrite their environment to set their title. */
-static bool parse_fault(struct settings *settings, const char *value)
-{
-    settings->fault = strdup(value);
-    return settings->fault != NULL;
-}
-
-static bool parse_check_skip(struct settings *settings, const char *value)
-{
-    settings->check_skip = strdup(value);
-    return settings->check_skip != NULL;
-}
-
-static bool parse_check_suppress(struct settings *settings, const char *value)
-{
-    settings->check_suppress = strdup(value);
-    return settings->check_suppress != NULL;
-}
-
-static bool parse_check_report(struct settings *settings, const char *value)
-{
-    settings->check_report = strdup(value);
-    return settings->check_report != NULL;
-}
-
-static bool parse_pcap(struct settings *settings, const char *value)
-{
-    settings->pcap = strdup(value);
-    return settings->pcap != NULL;
-}
-
-static bool parse_group(struct settings *settings, const char *value)
-{
-    settings->group = strdup(value);
-    return settings->group != NULL;
-}
-
 static bool parse_receive_buffer(struct settings *settings, const char *value)
 {
     settings->receive_buffer = parse_positive(value, INT_MAX);
     return settings->receive_buffer != 0;
 }
 
+#define TEXT_IN(field) .text_offset = offsetof(struct settings, field)
+
 const struct setting setting_table[] = {
-    {"UROCE_LOG", "log", "off, error, warn, info, debug or trace", parse_log},
+    {"UROCE_LOG", "log", "off, error, warn, info, debug or trace", .parse = parse_log},
     {"UROCE_NETDEV", "netdev", "auto, all, or up to 8 different interface names of at most 15 characters",
-     parse_netdevs},
-    {"UROCE_DEVICES", "devices", "a number from 1 to 8", parse_devices},
-    {"UROCE_NAME", "name", "up to 14 letters, digits, '_', '-' or '.', not beginning with the last two", parse_name},
-    {"UROCE_WIRE", "wire", "on or off", parse_wire},
-    {"UROCE_PORT", "port", "a number from 1 to 65535", parse_port},
-    {"UROCE_GROUP", "group", "the name or number of a Unix group", parse_group},
-    {"UROCE_LINK", "link", "roce, ib or opa", parse_link},
-    {"UROCE_ADAPTER", "adapter", "connectx, e810, thor, rxe, portable or none", parse_adapter},
-    {"UROCE_EXTENSIONS", "extensions", "on or off", parse_extensions},
-    {"UROCE_QUIRKS", "quirks", "on or off", parse_quirks},
-    {"UROCE_CHECK", "check", "on, off or strict", parse_check},
-    {"UROCE_CHECK_SKIP", "check-skip", "a list of kinds, shorter than 4096 bytes", parse_check_skip},
-    {"UROCE_CHECK_SUPPRESS", "check-suppress", "a file name, shorter than 4096 bytes", parse_check_suppress},
-    {"UROCE_CHECK_REPORT", "check-report", "a file name, shorter than 4096 bytes", parse_check_report},
-    {"UROCE_FAULT", "fault", "a list of faults, shorter than 4096 bytes", parse_fault},
-    {"UROCE_PCAP", "pcap", "a file name, shorter than 4096 bytes", parse_pcap},
-    {"UROCE_RCVBUF", NULL, "a number of bytes", parse_receive_buffer},
+     .parse = parse_netdevs},
+    {"UROCE_DEVICES", "devices", "a number from 1 to 8", .parse = parse_devices},
+    {"UROCE_NAME", "name", "up to 14 letters, digits, '_', '-' or '.', not beginning with the last two",
+     .parse = parse_name},
+    {"UROCE_WIRE", "wire", "on or off", .parse = parse_wire},
+    {"UROCE_PORT", "port", "a number from 1 to 65535", .parse = parse_port},
+    {"UROCE_GROUP", "group", "the name or number of a Unix group", TEXT_IN(group)},
+    {"UROCE_LINK", "link", "roce, ib or opa", .parse = parse_link},
+    {"UROCE_ADAPTER", "adapter", "connectx, e810, thor, rxe, portable or none", .parse = parse_adapter},
+    {"UROCE_EXTENSIONS", "extensions", "on or off", .parse = parse_extensions},
+    {"UROCE_QUIRKS", "quirks", "on or off", .parse = parse_quirks},
+    {"UROCE_CHECK", "check", "on, off or strict", .parse = parse_check},
+    {"UROCE_CHECK_SKIP", "check-skip", "a list of kinds, shorter than 4096 bytes", TEXT_IN(check_skip)},
+    {"UROCE_CHECK_SUPPRESS", "check-suppress", "a file name, shorter than 4096 bytes", TEXT_IN(check_suppress)},
+    {"UROCE_CHECK_REPORT", "check-report", "a file name, shorter than 4096 bytes", TEXT_IN(check_report)},
+    {"UROCE_FAULT", "fault", "a list of faults, shorter than 4096 bytes", TEXT_IN(fault)},
+    {"UROCE_PCAP", "pcap", "a file name, shorter than 4096 bytes", TEXT_IN(pcap)},
+    {"UROCE_RCVBUF", NULL, "a number of bytes", .parse = parse_receive_buffer},
     {0},
 };
 
@@ -240,6 +206,16 @@ bool setting_is_given(const char *variable)
     return length > 0;
 }
 
+static bool store(const struct setting *setting, const char *value, struct settings *settings)
+{
+    if (setting->parse)
+        return setting->parse(settings, value);
+    /* Text is copied, because programs overwrite their environment to set their title. */
+    const char **field = (const char **)((char *)settings + setting->text_offset);
+    *field = strdup(value);
+    return *field != NULL;
+}
+
 bool setting_apply(const struct setting *setting, const char *name, const char *value, struct settings *settings)
 {
     size_t length = value ? strlen(value) : 0;
@@ -249,7 +225,7 @@ bool setting_apply(const struct setting *setting, const char *name, const char *
 
     char trimmed[PATH_MAX];
     snprintf(trimmed, sizeof trimmed, "%.*s", (int)length, value);
-    if (length < sizeof trimmed && setting->parse(settings, trimmed))
+    if (length < sizeof trimmed && store(setting, trimmed, settings))
         return true;
     snprintf(settings->error, sizeof settings->error, "%s cannot be '%.100s': expected %s", name, trimmed,
              setting->expected);

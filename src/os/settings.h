@@ -53,6 +53,7 @@ struct setting {
     const char *expected; /* what a valid value is, to follow "expected" in a message */
     /* `value` is trimmed and not empty. Returns false if it is not valid. */
     bool (*parse)(struct settings *settings, const char *value);
+    size_t text_offset; /* without `parse`, any text is valid, and the pointer here in struct settings gets a copy */
 };
 
 /* Ends with a NULL variable. */
