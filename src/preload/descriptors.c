@@ -8,6 +8,7 @@
 #include "base/util.h"
 #include "os/descriptor.h"
 #include "os/log.h"
+#include "os/system_call.h"
 #include "preload/hook.h"
 #include "preload/memory.h"
 #include "ucma/rdma_cm.h"
@@ -78,8 +79,8 @@ static bool replaces_descriptor(long number)
 __attribute__((no_sanitize("address", "thread"), visibility("default"))) long hook_syscall(long number, ...);
 
 /*
- * Programs older than libc's close_range call it this way. The library's own system calls also pass through here, so
- * this must take no lock. Like libc, it reads six arguments however many there are.
+ * Programs older than libc's close_range call it this way. Until the constructors have run, the library's own system
+ * calls also pass through here, so this must take no lock. Like libc, it reads six arguments however many there are.
  */
 HOOK(long, syscall, long number, ...)
 {
@@ -100,4 +101,9 @@ HOOK(long, syscall, long number, ...)
     if (memory_is_followed() && memory_syscall_matters(number))
         return memory_follow_syscall(number, arguments, CALLER);
     return NEXT(syscall)(number, arguments[0], arguments[1], arguments[2], arguments[3], arguments[4], arguments[5]);
+}
+
+__attribute__((constructor)) static void bypass_hook_for_own_calls(void)
+{
+    system_call = NEXT(syscall);
 }

@@ -1,0 +1,3 @@
+#include "os/system_call.h"
+
+long (*system_call)(long number, ...) = syscall;
