@@ -12,6 +12,8 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "os/system_call.h"
+
 static inline ssize_t sys_read(int fd, void *buffer, size_t size)
 {
     return syscall(SYS_read, fd, buffer, size);

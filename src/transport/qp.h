@@ -97,7 +97,9 @@ struct requester {
     uint64_t placed_ahead;  /* bit i: the oldest READ's packet i places past `unacknowledged` is in place */
     uint64_t repair_end;    /* of the part of that READ which was last requested again */
     uint32_t unmatched_psn; /* of a response about nothing that we sent */
-    uint8_t retries, rnr_retries, probes;
+    uint64_t attempt_at;    /* of the newest probe that `attempts` counts. Sending and ACKs need not reset either */
+    uint64_t exhausted_at;  /* when `retries` passed retry_cnt */
+    uint8_t retries, rnr_retries, probes, attempts;
     bool probed_read_tail; /* the last probe was for several packets of a READ whose response had begun */
     bool was_overtaken;    /* at the last probe, a later request of another QP had been answered */
     bool rewound;          /* `next` has gone back, and nothing has been acknowledged since */
