@@ -21,6 +21,9 @@ enum {
 /* Of a path on which other traffic keeps a queue. Two that ask for less than half each let it drain. */
 #define FAIR_SHARE 0.45
 enum { MAX_SHARE_STEP = 3, SETTLED_ROUND_TRIPS = 12 };
+/* TCP overflows a deep queue every few seconds. A window that was held for that long after each loss would never grow.
+ */
+#define MAX_HOLD_AFTER_LOSS MILLISECONDS(1000)
 
 void congestion_init(struct congestion *congestion, const struct path_traits *traits)
 {
@@ -134,23 +137,21 @@ static void reduce_for_loss(struct congestion *congestion, unsigned eighths, uin
     if (congestion->queue != QUEUE_NONE) {
         congestion->queue = QUEUE_SHARED;
         congestion->shared_window = window / 8 * 7;
-        congestion->shared_until = now + SETTLED_ROUND_TRIPS * round_trip;
+        congestion->shared_until = now + MIN(SETTLED_ROUND_TRIPS * round_trip, MAX_HOLD_AFTER_LOSS);
     }
     reduce(congestion, (uint64_t)window / 8 * eighths, floor, now);
 }
 
 /*
- * Our part of the path before the window was halved. Other traffic keeps as many bytes queued as it did, so its rate
- * has risen as the queue has fallen, and by as much as ours has dropped.
+ * Our part of the path before the window was halved. Halving stops our sending until the excess has been answered.
+ * Other traffic keeps as many bytes queued as it did, so the queue falls by what we would have put in it in that pause.
  */
 static double measured_share(const struct congestion *congestion, uint32_t round_trip)
 {
-    double shortest = congestion->rtt.shortest;
-    double fall = 1 - (round_trip - shortest) / (congestion->halved_rtt - shortest);
-    double kept =
-        (double)congestion_window(congestion) / congestion->halved_window * congestion->halved_rtt / round_trip;
+    double before = congestion->halved_rtt, fall = before - round_trip;
+    double pause = before * (1 - (double)congestion_window(congestion) / congestion->halved_window);
 
-    return fall > 0 ? fall / MAX(1 - kept * (1 - fall), fall) : 0;
+    return fall > 0 ? fall / MAX(MIN(pause, before - congestion->rtt.shortest), fall) : 0;
 }
 
 static void share_queue(struct congestion *congestion, uint32_t round_trip, uint32_t floor, uint64_t now)

@@ -127,6 +127,51 @@ static void other_traffic_that_keeps_a_queue_gets_about_half(void **state)
     }
 }
 
+/*
+ * 100 Mbit/s and 200 ms, beside a nearby TCP stream that keeps 120 ms in the queue. The rest of the queue is what we
+ * have sent while it stood. Returns our part of the rate.
+ */
+static double run_beside_near_stream(unsigned rounds, unsigned rounds_per_loss)
+{
+    double delay = MILLISECONDS(200), foreign = MILLISECONDS(120), queue = foreign, sent = 0, last = 0;
+    uint64_t start = script.now;
+
+    for (unsigned i = 1; i <= rounds; i++) {
+        double window = 80.0 * congestion_window(WINDOW), round_trip = delay + queue;
+        if (WINDOW->queue == QUEUE_HALVED)
+            queue -= last / round_trip * MIN(queue, round_trip / 2);
+        else
+            for (int step = 0; step < 20; step++)
+                queue = foreign + window * queue / (delay + queue);
+        sent += last = window;
+        run_round((uint64_t)(delay + queue));
+        if (i % rounds_per_loss == 0)
+            congestion_lost(WINDOW, 0, script.now);
+    }
+    return sent / (double)(script.now - start);
+}
+
+static void start_on_long_path(void)
+{
+    host_set_window(&script.host, 2 << 20, true);
+    for (int i = 0; i < TRUSTED_ANSWERS; i++)
+        rtt_measure(RTT, script.now - MILLISECONDS(200), 0, script.now);
+}
+
+static void the_share_is_measured_truly_where_the_queue_is_shorter_than_the_path(void **state)
+{
+    start_on_long_path();
+    run_beside_near_stream(50, UINT32_MAX);
+    double share = run_beside_near_stream(200, UINT32_MAX);
+    assert_true(share > 0.4 && share < 0.6);
+}
+
+static void a_loss_every_few_seconds_does_not_keep_the_window_from_its_share(void **state)
+{
+    start_on_long_path();
+    assert_true(run_beside_near_stream(80, 11) > 0.35);
+}
+
 static void the_charge_limits_sending_and_moves_with_the_qp(void **state)
 {
     struct congestion other;
@@ -200,6 +245,8 @@ int main(void)
         SCRIPTED(a_standing_queue_shrinks_the_window_and_one_late_round_does_not),
         SCRIPTED(a_long_path_is_filled_from_a_stock_buffer_with_a_short_queue),
         SCRIPTED(other_traffic_that_keeps_a_queue_gets_about_half),
+        SCRIPTED(the_share_is_measured_truly_where_the_queue_is_shorter_than_the_path),
+        SCRIPTED(a_loss_every_few_seconds_does_not_keep_the_window_from_its_share),
         SCRIPTED(the_charge_limits_sending_and_moves_with_the_qp),
         SCRIPTED(a_small_buffer_is_filled_with_whole_batches_until_something_is_lost),
         SCRIPTED(each_message_leaves_room_for_its_ack),
