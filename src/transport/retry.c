@@ -10,6 +10,8 @@
 
 /* The longest that traffic which the peer has caused is taken to hold an answer up. */
 #define MAX_WAIT_BEHIND_PEER MILLISECONDS(1000)
+/* The longest that a request outlives its retries, because an answer may still be in a queue. */
+#define MAX_WAIT_AFTER_RETRIES MILLISECONDS(2000)
 
 /*
  * After a loss the window stays large enough for the next gap to show, and for a READ's requests not to be tiny. On a
@@ -33,8 +35,10 @@ static uint64_t timeout_of(const struct qp *qp)
 static uint64_t retry_period(const struct qp *qp)
 {
     uint8_t retries = qp->requester.retries;
-    bool is_outer = retries == 0 || retries >= qp->attr.retry_cnt;
+    bool is_outer = retries == 0 || retries == qp->attr.retry_cnt;
 
+    if (retries > qp->attr.retry_cnt)
+        return MIN(timeout_of(qp), MAX_PROBE_INTERVAL);
     return MAX(timeout_of(qp), is_outer ? rtt_probe_delay(&qp->congestion->rtt) : 0);
 }
 
@@ -304,21 +308,76 @@ static bool waits_behind_peer(const struct qp *qp, uint64_t now)
            now < requester->silent_since + MAX_WAIT_BEHIND_PEER;
 }
 
+static bool has_spent_retries(const struct qp *qp)
+{
+    return qp->requester.retries > qp->attr.retry_cnt;
+}
+
+/* Probes go early, so as many as an adapter would send have mostly left long before the last timeout. */
+static bool has_made_attempts(const struct qp *qp)
+{
+    return qp->requester.attempts > qp->attr.retry_cnt;
+}
+
+static void count_attempt(struct qp *qp, uint64_t now)
+{
+    if (qp->congestion->adapts)
+        rtt_note_probe(&qp->congestion->rtt, now);
+    if (has_made_attempts(qp))
+        return;
+    qp->requester.attempts++;
+    qp->requester.attempt_at = now;
+}
+
+/* A response that brings no progress, such as a late duplicate, still shows that the path delivers. */
+static void recount_attempts(struct qp *qp, uint64_t now)
+{
+    struct requester *requester = &qp->requester;
+
+    if (has_spent_retries(qp) && now >= requester->exhausted_at + MAX_WAIT_AFTER_RETRIES / 2)
+        return;
+    if (requester->attempt_at < MAX(requester->silent_since, requester->answered_at))
+        requester->attempts = 0;
+}
+
+/* Whether one of the first retry_cnt + 1 probes, or its answer, may be in a queue that has filled at once. */
+static bool answer_may_be_queued(const struct qp *qp, uint64_t now)
+{
+    const struct requester *requester = &qp->requester;
+    const struct rtt *rtt = &qp->congestion->rtt;
+    uint64_t longest = rtt_with_unseen_queue(rtt, requester->silent_since);
+
+    if (!qp->congestion->adapts || !longest || requester->saw_unmatched ||
+        now >= requester->exhausted_at + MAX_WAIT_AFTER_RETRIES)
+        return false;
+    if (!has_made_attempts(qp))
+        return true;
+    return now < requester->attempt_at + longest && !rtt_has_overtaken(rtt, requester->attempt_at);
+}
+
 /* False if the QP has failed. */
 static bool spend_retry(struct qp *qp, uint64_t now)
 {
-    qp->ops->count(qp, COUNTER_TIMEOUTS, 1);
-    if (qp->requester.retries++ >= qp->attr.retry_cnt) {
+    struct requester *requester = &qp->requester;
+
+    if (!has_spent_retries(qp)) {
+        qp->ops->count(qp, COUNTER_TIMEOUTS, 1);
+        requester->retries++;
+        requester->exhausted_at = now;
+    }
+    if (has_spent_retries(qp)) {
+        if (answer_may_be_queued(qp, now))
+            return true;
         if (qp->attr.path_mig_state != IBV_MIG_ARMED) {
             give_up(qp, now);
             return false;
         }
         qp_migrate(qp);
-        qp->requester.retries = 0;
+        requester->retries = requester->attempts = 0;
         start_probe_timer(qp, now);
-        qp->requester.probe_at = now;
+        requester->probe_at = now;
     }
-    qp->requester.attempted = false;
+    requester->attempted = false;
     return true;
 }
 
@@ -378,6 +437,8 @@ static void probe_in_turn(struct qp *qp, uint64_t now)
     } else if (!has_packets_in_flight(requester)) {
         requester->timed_flaws |= SAMPLE_MAY_BE_LONG;
     }
+    if (!requester->probe_due)
+        count_attempt(qp, now);
     requester->probe_due = true;
     start_probe_timer(qp, now);
     requester->prompt_until = now + (requester->probe_at - now) / PROMPT_ANSWER_DIVISOR;
@@ -402,6 +463,7 @@ static void expire(struct qp *qp, uint64_t now)
     }
     if (!discount_own_traffic(qp, now))
         return;
+    recount_attempts(qp, now);
     enum silence_cause silence = qp->ops->explain_silence(qp);
     if (silence == SILENCE_UNREAD) {
         requester->timed_flaws |= SAMPLE_MAY_BE_LONG;
@@ -421,7 +483,9 @@ static void expire(struct qp *qp, uint64_t now)
     }
     if (now >= requester->silent_since + rtt_silence_limit(&qp->congestion->rtt))
         fall_silent(qp, now);
-    if (now >= requester->probe_at)
+    if (has_spent_retries(qp) && has_made_attempts(qp))
+        requester->probe_at = requester->retry_at;
+    else if (now >= requester->probe_at)
         probe_in_turn(qp, now);
 }
 

@@ -16,6 +16,9 @@
 #define MIN_PROBE_SPACING MICROSECONDS(16)
 /* And at this one they take half of 1 Mbit/s. */
 #define MAX_PROBE_SPACING MICROSECONDS(1500)
+#define SLOWEST_PROBE_TIME (MAX_PROBE_SPACING / 2)
+/* The deepest queue that is allowed for before it has been seen: 300 ms, and a full packet at 1 Mbit/s. */
+#define MAX_UNSEEN_QUEUE MILLISECONDS(340)
 
 enum {
     LOSS_MEMORY_ROUND_TRIPS = 16,
@@ -176,6 +179,28 @@ static uint64_t probe_spacing(const struct rtt *rtt, uint32_t data, uint32_t win
     if (at < rtt->far_until)
         return MIN(MAX(FAR_ROUND_TRIP * part / window, MAX_PROBE_SPACING), rtt->far_until - at);
     return MAX((rtt->is_measured ? rtt_smoothed(rtt) : rtt->backed_off) * part / window, small_probe_spacing(rtt, at));
+}
+
+void rtt_note_probe(struct rtt *rtt, uint64_t now)
+{
+    struct queue_delay *queue = rtt->queue_delay;
+
+    queue->probes_until = MIN(MAX(queue->probes_until, now) + SLOWEST_PROBE_TIME, now + MAX_UNSEEN_QUEUE);
+    if (queue->probes_until > now + MIN_SILENCE_LIMIT)
+        queue->probes_queued_at = now;
+}
+
+/* Other traffic may fill the queue in one direction. Our probes and their answers may fill both. */
+uint64_t rtt_with_unseen_queue(const struct rtt *rtt, uint64_t silent_since)
+{
+    bool may_fill_both = rtt->queue_delay->probes_queued_at > silent_since;
+    uint64_t queues = may_fill_both ? 2 * MAX_UNSEEN_QUEUE : MAX_UNSEEN_QUEUE;
+
+    if (rtt->far_until)
+        return FAR_ROUND_TRIP + queues;
+    if (rtt->answers || rtt->answered_at)
+        return MIN(rtt->shortest, rtt_probe_delay(rtt)) + queues;
+    return may_fill_both ? queues : 0;
 }
 
 uint64_t rtt_reserve_probe(struct rtt *rtt, bool is_first, uint32_t data, uint32_t window, uint64_t now)

@@ -12,6 +12,8 @@
 struct queue_delay {
     _Atomic uint32_t delay;
     _Atomic uint64_t until;
+    /* When the probes of all its QPs would have left on the slowest path, and when they last made a queue there. */
+    uint64_t probes_until, probes_queued_at;
 };
 
 /* How a sample may be wrong. */
@@ -141,6 +143,14 @@ static inline bool rtt_doubts(const struct rtt *rtt, uint64_t answered_at, uint6
     return now < atomic_load_explicit(&rtt->doubted_until, memory_order_relaxed) &&
            answered_at <= atomic_load_explicit(&rtt->doubted_from, memory_order_relaxed);
 }
+
+void rtt_note_probe(struct rtt *rtt, uint64_t now);
+
+/*
+ * The longest that an answer may take if a queue has filled since the silence began, which no sample can have shown.
+ * It is 0 for a peer on this host that has never answered, unless our own probes may be that queue.
+ */
+uint64_t rtt_with_unseen_queue(const struct rtt *rtt, uint64_t silent_since);
 
 /* Returns when a probe may go that puts `data` bytes on a path with this window. */
 uint64_t rtt_reserve_probe(struct rtt *rtt, bool is_first, uint32_t data, uint32_t window, uint64_t now);

@@ -62,7 +62,7 @@ static void time_behind_earlier_requests_of_other_qps_costs_nothing(void **state
     }
     EXPECT_SOME(1);
     congestion->rtt.answered_sent_at = posted_at + 1;
-    wait_for(9 * TIMEOUT);
+    wait_for(11 * TIMEOUT);
     COMPLETES(0, RETRY_EXC_ERR);
     IGNORE_SENT();
 }
@@ -177,6 +177,107 @@ static void a_socket_that_overflows_costs_resends_but_no_retry(void **state)
     IGNORE_SENT();
 }
 
+static void start_on_path(uint64_t round_trip)
+{
+    start_with(14, 7, 7);
+    for (int i = 0; i < TRUSTED_ANSWERS; i++)
+        rtt_measure(&QP->congestion->rtt, script.now - round_trip, 0, script.now);
+    /* The first answers of a path are taken for a queue. */
+    script.now += MILLISECONDS(3000);
+}
+
+static void start_on_unknown_path(void)
+{
+    start_with(8, 7, 7);
+    rtt_init(&QP->congestion->rtt, &script.host.queue_delay, true);
+}
+
+static void expect_a_late_answer_to_count(uint64_t nanoseconds)
+{
+    wait_for(nanoseconds);
+    IGNORE_SENT();
+    GIVE_ACK(0, PLAIN_ACK);
+    COMPLETES(0, SUCCESS);
+}
+
+static void expect_failure_within(uint64_t nanoseconds)
+{
+    wait_for(nanoseconds);
+    IGNORE_SENT();
+    COMPLETES(0, RETRY_EXC_ERR);
+    assert_int_equal(COUNTED(TIMEOUTS), 8);
+}
+
+static void a_short_path_that_falls_silent_fails_in_the_usual_time(void **state)
+{
+    start_on_path(MICROSECONDS(100));
+    post(IBV_WR_SEND, 1);
+    expect_to_give_up_after(8 * TIMEOUT);
+}
+
+static void the_first_answer_of_a_far_peer_may_wait_in_a_queue(void **state)
+{
+    start_on_unknown_path();
+    post(IBV_WR_SEND, 1);
+    expect_a_late_answer_to_count(MILLISECONDS(850));
+}
+
+static void nothing_is_sent_after_the_last_retry(void **state)
+{
+    start_on_unknown_path();
+    post(IBV_WR_SEND, 1);
+    wait_for(MILLISECONDS(500));
+    IGNORE_SENT();
+    wait_for(MILLISECONDS(300));
+    EXPECT_QUIET();
+    expect_failure_within(MILLISECONDS(300));
+}
+
+static void post_beside_probes_of_other_qps(void)
+{
+    start_on_path(MICROSECONDS(100));
+    post(IBV_WR_SEND, 1);
+    wait_for(MILLISECONDS(10));
+    for (int i = 0; i < 500; i++)
+        rtt_note_probe(&QP->congestion->rtt, script.now);
+}
+
+static void the_probes_of_many_qps_may_fill_a_queue_each_way(void **state)
+{
+    post_beside_probes_of_other_qps();
+    expect_a_late_answer_to_count(MILLISECONDS(750));
+    post_beside_probes_of_other_qps();
+    expect_failure_within(MILLISECONDS(900));
+}
+
+static void an_answer_to_a_later_request_shows_that_ours_is_in_no_queue(void **state)
+{
+    post_beside_probes_of_other_qps();
+    wait_for(MILLISECONDS(290));
+    rtt_measure(&QP->congestion->rtt, script.now - MICROSECONDS(100), 0, script.now);
+    expect_to_give_up_after(8 * TIMEOUT - MILLISECONDS(300));
+}
+
+static void a_late_duplicate_shows_that_the_path_delivers(void **state)
+{
+    start_on_path(MICROSECONDS(100));
+    post(IBV_WR_SEND, 1);
+    wait_for(MILLISECONDS(400));
+    GIVE_ACK(-1, PLAIN_ACK);
+    expect_a_late_answer_to_count(MILLISECONDS(400));
+}
+
+static void duplicates_do_not_keep_a_request_alive_for_ever(void **state)
+{
+    start_on_path(MICROSECONDS(100));
+    post(IBV_WR_SEND, 1);
+    for (int i = 0; i < 200; i++) {
+        wait_for(MILLISECONDS(10));
+        GIVE_ACK(-1, PLAIN_ACK);
+    }
+    expect_failure_within(MILLISECONDS(200));
+}
+
 static void a_peer_at_another_psn_is_named_as_the_cause(void **state)
 {
     post(IBV_WR_SEND, 1);
@@ -279,6 +380,13 @@ int main(void)
         SCRIPTED(progress_refills_the_retries),
         SCRIPTED(a_peer_that_is_behind_costs_nothing),
         SCRIPTED(a_socket_that_overflows_costs_resends_but_no_retry),
+        SCRIPTED(a_short_path_that_falls_silent_fails_in_the_usual_time),
+        SCRIPTED(the_first_answer_of_a_far_peer_may_wait_in_a_queue),
+        SCRIPTED(nothing_is_sent_after_the_last_retry),
+        SCRIPTED(the_probes_of_many_qps_may_fill_a_queue_each_way),
+        SCRIPTED(an_answer_to_a_later_request_shows_that_ours_is_in_no_queue),
+        SCRIPTED(a_late_duplicate_shows_that_the_path_delivers),
+        SCRIPTED(duplicates_do_not_keep_a_request_alive_for_ever),
         SCRIPTED(a_peer_at_another_psn_is_named_as_the_cause),
         SCRIPTED(an_rnr_nak_waits_its_coded_time_whatever_rxe_sends_next),
         SCRIPTED(rnr_retry_counts_and_7_is_forever),

@@ -149,7 +149,7 @@ static uint64_t serve(struct qp *qp)
 /* Long enough for retries to run out, which tampering may put off. */
 static void run(void)
 {
-    uint64_t end = pair->now + (pair->mistake == TAMPERING ? MILLISECONDS(20000) : MILLISECONDS(2000));
+    uint64_t end = pair->now + (pair->mistake == TAMPERING ? MILLISECONDS(20000) : MILLISECONDS(3000));
 
     while (pair->now < end) {
         uint64_t first = serve(&REQUESTER->endpoint.qp), second = serve(&RESPONDER->endpoint.qp);

@@ -80,6 +80,12 @@ static void dispatch(struct qp *qp, struct tid *tid, const struct packet *packet
     }
 }
 
+static bool is_for_requester(const struct packet *packet)
+{
+    return packet->opcode == OPCODE_TID_WRITE_RESPONSE || packet->opcode == OPCODE_TID_ACK ||
+           packet->opcode == OPCODE_TID_READ_RESPONSE;
+}
+
 static bool receive(struct qp *qp, const struct packet *packet, bool marked, uint64_t now)
 {
     opfn_note_packet(qp, packet);
@@ -88,6 +94,8 @@ static bool receive(struct qp *qp, const struct packet *packet, bool marked, uin
     /* Only the two requests are in the PSN sequence. The responder puts new ones in order, and calls take_request. */
     if (opcode_has(packet->opcode, HAS_RETH) && psn_distance(packet->psn, qp->responder.expected_psn) >= 0)
         return false;
+    if (is_for_requester(packet))
+        qp->requester.answered_at = now;
     if (tid_of(qp))
         dispatch(qp, tid_of(qp), packet, marked, now);
     tid_assert_invariants(qp);

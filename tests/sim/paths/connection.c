@@ -36,14 +36,6 @@ static bool host_may_fail_it(const struct host *host)
     return host->fate == HOST_DIES || (host->fate == HOST_STOPS && !world.plan->is_local);
 }
 
-/* With empty queues. On an adapter no request of a full packet would succeed. */
-static bool outlasts_timeouts(const struct plan *plan)
-{
-    uint64_t round_trip = 2 * plan->delay + plan_time_for(plan, (128U << plan->attr.path_mtu) + FRAME_OVERHEAD);
-
-    return round_trip > (4096ULL << plan->attr.timeout) * (plan->attr.retry_cnt + 1U);
-}
-
 static void check_failure(const struct connection *connection, enum ibv_wc_status status)
 {
     bool loses_an_end = connection->fate == CONNECTION_DESTROYED || host_may_fail_it(connection->responder.host) ||
@@ -52,10 +44,6 @@ static void check_failure(const struct connection *connection, enum ibv_wc_statu
     /* A path does not deliver if it has dropped more than an adapter would have sent. */
     if (status == IBV_WC_RETRY_EXC_ERR && !loses_an_end && connection->dropped > world.plan->attr.retry_cnt) {
         world.outcome.locked_out++;
-        return;
-    }
-    if (status == IBV_WC_RETRY_EXC_ERR && !loses_an_end && connection->dropped && outlasts_timeouts(world.plan)) {
-        world.outcome.too_slow++;
         return;
     }
     REQUIRE((status == IBV_WC_RETRY_EXC_ERR && loses_an_end) ||

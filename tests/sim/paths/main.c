@@ -66,7 +66,7 @@ static double print_resends(const char *name, const struct outcome *total)
 int main(int argc, char **argv)
 {
     struct outcome lossless = {0}, overflowed = {0};
-    uint64_t first, count, locked_out = 0, too_slow = 0;
+    uint64_t first, count, locked_out = 0;
 
     program = argv[0];
     if (!seeds_parse(argc - 1, argv + 1, &first, &count)) {
@@ -83,11 +83,9 @@ int main(int argc, char **argv)
                 failing.worst_latency / 1000, healthy.worst_latency / 1000);
         add_outcome(healthy.dropped ? &overflowed : &lossless, &healthy);
         locked_out += healthy.locked_out + failing.locked_out;
-        too_slow += healthy.too_slow + failing.too_slow;
     }
-    printf("%" PRIu64 " seeds passed; %" PRIu64 " requests had every attempt dropped by a full queue, and %" PRIu64
-           " some, on a path slower than their timeouts\n",
-           count, locked_out, too_slow);
+    printf("%" PRIu64 " seeds passed; %" PRIu64 " requests had every attempt dropped by a full queue\n", count,
+           locked_out);
     print_resends("where a queue overflowed", &overflowed);
     /* A few seeds may all be short ones, in which the probes before the first answer weigh too much. */
     if (print_resends("with no loss", &lossless) < 1 || count < 100)

@@ -52,7 +52,6 @@ struct outcome {
     uint64_t duration, worst_latency; /* the second is the witness's */
     uint64_t packets, dropped;
     unsigned locked_out; /* requests that failed because a full queue dropped every attempt */
-    unsigned too_slow;   /* or because it dropped some, on a path whose round trip exceeds all their timeouts */
     uint64_t counters[COUNTER_COUNT];
 };
 
