@@ -92,11 +92,11 @@ class Services:
         placement = ["apart"] if place == "apart" else []
         return {f"tcp.{place}.block": partial(self.rpc, "tcp", "block", 1, *placement),
                 f"shm.{place}.block": partial(self.rpc, "verbs", "block", 1, *placement),
-                f"shm.{place}.epoll": partial(self.rpc, "verbs", "epoll", 1, *placement)}
+                f"shm.{place}.epoll": partial(self.rpc, "verbs", "epoll", 1, *placement),
+                f"shm.{place}.rpc": partial(self.rpc, "verbs", "epoll", 64, *placement),
+                f"tcp.{place}.rpc": partial(self.rpc, "tcp", "epoll", 64, *placement)}
 
     def crowded(self) -> Table:
-        return {"shm.rpc": partial(self.rpc, "verbs", "epoll", 64),
-                "tcp.rpc": partial(self.rpc, "tcp", "epoll", 64),
-                "tcp.mpi": partial(self.mpi, "tcp"),
+        return {"tcp.mpi": partial(self.mpi, "tcp"),
                 "shm.mpi": partial(self.mpi, "verbs"),
                 "shm.all_pairs_megabytes": self.shared_megabytes}

@@ -27,9 +27,9 @@ def service_targets() -> list[Target]:
             Target("shm.apart.send_lat_e", "tcp.apart.block", 1.1, True)]
     rows += [Target(f"shm.{place}.{wait}", f"tcp.{place}.block", 1.1, True)
              for place in ("anywhere", "apart") for wait in ("block", "epoll")]
+    rows += [Target(f"shm.{place}.rpc", f"tcp.{place}.rpc", 2) for place in ("anywhere", "apart")]
     rows += [Target(f"{link}.idle.percent_of_core", None, 1, True, every_round=True) for link in ("shm", "wire")]
-    return rows + [Target("shm.rpc", "tcp.rpc", 2),
-                   Target("shm.mpi", "tcp.mpi", None, True),
+    return rows + [Target("shm.mpi", "tcp.mpi", None, True),
                    Target("shm.all_pairs_megabytes", None, 256, True)]
 
 
