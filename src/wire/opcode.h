@@ -39,6 +39,8 @@ enum opcode {
     OPCODE_CNP_ROCE,
     OPCODE_SHIM_9B = 0xc0, /* not transport packets: see frame.h */
     OPCODE_SHIM_16B,
+    OPCODE_CREDIT_REQUEST, /* nor are these two: see credit.h */
+    OPCODE_CREDIT,
     OPCODE_TID_WRITE_REQUEST = 0xe0,
     OPCODE_TID_WRITE_RESPONSE,
     OPCODE_TID_WRITE_DATA,

@@ -51,7 +51,7 @@ static bool is_verbs_request(uint8_t opcode)
 {
     if (opcode_has(opcode, HAS_KDETH))
         return opcode == OPCODE_TID_WRITE_REQUEST || opcode == OPCODE_TID_READ_REQUEST;
-    return opcode_table[opcode].name && opcode_table[opcode].operation != OPERATION_CNP &&
+    return opcode_table[opcode].operation != OPERATION_UNKNOWN && opcode_table[opcode].operation != OPERATION_CNP &&
            !opcode_has(opcode, IS_RESPONSE);
 }
 

@@ -35,8 +35,11 @@ static bool opcode_is_called(const struct parser *parser, uint8_t opcode, struct
 {
     const char *whole = opcode_table[opcode].name, *service_end = whole ? strchr(whole, '_') : NULL;
 
-    return whole && (word_is(parser, name, whole) || word_is(parser, name, families_of(opcode)) ||
-                     (service_end && word_is(parser, name, service_end + 1)));
+    /* Faults strike only the transport's packets. */
+    if (opcode_table[opcode].operation == OPERATION_UNKNOWN)
+        return false;
+    return word_is(parser, name, whole) || word_is(parser, name, families_of(opcode)) ||
+           (service_end && word_is(parser, name, service_end + 1));
 }
 
 static bool take_opcode(struct parser *parser, struct fault_rule *rule)

@@ -5,6 +5,7 @@
 #include <netinet/in.h>
 #include <netinet/udp.h>
 
+#include "link/frame.h"
 #include "link/udp/udp.h"
 #include "os/control.h"
 #include "os/log.h"
@@ -100,6 +101,19 @@ __attribute__((cold)) static void drop_stray(struct udp_link *udp, const struct 
                        if_indextoname(interface, name) ?: "another interface");
 }
 
+static void take_frame(struct udp_link *udp, struct datagram *datagram, uint64_t now)
+{
+    struct links *links = udp->link.links;
+    struct arrival arrival;
+
+    if (!link_check_frame(links, udp->rx.socket->port, datagram, &arrival))
+        return;
+    if (opcode_is_credit(arrival.packet.opcode))
+        udp_receive_credit(udp->rx.socket, &arrival, now);
+    else
+        links->receiver(links, &arrival, now);
+}
+
 /* Returns how many frames there were. */
 static unsigned deliver_batch(struct udp_link *udp, uint64_t now)
 {
@@ -125,7 +139,7 @@ static unsigned deliver_batch(struct udp_link *udp, uint64_t now)
             if (datagram.size > BTH_SIZE && datagram.frame[FRAME_SLOT_OFFSET] != udp->slot && !for_group)
                 pass_on(rx->socket->port, &datagram);
             else
-                link_receive_frame(udp->link.links, rx->socket->port, &datagram, now);
+                take_frame(udp, &datagram, now);
             datagram.udp.ip_id++;
             taken++;
         }
@@ -148,7 +162,7 @@ static long receive_some(int fd, struct mmsghdr *messages, unsigned wanted)
     return count;
 }
 
-static bool read_batch(struct rx_batch *rx, const struct udp_socket *socket)
+static bool read_batch(struct rx_batch *rx, struct udp_socket *socket)
 {
     /* After a silence one datagram is likely, and looking for a second would only delay it. */
     unsigned wanted = rx->count ? RX_DATAGRAMS : 1;

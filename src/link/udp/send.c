@@ -19,9 +19,6 @@ enum {
     SEND_BUFFER_PARTS = 16,
 };
 
-/* Nothing acknowledges UC and UD, so they send a socket buffer no faster than a receiver's usual pause. */
-#define UNRELIABLE_BUFFER_TIME MILLISECONDS(16)
-
 /* What a msghdr points to. */
 struct message_storage {
     struct sockaddr_storage address;
@@ -257,34 +254,22 @@ static int append(struct tx_queue *queue, struct udp_socket *socket, const struc
     return 1;
 }
 
-/* How many of an unreliable run's packets may go now. Threads that race here only make the rate a little inexact. */
-static uint32_t pace(struct udp_socket *socket, const struct packet *run)
+static void expect_answer(struct udp_socket *socket)
 {
-    uint32_t count = packet_count(run);
-    uint64_t cost = UNRELIABLE_BUFFER_TIME * (run->length / count + 512) * 2 / socket->buffer_size + 1;
-    uint64_t now = clock_now(), from = MAX(socket->paced_until, now), horizon = now + UNRELIABLE_BUFFER_TIME / 2;
-
-    if (from >= horizon)
-        return 0;
-    count = (uint32_t)MIN(count, (horizon - from) / cost + 1);
-    socket->paced_until = from + count * cost;
-    return count;
-}
-
-/* How many of a run's packets may go now. */
-static uint32_t admit(struct udp_socket *socket, const struct packet *run)
-{
-    if (run->dest_qp == QPN_GSI)
-        return 1;
     if (!atomic_load_explicit(&socket->has_sent, memory_order_relaxed))
         atomic_store_explicit(&socket->has_sent, true, memory_order_relaxed);
-    return opcode_is_unreliable(run->opcode) ? pace(socket, run) : packet_count(run);
 }
 
 bool udp_admit_staged(struct link_channel *channel, const struct packet *packet)
 {
     struct udp_socket *socket = udp_socket_of(channel);
-    return socket_has_room(socket, packet, MAX_FRAME_SIZE) && admit(socket, packet);
+
+    if (!socket_has_room(socket, packet, MAX_FRAME_SIZE))
+        return false;
+    if (packet->dest_qp == QPN_GSI)
+        return true;
+    expect_answer(socket);
+    return !opcode_is_unreliable(packet->opcode) || udp_pace(socket, packet, clock_now());
 }
 
 bool udp_send_staged(struct link_channel *channel, struct link_route *route, const struct staged_packet *staged)
@@ -324,14 +309,12 @@ static void close_batch(struct tx_queue *queue)
         queue->batches[queue->batch_count - 1].closed = true;
 }
 
-int udp_send(struct link_channel *channel, struct link_route *route, const struct path *path, const struct packet *run,
-             const struct span *payload)
+int udp_queue_run(struct udp_socket *socket, struct link_route *route, const struct path *path,
+                  const struct packet *run, const struct span *payload, uint32_t count)
 {
-    struct udp_socket *socket = udp_socket_of(channel);
-    struct tx_queue *queue = &udp_of(channel->link)->tx_queues[route->tx_queue];
+    struct tx_queue *queue = &udp_of(socket->channel.link)->tx_queues[route->tx_queue];
     struct packet held;
     const struct packet *ack = link_take_held_ack(route, &held);
-    uint32_t count = admit(socket, run);
     struct path marked = link_wire_path(path, run);
     uint32_t taken = 0;
     int result = 0;
@@ -356,6 +339,32 @@ int udp_send(struct link_channel *channel, struct link_route *route, const struc
     lock_give(&queue->lock);
     link_note_unflushed(route->links, route->tx_queue);
     return result == EMIT_FAULT ? EMIT_FAULT : (int)taken;
+}
+
+int udp_send(struct link_channel *channel, struct link_route *route, const struct path *path, const struct packet *run,
+             const struct span *payload)
+{
+    struct udp_socket *socket = udp_socket_of(channel);
+
+    if (run->dest_qp == QPN_GSI)
+        return udp_queue_run(socket, route, path, run, payload, 1);
+    expect_answer(socket);
+    if (opcode_is_unreliable(run->opcode))
+        return udp_send_unreliable(socket, route, path, run, payload);
+    return udp_queue_run(socket, route, path, run, payload, packet_count(run));
+}
+
+void udp_send_own(struct udp_socket *socket, unsigned tx_queue, const struct path *path, const struct packet *packet)
+{
+    static const struct link_route no_route;
+    struct tx_queue *queue = &udp_of(socket->channel.link)->tx_queues[tx_queue];
+    struct span payload;
+
+    span_of_own(&payload, packet->payload, packet->length);
+    lock_take(&queue->lock);
+    if (append(queue, socket, &no_route, path, packet, &payload, 0))
+        flush(queue);
+    lock_give(&queue->lock);
 }
 
 bool udp_flush(struct link *link, unsigned tx_queues, const struct timespec *limit)

@@ -16,13 +16,16 @@ uint32_t frame_truesize(uint32_t frame_size)
     return (2U << (31 - __builtin_clz(frame_size + BLOCK_OVERHEAD))) + SK_BUFF_SIZE;
 }
 
-/*
- * UDP gives back the memory of what has been read only when a quarter of the buffer has gathered. Of all packets, one
- * of the window's smallest unit costs the most for what the window counts.
- */
+/* UDP gives back the memory of what has been read only when a quarter of the buffer has gathered. */
+uint32_t receive_buffer_room(uint32_t buffer_size)
+{
+    return buffer_size / 4 * 3;
+}
+
+/* Of all packets, one of the window's smallest unit costs the most for what the window counts. */
 uint32_t receive_buffer_window(uint32_t buffer_size)
 {
-    uint32_t packets = buffer_size / 4 * 3 / frame_truesize(MAX_FRAME_HEAD + MIN_CHARGE_UNIT);
+    uint32_t packets = receive_buffer_room(buffer_size) / frame_truesize(MAX_FRAME_HEAD + MIN_CHARGE_UNIT);
     return packets * MIN_CHARGE_UNIT;
 }
 

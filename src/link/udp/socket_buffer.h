@@ -8,6 +8,9 @@
 /* The most that Linux charges for a frame, which it does when the frame travels alone. */
 uint32_t frame_truesize(uint32_t frame_size);
 
+/* How much of a receive buffer unread frames are sure to have. */
+uint32_t receive_buffer_room(uint32_t buffer_size);
+
 /* The congestion window whose packets fit a receive buffer, however they arrive. */
 uint32_t receive_buffer_window(uint32_t buffer_size);
 

@@ -19,6 +19,7 @@ struct udp_link *udp_new(uint8_t slot)
     if (udp == MAP_FAILED)
         return NULL;
     udp->slot = slot;
+    udp->accounts.secret = sys_random();
     return udp;
 }
 
@@ -69,6 +70,7 @@ const struct link_ops udp_ops = {
     .explain_silence = explain_silence,
     .receive = udp_receive,
     .drain = udp_drain,
+    .pause = udp_pause,
     .prepare_ack = udp_prepare_ack,
     .record_ack = udp_record_ack,
     .forget_ack = udp_forget_ack,

@@ -5,6 +5,7 @@
 
 #include "fabric/ack_record.h"
 #include "link/link.h"
+#include "link/udp/credit.h"
 #include "link/udp/liveness.h"
 #include "link/udp/socket_buffer.h"
 #include "os/datagram.h"
@@ -67,7 +68,7 @@ struct tx_queue {
 
 /* What the last system call brought. */
 struct rx_batch {
-    const struct udp_socket *socket;
+    struct udp_socket *socket;
     unsigned count;
     struct mmsghdr messages[RX_DATAGRAMS];
     struct {
@@ -86,6 +87,7 @@ struct udp_link {
     _Atomic unsigned socket_count;
     struct udp_socket sockets[LINK_MAX_ADDRESSES];
     struct tx_queue tx_queues[LINK_TX_QUEUES];
+    struct credit_accounts accounts;
 
     /* The receiver's. */
     uint64_t unread_since; /* 0 if the last round left the sockets empty */
@@ -94,6 +96,7 @@ struct udp_link {
         uint64_t read_at, rose_at;
     } drops;
     struct liveness liveness;
+    struct credit_grants grants;
     struct rx_batch rx;
 };
 
@@ -136,6 +139,22 @@ int udp_send(struct link_channel *channel, struct link_route *route, const struc
 bool udp_flush(struct link *link, unsigned tx_queues, const struct timespec *limit);
 bool udp_admit_staged(struct link_channel *channel, const struct packet *packet);
 bool udp_send_staged(struct link_channel *channel, struct link_route *route, const struct staged_packet *staged);
+
+/* Puts packets in the route's TX queue, with the held ACK. As link_send, for the first `count` of the run. */
+int udp_queue_run(struct udp_socket *socket, struct link_route *route, const struct path *path,
+                  const struct packet *run, const struct span *payload, uint32_t count);
+/* Sends a packet of the link's own at once, behind what is in a TX queue. It is lost if the send buffer is full. */
+void udp_send_own(struct udp_socket *socket, unsigned tx_queue, const struct path *path, const struct packet *packet);
+
+/* unreliable.c */
+
+/* How many of a UC or UD run's packets may go now without credit. */
+uint32_t udp_pace(struct udp_socket *socket, const struct packet *run, uint64_t now);
+int udp_send_unreliable(struct udp_socket *socket, struct link_route *route, const struct path *path,
+                        const struct packet *run, const struct span *payload);
+/* Takes a request for credit, or an answer. */
+void udp_receive_credit(struct udp_socket *socket, const struct arrival *arrival, uint64_t now);
+void udp_pause(struct link *link, uint32_t qp_number, bool paused);
 
 /* owed_ack.c */
 
