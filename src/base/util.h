@@ -18,6 +18,12 @@
         first_##id relation second_##id ? first_##id : second_##id;                                                    \
     })
 
+/* For the few functions whose place in or out of a caller decides what a small message costs. */
+#define ALWAYS_INLINE __attribute__((always_inline)) inline
+#define NOINLINE __attribute__((noinline))
+#define likely(condition) __builtin_expect(!!(condition), 1)
+#define unlikely(condition) __builtin_expect(!!(condition), 0)
+
 #define ARRAY_SIZE(array) (sizeof(array) / sizeof((array)[0]))
 #define CONTAINER_OF(pointer, type, member) ((type *)(void *)((char *)(pointer)-offsetof(type, member)))
 #define DIV_ROUND_UP(value, unit) (((value) + (unit)-1) / (unit))

@@ -199,7 +199,7 @@ void peer_query_send(struct diag_qp *dqp, bool again)
     struct peer_query *query = dqp->explain.peer_query;
     uint64_t now = clock_now();
 
-    assert(lock_is_held(&dqp->engine->worker->lock));
+    assert(worker_is_locked(dqp->engine->worker));
     bool has_asked = query && query->sent_at >= dqp->engine->qp.requester.heard_at;
     if (!peer_is_local(dqp) || (has_asked && (!again || now < query->sent_at + MIN_INTERVAL)))
         return;
@@ -219,7 +219,7 @@ bool peer_query_poll(struct diag_qp *dqp)
     if (!query || !query->node.linked)
         return false;
     uint64_t now = clock_now();
-    assert(lock_is_held(&dqp->engine->worker->lock));
+    assert(worker_is_locked(dqp->engine->worker));
     take_answers(now);
     return query->node.linked && now >= query->answer_asked_at + RECENT;
 }
@@ -242,7 +242,7 @@ void peer_query_free(struct diag_qp *dqp)
 {
     struct peer_query *query = dqp->explain.peer_query;
 
-    assert(lock_is_held(&dqp->engine->worker->lock));
+    assert(worker_is_locked(dqp->engine->worker));
     if (query && query->node.linked)
         close_query(query);
     free(query);

@@ -15,11 +15,23 @@
 
 struct poll_state background_poll_state(const struct worker *worker)
 {
-    return (struct poll_state){.last_poll = LOAD(last_poll),
-                               .last_poll_empty = LOAD(last_poll_empty),
-                               .standing_by = LOAD(standing_by),
-                               .hits = LOAD(hits),
-                               .hits_needed = LOAD(hits_needed)};
+    return (struct poll_state){.standing_by = LOAD(standing_by), .hits = LOAD(hits), .hits_needed = LOAD(hits_needed)};
+}
+
+/* Adds the shards' part to the state, and leaves a shard that nobody has polled to any poller. */
+static void collect_polls(struct worker *worker, struct poll_state *polls)
+{
+    EACH_SHARD (i, worker->shards_in_use) {
+        struct shard *shard = &worker->shards[i];
+        if (shard->last_poll >= polls->last_poll) {
+            polls->last_poll = shard->last_poll;
+            polls->last_poll_empty = shard->last_poll_empty;
+        }
+        if (atomic_exchange(&shard->polled, false))
+            polls->polled = true;
+        else if (worker->pollers[i])
+            worker->pollers[i] = NULL;
+    }
 }
 
 void background_store_hits(struct worker *worker, unsigned before, unsigned after)
@@ -37,16 +49,21 @@ struct idle_decision background_run(struct worker *worker)
     input.round = worker_run(worker, input.started, ACK_DELAY);
     input.now = worker->ops->recent(worker);
     input.polls = background_poll_state(worker);
-    input.polls.polled = atomic_exchange(&background->polled, false);
+    collect_polls(worker, &input.polls);
+    input.polls.took_event = atomic_exchange(&background->took_event, false);
     input.polls.posted = atomic_exchange(&background->posted, false);
     struct idle_decision decision = idle_decide(&background->idle, &input);
     background_store_hits(worker, input.polls.hits, decision.polls.hits);
     background->hits_needed = decision.polls.hits_needed;
     background->standing_by = decision.polls.standing_by;
+    worker->links.event_slots.has_lease = decision.polls.has_lease;
+    uint64_t tidy_at = link_tidy(&worker->links, input.now);
+    if (decision.action == IDLE_SLEEP)
+        decision.until = MIN(decision.until, tidy_at);
 
     /* This comes after the store to `standing_by`, to catch the packets of a poster that saw it true. */
     if (input.polls.standing_by && link_flush_all(&worker->links, NULL) &&
-        input.started >= LOAD(last_poll) + BATCH_ABANDONED)
+        input.started >= input.polls.last_poll + BATCH_ABANDONED)
         background->batches_banned_until = input.started + BATCH_BAN;
     return decision;
 }
@@ -55,7 +72,7 @@ uint64_t background_begin_sleep(struct worker *worker, uint64_t until)
 {
     struct background *background = &worker->background;
 
-    assert(lock_is_held(&worker->lock));
+    assert(worker_is_locked(worker));
     if (background->standing_by) {
         background->wakes_at = until;
         return background->hits < background->hits_needed ? 0 : until;
@@ -96,6 +113,21 @@ void background_take_over(struct worker *worker, struct round round)
         background_wake_for_work(worker);
 }
 
+void background_note_event(struct worker *worker)
+{
+    if (!LOAD(took_event))
+        worker->background.took_event = true;
+}
+
+/* The thread stores `has_lease` and then loads `must_check`, so that one of us sees the other. */
+void background_check_notices(struct worker *worker)
+{
+    struct event_slots *slots = &worker->links.event_slots;
+
+    if (!slots->must_check && !atomic_exchange(&slots->must_check, true) && !slots->has_lease)
+        background_wake_for_work(worker);
+}
+
 void background_listen(struct worker *worker)
 {
     if (worker->background.hits)
@@ -106,6 +138,8 @@ void background_listen(struct worker *worker)
 
 bool background_covers_batches(const struct worker *worker, uint64_t now)
 {
+    /* The packets must be seen by a thread whose end of the stand-by we do not see. */
+    atomic_thread_fence(memory_order_seq_cst);
     return worker->background.standing_by && now >= LOAD(batches_banned_until);
 }
 

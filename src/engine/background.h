@@ -24,7 +24,7 @@ void background_end_sleep(struct worker *worker);
 
 /* The rest is for any thread. */
 
-/* Whether the thread will wake on its own timer, so that an ACK may wait. Stable under the worker's lock. */
+/* Whether the thread will wake on its own timer, so that an ACK may wait. Stable under any shard's lock. */
 static inline bool background_stands_by(const struct worker *worker)
 {
     return atomic_load_explicit(&worker->background.standing_by, memory_order_relaxed);
@@ -37,6 +37,11 @@ void background_wake_for_work(struct worker *worker);
 /* For a thread that has run one round and will run no more: sees to what that has left undone. */
 void background_take_over(struct worker *worker, struct round round);
 
+/* The program has had an event of a CQ with an event slot. */
+void background_note_event(struct worker *worker);
+/* An event has been queued whose notice a sender has yet to send. */
+void background_check_notices(struct worker *worker);
+
 /* Ends a stand-by. */
 void background_listen(struct worker *worker);
 
@@ -46,6 +51,7 @@ bool background_covers_batches(const struct worker *worker, uint64_t now);
 /* Call after packets have been taken. */
 void background_end_naps(struct worker *worker);
 
-/* A copy for the idle policy, and the hits that it has counted. They are dropped if others have changed them since. */
+/* A copy for the idle policy without the shards' part, and the hits that it has counted. They are dropped if others
+ * have changed them since. */
 struct poll_state background_poll_state(const struct worker *worker);
 void background_store_hits(struct worker *worker, unsigned before, unsigned after);

@@ -1,5 +1,6 @@
 /* What one of the program's threads does for the engine when it posts or polls. */
 #include "engine/background.h"
+#include "engine/predicted.h"
 #include "engine/ready.h"
 #include "engine/scheduler.h"
 #include "engine/timers.h"
@@ -15,6 +16,9 @@ enum { UNBATCHED_POSTS = 2 };
 
 /* A round that took more packets than this has lasted long enough to need a fresh reading of the clock. */
 enum { SHORT_ROUND = 4 };
+
+/* One poll in this many looks at the clock and the other shards, even if each finds a completion at once. */
+enum { SHORT_POLLS = 32 };
 
 /* Most calls find the flag set, and so leave its cache line shared. */
 static void raise_flag(_Atomic bool *flag)
@@ -34,28 +38,41 @@ static bool may_stay_batched(struct worker *worker, struct caller *caller, uint6
            background_covers_batches(worker, now);
 }
 
-void engine_qp_post_and_unlock(struct engine_qp *eqp, uint32_t count, struct caller *caller)
+static NOINLINE void send_and_unlock(struct engine_qp *eqp, uint32_t count, struct caller *caller)
 {
     struct worker *worker = eqp->worker;
     struct qp *qp = &eqp->qp;
     uint64_t now = worker->ops->recent(worker);
-    bool was_busy = qp->sq.oldest != qp->sq.posted || qp->service == SERVICE_UD;
+    bool was_busy = qp->sq.posted - qp->sq.oldest > count || qp->service == SERVICE_UD;
 
-    assert(lock_is_held(&eqp->lock) && count > 0);
     if (!link_has_unflushed(&worker->links))
         caller->batch_started = now;
-    guard_thread();
-    qp_post_sends(qp, count);
     enum unsent unsent = qp->responder.acks_owed ? ready_send_reply(eqp, now) : scheduler_request(eqp, now);
     eqp->replies.posted = true;
     timers_update(eqp);
     lock_give(&eqp->lock);
 
-    if (link_has_unflushed(&worker->links) && !may_stay_batched(worker, caller, now, was_busy))
-        link_flush(&worker->links);
-    raise_flag(&worker->background.posted);
+    if (link_has_unflushed(&worker->links)) {
+        raise_flag(&worker->needs_rounds);
+        if (!may_stay_batched(worker, caller, now, was_busy))
+            link_flush(&worker->links);
+    }
     if (unsent)
         background_wake_for_work(worker);
+}
+
+ALWAYS_INLINE void engine_qp_post_and_unlock(struct engine_qp *eqp, uint32_t count, struct caller *caller)
+{
+    assert(lock_is_held(&eqp->lock) && count > 0);
+    guard_thread();
+    raise_flag(&eqp->worker->background.posted);
+    qp_post_sends(&eqp->qp, count);
+    if (!qp_has_requests(&eqp->qp) || !predicted_send(eqp)) {
+        send_and_unlock(eqp, count, caller);
+        return;
+    }
+    eqp->replies.posted = true;
+    lock_give(&eqp->lock);
 }
 
 static bool has_any(const _Atomic uint32_t *completions)
@@ -86,29 +103,55 @@ static void give_up_core(struct worker *worker, struct caller *caller, const str
     idle_decide(&caller->idle, &input);
 }
 
-static void publish_poll(struct worker *worker, const struct idle_input *input, bool found)
+static void publish_poll(struct worker *worker, struct shard *shard, const struct idle_input *input, bool found)
 {
-    struct background *background = &worker->background;
     bool was_long = input->round.packets > SHORT_ROUND || input->round.unsent;
 
-    raise_flag(&background->polled);
-    atomic_store_explicit(&background->last_poll, was_long ? worker_now(worker) : input->now, memory_order_relaxed);
-    atomic_store_explicit(&background->last_poll_empty, !found, memory_order_relaxed);
+    raise_flag(&shard->polled);
+    atomic_store_explicit(&shard->last_poll, was_long ? worker_now(worker) : input->now, memory_order_relaxed);
+    atomic_store_explicit(&shard->last_poll_empty, !found, memory_order_relaxed);
 }
 
-static void poll_empty_queue(struct worker *worker, const _Atomic uint32_t *completions, struct caller *caller)
+static bool needs_rounds(const struct worker *worker)
 {
-    struct idle_input input = {.event = IDLE_POLL, .now = worker->ops->recent(worker), .round = EMPTY_ROUND};
+    return atomic_load_explicit(&worker->needs_rounds, memory_order_relaxed) || !scheduler_is_empty(&worker->scheduler);
+}
+
+/* A program may be waiting for a QP of another CQ, so a poll also serves the shards that no other thread polls. */
+static bool run_other_shards(struct worker *worker, unsigned own, const struct caller *caller, struct round *round)
+{
+    bool is_done = true;
+
+    EACH_SHARD (i, atomic_load_explicit(&worker->shards_in_use, memory_order_relaxed)) {
+        const struct caller *poller = atomic_load_explicit(&worker->pollers[i], memory_order_relaxed);
+        if (own >> i & 1 && poller != caller)
+            atomic_store_explicit(&worker->pollers[i], caller, memory_order_relaxed);
+        else if (poller && poller != caller)
+            continue;
+        if (i != (unsigned)__builtin_ctz(own))
+            is_done &= predicted_run(worker, i, ACK_DELAY, round);
+    }
+    return is_done;
+}
+
+/* `round` has what the first of the shards gave. */
+static NOINLINE void finish_poll(struct worker *worker, unsigned shards, const _Atomic uint32_t *completions,
+                                 struct caller *caller, const struct round *round)
+{
+    struct idle_input input = {.event = IDLE_POLL, .now = worker->ops->recent(worker), .round = *round};
 
     link_flush(&worker->links);
-    guard_thread();
-    bool runs = worker_try_lock(worker);
+    bool wants_round = caller->wants_round || needs_rounds(worker) || input.now >= worker->timers.earliest ||
+                       !run_other_shards(worker, shards, caller, &input.round);
+    bool runs = wants_round && worker_try_lock(worker);
     if (runs)
-        input.round = worker_run(worker, input.now, background_stands_by(worker) ? ACK_DELAY : 0);
+        round_add(&input.round, worker_run(worker, input.now, background_stands_by(worker) ? ACK_DELAY : 0));
+    else if (input.round.packets)
+        background_end_naps(worker);
 
     /* Before the release, which may hand our core to a background thread that would think the polling had stopped. */
     bool found = has_any(completions);
-    publish_poll(worker, &input, found);
+    publish_poll(worker, &worker->shards[__builtin_ctz(shards)], &input, found);
     input.polls = background_poll_state(worker);
     input.polls.last_poll_empty = !found;
     input.qps_are_waiting = !scheduler_is_empty(&worker->scheduler);
@@ -118,24 +161,67 @@ static void poll_empty_queue(struct worker *worker, const _Atomic uint32_t *comp
         background_wake_for_work(worker);
     if (runs)
         worker_release(worker);
+    /* A wait this long may be for a shard whose own poller has stopped. */
+    caller->wants_round = decision.action != IDLE_CONTINUE;
     if (decision.action != IDLE_CONTINUE)
         give_up_core(worker, caller, &decision, input.now, completions);
 }
 
-bool worker_poll(struct worker *worker, const _Atomic uint32_t *completions, struct caller *caller)
+static NOINLINE void flush_old_batch(struct worker *worker, const struct caller *caller)
 {
-    caller->posts_in_burst = 0;
-    if (!has_any(completions))
-        poll_empty_queue(worker, completions, caller);
-    else if (link_has_unflushed(&worker->links) &&
-             worker->ops->recent(worker) >= caller->batch_started + MAX_BATCH_DELAY)
+    if (link_has_unflushed(&worker->links) && worker->ops->recent(worker) >= caller->batch_started + MAX_BATCH_DELAY)
         link_flush(&worker->links);
+}
+
+ALWAYS_INLINE bool worker_poll(struct worker *worker, unsigned shards, const _Atomic uint32_t *completions,
+                               struct caller *caller)
+{
+    unsigned first = (unsigned)__builtin_ctz(shards);
+    struct round round = EMPTY_ROUND;
+
+    caller->posts_in_burst = 0;
+    if (has_any(completions)) {
+        if (atomic_load_explicit(&worker->needs_rounds, memory_order_relaxed))
+            flush_old_batch(worker, caller);
+        return true;
+    }
+    guard_thread();
+    if (!predicted_run(worker, first, ACK_DELAY, &round)) {
+        caller->wants_round = true;
+    } else if (has_any(completions) && background_stands_by(worker) && !needs_rounds(worker) &&
+               ++caller->short_polls % SHORT_POLLS) {
+        /* This is all that the idle policy would make of such a poll. */
+        atomic_store_explicit(&worker->shards[first].polled, true, memory_order_relaxed);
+        atomic_store_explicit(&worker->shards[first].last_poll_empty, false, memory_order_relaxed);
+        caller->idle.idle_since = 0;
+        return true;
+    }
+    finish_poll(worker, shards, completions, caller, &round);
     /* Read again, since a yield may have been long. With a stale "empty", a program could see a later event first. */
     return has_any(completions);
 }
 
-void worker_expect_sleep(struct worker *worker)
+void worker_catch_up(struct worker *worker)
 {
+    struct round round = EMPTY_ROUND;
+    bool is_done = true;
+
+    guard_thread();
+    EACH_SHARD (i, worker->shards_in_use) {
+        /* There may be more than one packet. */
+        atomic_store_explicit(&worker->shards[i].last_poll_empty, false, memory_order_relaxed);
+        is_done &= predicted_run(worker, i, 0, &round);
+    }
+    if ((!is_done || !scheduler_is_empty(&worker->scheduler)) && worker_try_lock(worker)) {
+        round_add(&round, worker_run(worker, worker->ops->recent(worker), 0));
+        worker_release(worker);
+    }
+    background_take_over(worker, round);
+}
+
+void worker_expect_sleep(struct worker *worker, struct caller *caller)
+{
+    caller->idle.idle_since = 0;
     link_flush(&worker->links);
     background_listen(worker);
 }

@@ -89,7 +89,7 @@ bool hold_packet(struct engine_qp *eqp, const struct arrival *arrival, uint64_t 
 {
     const struct packet *packet = &arrival->packet;
 
-    assert(lock_is_held(&eqp->worker->lock) && lock_is_held(&eqp->lock));
+    assert(worker_is_locked(eqp->worker) && lock_is_held(&eqp->lock));
     if (!arrival->known_opcode || packet->dest_qp == QPN_MULTICAST)
         return false;
     /* No packet overtakes one that waits. */

@@ -53,6 +53,9 @@ static void choose_mode(struct poll_state *polls, struct idle_state *state, uint
 {
     bool stood_by = polls->standing_by;
 
+    if (polls->took_event)
+        state->lease_until = now + 2 * MAX_LEASE;
+    polls->has_lease = now < state->lease_until;
     if (polls->polled || polls->posted)
         state->program_seen_at = now;
     if (stood_by && !polls->polled && now >= MAX(polls->last_poll, state->lease_start) + MIN_LEASE)
@@ -115,7 +118,7 @@ static void after_background_round(struct idle_decision *decision, struct idle_s
     /* During a stand-by, pollers do not report what they leave undone. So another round follows its end at once. */
     if (!stays_awake(state, input) && !input->polls.standing_by) {
         decision->action = IDLE_SLEEP;
-        decision->until = listen_until(state, input);
+        decision->until = MIN(listen_until(state, input), decision->polls.has_lease ? input->now + MAX_LEASE : NEVER);
     } else if (round->unsent != UNSENT_READY && round->small_writes > 1) {
         /* Reading right behind a writer of small messages takes each cache line away from it, and costs an ACK each. */
         decision->action = IDLE_SPIN;

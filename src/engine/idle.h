@@ -4,7 +4,8 @@
  *
  * The background thread has two ways of sleeping. While it listens, every packet wakes it. While the program polls, it
  * stands by instead: packets do not wake it, and it sleeps for a short time, the lease, to find whether the polling has
- * stopped.
+ * stopped. While the program takes completion events, the thread listens and has a lease too. Senders on this host then
+ * leave it asleep for the packets that the program will take (link/event_slots.h).
  */
 #pragma once
 
@@ -15,7 +16,9 @@ struct poll_state {
     uint64_t last_poll;
     bool last_poll_empty;
     bool polled, posted; /* since the background thread's last round */
+    bool took_event;     /* likewise, of a CQ whose senders may wake the program themselves */
     bool standing_by;
+    bool has_lease; /* the background thread listens, but also wakes as often as in a stand-by */
     /* Packets in a row that the program took, or was about to take, by polling; and how many start a stand-by. */
     unsigned hits, hits_needed;
 };
@@ -25,7 +28,7 @@ enum { IDLE_MIN_HITS = 4 };
 /* One thread's own. Zero to begin with. */
 struct idle_state {
     /* The background thread's. */
-    uint64_t lease, lease_start, link_wait, program_seen_at, spin_until;
+    uint64_t lease, lease_start, link_wait, program_seen_at, spin_until, lease_until;
     unsigned spin_skips, spin_penalty;
 
     /* A polling thread's. */

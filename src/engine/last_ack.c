@@ -10,7 +10,7 @@ static bool gets_acks(const struct engine_qp *eqp)
 
 void last_ack_collect(struct engine_qp *eqp)
 {
-    assert(lock_is_held(&eqp->worker->lock));
+    assert(worker_is_locked(eqp->worker));
     if (gets_acks(eqp) && link_take_recorded_ack(&eqp->route, &eqp->last_ack.psn) && !eqp->last_ack.node.linked)
         list_append(&eqp->worker->last_acks, &eqp->last_ack.node);
 }

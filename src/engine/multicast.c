@@ -84,7 +84,7 @@ static int member_index(const struct multicast_group *group, const struct engine
 
 int multicast_attach(struct engine_qp *eqp, const struct gid *gid, unsigned scope)
 {
-    assert(lock_is_held(&eqp->worker->lock));
+    assert(worker_is_locked(eqp->worker));
     int error = find_group(eqp, gid) ? 0 : add_group(eqp, gid, scope);
     if (error)
         return error;
@@ -103,7 +103,7 @@ static bool detach(struct multicast_group *group, struct engine_qp *eqp)
 {
     int index = member_index(group, eqp);
 
-    assert(lock_is_held(&eqp->worker->lock));
+    assert(worker_is_locked(eqp->worker));
     if (index < 0)
         return false;
     group->members[index] = group->members[--group->member_count];

@@ -27,7 +27,7 @@ int peer_get(struct worker *worker, const struct path *path, uint32_t dest_qp, s
     uint64_t key = key_of(&path->destination, slot);
     struct link_route route = {0};
 
-    assert(lock_is_held(&worker->lock));
+    assert(worker_is_locked(worker));
     if (!link_find_route(&worker->links, &route, path, dest_qp))
         return EADDRNOTAVAIL;
     bool shared = link_is_shared(&route);
@@ -78,7 +78,7 @@ static void change_peer(struct engine_qp *eqp, struct peer *peer)
 {
     struct peer *old = eqp->peer;
 
-    assert(lock_is_held(&eqp->worker->lock) && lock_is_held(&eqp->lock));
+    assert(worker_is_locked(eqp->worker) && lock_is_held(&eqp->lock));
     /* A UC QP waits alone, since its receiver may pause it and no other. */
     scheduler_move(eqp, peer && eqp->qp.type != IBV_QPT_UC ? &peer->queues : &eqp->own_queues);
     qp_set_congestion(&eqp->qp, peer ? &peer->congestion : NULL);

@@ -6,6 +6,7 @@
 #include "engine/hold.h"
 #include "engine/last_ack.h"
 #include "engine/peer.h"
+#include "engine/predicted.h"
 #include "engine/ready.h"
 #include "engine/scheduler.h"
 #include "engine/timers.h"
@@ -17,12 +18,13 @@ static void report(struct engine_qp *eqp, struct engine_event event)
     eqp->worker->ops->report(eqp->worker, &event);
 }
 
-/* A secret permutation of a counter: hard to guess, yet no number returns until all the others have had their turn. */
-static uint32_t next_number(struct worker *worker)
+/* A secret permutation of a counter: hard to guess, yet no number returns until the shard's others have had their turn.
+ */
+static uint32_t next_number(struct worker *worker, struct shard *shard)
 {
-    uint8_t halves[2] = {worker->next_serial >> 8, (uint8_t)worker->next_serial};
+    uint8_t halves[2] = {shard->next_serial >> 8, (uint8_t)shard->next_serial};
 
-    worker->next_serial++;
+    shard->next_serial++;
     for (unsigned pass = 0; pass < 4; pass++) {
         unsigned changed = pass % 2, other = 1 - changed;
         uint64_t state = worker->config.number_secret ^ (pass << 8 | halves[other]);
@@ -31,7 +33,7 @@ static uint32_t next_number(struct worker *worker)
     return (uint32_t)worker->config.slot << 16 | (uint32_t)halves[0] << 8 | halves[1];
 }
 
-int engine_qp_add(struct engine_qp *eqp, struct worker *worker)
+int engine_qp_add(struct engine_qp *eqp, struct worker *worker, unsigned shard)
 {
     assert(worker->config.slot && eqp->port);
     eqp->worker = worker;
@@ -41,9 +43,11 @@ int engine_qp_add(struct engine_qp *eqp, struct worker *worker)
     worker_lock(worker);
     bool has_room = timers_reserve(&worker->timers, worker->qps.count + 1);
     if (has_room) {
+        eqp->shard = worker_use_shard(worker, shard);
+        eqp->shard->qp_count++;
         do
-            eqp->qp.number = next_number(worker);
-        while (worker_find_qp(worker, eqp->qp.number));
+            eqp->qp.number = next_number(worker, eqp->shard);
+        while (&worker->shards[qpn_shard(eqp->qp.number)] != eqp->shard || worker_find_qp(worker, eqp->qp.number));
         eqp->route.qp_number = eqp->qp.number;
         eqp->route.qp_ordinal = ++worker->qps_made;
         table_insert(&worker->qps, &eqp->by_number, eqp->qp.number);
@@ -58,6 +62,10 @@ static void leave_connection(struct engine_qp *eqp)
 {
     link_settle(&eqp->route);
     link_forget_ack(&eqp->route);
+    if (eqp->event_slots[0] || eqp->event_slots[1])
+        link_withdraw_events(&eqp->worker->links, eqp->qp.number);
+    eqp->event_slots[0] = eqp->event_slots[1] = NULL;
+    eqp->offers_events = false;
     last_ack_discard(eqp);
     hold_discard(eqp);
 }
@@ -76,6 +84,8 @@ void engine_qp_remove(struct engine_qp *eqp)
     peer_disconnect(eqp);
     timers_remove(eqp);
     ready_remove(eqp);
+    eqp->shard->recent_qps[eqp->qp.number % RECENT_QPS] = NULL;
+    eqp->shard->qp_count--;
     table_remove(&worker->qps, &eqp->by_number);
     list_remove(&worker->all_qps, &eqp->in_worker);
     timers_reserve(&worker->timers, worker->qps.count);
@@ -137,6 +147,7 @@ void engine_qp_modify(struct engine_qp *eqp, const struct ibv_qp_attr *attr, int
                       const struct path *alternate)
 {
     qp_modify(&eqp->qp, attr, mask, path, alternate);
+    eqp->route.shard = (uint8_t)qpn_shard(eqp->qp.attr.dest_qp_num);
     if (eqp->qp.state == IBV_QPS_RESET) {
         eqp->has_been_reset = true;
         peer_disconnect(eqp);
@@ -145,13 +156,26 @@ void engine_qp_modify(struct engine_qp *eqp, const struct ibv_qp_attr *attr, int
     }
     if (eqp->qp.state == IBV_QPS_RESET || eqp->qp.state == IBV_QPS_ERR)
         leave_connection(eqp);
+    predicted_review(eqp);
+}
+
+void engine_qp_offer_events(struct engine_qp *eqp, struct event_slot *slot, bool is_receive)
+{
+    struct event_slot **offered = &eqp->event_slots[is_receive ? 0 : 1];
+
+    assert(lock_is_held(&eqp->lock));
+    if (*offered == slot || !eqp->predicts)
+        return;
+    *offered = slot;
+    eqp->offers_events = true;
+    predicted_review(eqp);
 }
 
 void engine_qp_transmit(struct engine_qp *eqp, uint64_t now)
 {
     struct worker *worker = eqp->worker;
 
-    assert(lock_is_held(&worker->lock));
+    assert(worker_is_locked(worker));
     round_note_unsent(&worker->round, scheduler_request(eqp, now));
     round_note_unsent(&worker->round, scheduler_respond(eqp));
     timers_update(eqp);
@@ -238,6 +262,6 @@ void engine_qp_record_ack(struct qp *qp, uint32_t psn, const struct packet *exte
 {
     struct engine_qp *eqp = engine_qp_of(qp);
 
-    assert(lock_is_held(&eqp->worker->lock) && lock_is_held(&eqp->lock));
+    assert(worker_is_locked(eqp->worker) && lock_is_held(&eqp->lock));
     link_record_ack(&eqp->route, qp, psn, extension_ack);
 }

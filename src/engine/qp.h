@@ -9,6 +9,7 @@
 
 struct caller;
 struct peer;
+struct shard;
 struct worker;
 
 /* See hold.h. */
@@ -23,12 +24,17 @@ struct held_packets {
 struct engine_qp {
     struct worker *worker;
     struct port *port;
+    struct shard *shard;
 
     /* Covers everything down to the next comment. */
     struct lock lock;
     struct link_route route; /* for UD, that of the last packet */
     struct peer *peer, *alternate_peer;
-    uint64_t armed_for; /* the timers hold the QP for this time or earlier; NEVER if they do not */
+    uint64_t armed_for;       /* the timers hold the QP for this time or earlier; NEVER if they do not */
+    uint64_t timers_start_at; /* while it equals `armed_for`, that is soon enough for deferred timers to start */
+    bool predicts;
+    bool offers_events;                /* the next packet's sender is to be offered these */
+    struct event_slot *event_slots[2]; /* as link_offer_events takes them */
     bool has_been_reset;
     bool waiting[WAIT_KINDS];
     bool has_cut_run; /* it counts in its queues' `cut_runs` */
@@ -39,11 +45,14 @@ struct engine_qp {
     uint64_t counters[COUNTER_COUNT];
     struct qp qp;
 
+    /* The shard's lock covers these. */
+    struct list_node ready;
+    uint64_t ack_deferred_at; /* 0 unless an ACK has been left for a reply to carry */
+
     /* The worker's lock covers these. */
     struct table_node by_number;
-    struct list_node in_worker, ready;
-    uint64_t ack_deferred_at; /* 0 unless an ACK has been left for a reply to carry */
-    unsigned groups;          /* multicast groups that it is attached to */
+    struct list_node in_worker;
+    unsigned groups; /* multicast groups that it is attached to */
     struct held_packets held;
     struct {
         struct list_node node;
@@ -62,9 +71,11 @@ static inline struct engine_qp *engine_qp_of(struct qp *qp)
     return CONTAINER_OF(qp, struct engine_qp, qp);
 }
 
-/* Numbers a QP whose transport has been set up, and whose `port` is set. Returns 0 or an errno. Takes the worker's
- * lock. */
-int engine_qp_add(struct engine_qp *eqp, struct worker *worker);
+/*
+ * Numbers a QP whose transport has been set up, and whose `port` is set. It joins this shard if that has room. Returns
+ * 0 or an errno. Takes the worker's lock.
+ */
+int engine_qp_add(struct engine_qp *eqp, struct worker *worker, unsigned shard);
 
 /* Sends what the QP owes. Afterwards no thread touches it or its buffers. Takes both locks. */
 void engine_qp_remove(struct engine_qp *eqp);
@@ -91,6 +102,9 @@ void engine_qp_modify(struct engine_qp *eqp, const struct ibv_qp_attr *attr, int
 
 /* Lets the QP send all that it can. */
 void engine_qp_transmit(struct engine_qp *eqp, uint64_t now);
+
+/* A locked QP's completion has raised an event that its peer could have announced. Needs no other lock. */
+void engine_qp_offer_events(struct engine_qp *eqp, struct event_slot *slot, bool is_receive);
 
 /* Posts the requests that have been filled in on a locked QP, sends them and unlocks it. Needs no other lock. */
 void engine_qp_post_and_unlock(struct engine_qp *eqp, uint32_t count, struct caller *caller);

@@ -7,17 +7,17 @@ enum { MAX_ACK_PENALTY = 128 };
 
 void ready_add(struct engine_qp *eqp)
 {
-    assert(lock_is_held(&eqp->worker->lock));
+    assert(lock_is_held(&eqp->shard->lock));
     if (eqp->ready.linked)
         return;
-    list_append(&eqp->worker->ready, &eqp->ready);
+    list_append(&eqp->shard->ready, &eqp->ready);
     eqp->ack_deferred_at = 0;
 }
 
 void ready_remove(struct engine_qp *eqp)
 {
-    assert(lock_is_held(&eqp->worker->lock));
-    list_remove(&eqp->worker->ready, &eqp->ready);
+    assert(lock_is_held(&eqp->shard->lock));
+    list_remove(&eqp->shard->ready, &eqp->ready);
 }
 
 /*
@@ -48,16 +48,25 @@ static bool defer_ack(struct engine_qp *eqp, uint64_t now, uint64_t delay)
     return replied;
 }
 
-void ready_run(struct worker *worker, uint64_t now, uint64_t ack_delay)
+bool ready_defer_ack(struct engine_qp *eqp, uint64_t delay)
 {
-    LIST_EACH (struct engine_qp, eqp, &worker->ready, ready) {
+    ready_add(eqp);
+    if (defer_ack(eqp, eqp->worker->ops->recent(eqp->worker), delay))
+        return true;
+    ready_remove(eqp);
+    return false;
+}
+
+void ready_run(struct shard *shard, uint64_t now, uint64_t ack_delay, struct round *round)
+{
+    LIST_EACH (struct engine_qp, eqp, &shard->ready, ready) {
         lock_take(&eqp->lock);
-        round_note_unsent(&worker->round, scheduler_request(eqp, now));
+        round_note_unsent(round, scheduler_request(eqp, now));
         if (defer_ack(eqp, now, ack_delay)) {
-            round_repeat_by(&worker->round, eqp->ack_deferred_at + ack_delay);
+            round_repeat_by(round, eqp->ack_deferred_at + ack_delay);
         } else {
             if (eqp->qp.responder.acks_owed || qp_owes_response(&eqp->qp))
-                round_note_unsent(&worker->round, scheduler_respond(eqp));
+                round_note_unsent(round, scheduler_respond(eqp));
             ready_remove(eqp);
         }
         timers_update(eqp);
@@ -67,11 +76,13 @@ void ready_run(struct worker *worker, uint64_t now, uint64_t ack_delay)
 
 bool ready_flush(struct worker *worker, const struct timespec *limit)
 {
-    LIST_EACH (struct engine_qp, eqp, &worker->ready, ready) {
-        if (!lock_take_until(&eqp->lock, limit))
-            return false;
-        qp_respond(&eqp->qp, true);
-        lock_give(&eqp->lock);
+    EACH_SHARD (i, worker->shards_in_use) {
+        LIST_EACH (struct engine_qp, eqp, &worker->shards[i].ready, ready) {
+            if (!lock_take_until(&eqp->lock, limit))
+                return false;
+            qp_respond(&eqp->qp, true);
+            lock_give(&eqp->lock);
+        }
     }
     return true;
 }

@@ -2,13 +2,12 @@
 #include "engine/faults.h"
 #include "engine/hold.h"
 #include "engine/multicast.h"
+#include "engine/predicted.h"
 #include "engine/ready.h"
 #include "engine/scheduler.h"
 #include "engine/timers.h"
 #include "link/capture/recorder.h"
 #include "link/fault/stage.h"
-
-enum { SMALL_WRITE = 512 };
 
 static void count_packet(struct engine_qp *eqp, const struct packet *packet)
 {
@@ -19,8 +18,8 @@ static void count_packet(struct engine_qp *eqp, const struct packet *packet)
     eqp->counters[COUNTER_RECEIVED_BYTES] += packet->length;
     if (!is_send && !opcode_has(packet->opcode, IS_RESPONSE | HAS_IMMEDIATE))
         round->one_sided = true;
-    if (packet->opcode == OPCODE_WRITE_ONLY && packet->length <= SMALL_WRITE)
-        round->small_writes++;
+    if (packet->opcode == OPCODE_WRITE_ONLY)
+        round_note_write(round, packet->length);
 }
 
 static bool is_first_request(const struct engine_qp *eqp, const struct packet *packet)
@@ -28,6 +27,13 @@ static bool is_first_request(const struct engine_qp *eqp, const struct packet *p
     const struct qp *qp = &eqp->qp;
 
     return !qp->responder.started && !opcode_has(packet->opcode, IS_RESPONSE) && eqp->peer && qp->type != IBV_QPT_UC;
+}
+
+static void offer_events(struct engine_qp *eqp)
+{
+    link_offer_events(&eqp->worker->links, eqp->qp.number, eqp->event_slots);
+    eqp->offers_events = false;
+    predicted_review(eqp);
 }
 
 void receive_locked(struct engine_qp *eqp, struct arrival *arrival, uint64_t now)
@@ -39,6 +45,8 @@ void receive_locked(struct engine_qp *eqp, struct arrival *arrival, uint64_t now
     if (is_first_request(eqp, packet))
         link_prepare_ack(&eqp->route, qp);
     qp_receive(qp, &arrival->path, packet, arrival->known_opcode, now);
+    if (unlikely(eqp->offers_events))
+        offer_events(eqp);
 
     /* A READ is answered at once, so that a WRITE behind it seldom changes what it returns. */
     if (qp_owes_response(qp))
@@ -129,7 +137,7 @@ void worker_receive(struct links *links, struct arrival *arrival, uint64_t now)
 {
     struct worker *worker = worker_of(links);
 
-    assert(lock_is_held(&worker->lock));
+    assert(worker_is_locked(worker));
     if (port_is_down(arrival->port))
         return;
     if (stage_is_on(links))

@@ -21,7 +21,8 @@ static struct round finish_round(struct worker *worker, uint64_t now, uint64_t a
 
     if (worker->last_acks.first)
         last_acks_deliver(worker, now);
-    ready_run(worker, now, ack_delay);
+    EACH_SHARD (i, worker->shards_in_use)
+        ready_run(&worker->shards[i], now, ack_delay, round);
     if (timers_are_due(worker, now))
         timers_run(worker, now);
     if (!scheduler_is_empty(&worker->scheduler))
@@ -29,12 +30,15 @@ static struct round finish_round(struct worker *worker, uint64_t now, uint64_t a
     link_flush(&worker->links);
     if (round->packets)
         background_end_naps(worker);
+    bool needs_rounds = !worker->config.predicts || worker->holders.first || link_is_polled(&worker->links, now);
+    if (needs_rounds != worker->needs_rounds)
+        worker->needs_rounds = needs_rounds;
     return *round;
 }
 
 struct round worker_run(struct worker *worker, uint64_t now, uint64_t ack_delay)
 {
-    assert(lock_is_held(&worker->lock));
+    assert(worker_is_locked(worker));
     worker->round = EMPTY_ROUND;
     if (worker->holders.first)
         hold_run(worker, now);
@@ -46,7 +50,7 @@ void worker_drain(struct worker *worker)
 {
     uint64_t now = worker_now(worker);
 
-    assert(lock_is_held(&worker->lock));
+    assert(worker_is_locked(worker));
     link_flush_all(&worker->links, NULL);
     worker->round = EMPTY_ROUND;
     hold_run(worker, now);

@@ -29,3 +29,22 @@ static inline void round_repeat_by(struct round *round, uint64_t time)
 {
     round->again_at = MIN(round->again_at, time);
 }
+
+static inline void round_note_write(struct round *round, uint32_t length)
+{
+    enum { SMALL_WRITE = 512 };
+
+    round->one_sided = true;
+    if (length <= SMALL_WRITE)
+        round->small_writes++;
+}
+
+static inline void round_add(struct round *round, struct round other)
+{
+    round->packets += other.packets;
+    round->small_writes += other.small_writes;
+    round->one_sided |= other.one_sided;
+    round->queues_moved |= other.queues_moved;
+    round_note_unsent(round, other.unsent);
+    round_repeat_by(round, other.again_at);
+}

@@ -8,6 +8,7 @@
 #include "engine/background.h"
 #include "os/control.h"
 #include "os/descriptor.h"
+#include "os/sys.h"
 #include "os/thread.h"
 #include "os/wait.h"
 

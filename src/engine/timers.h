@@ -10,7 +10,7 @@
 bool timers_reserve(struct timers *timers, size_t count);
 
 /* These need the QP's lock. */
-void timers_arm(struct engine_qp *eqp, uint64_t deadline);
+NOINLINE void timers_arm(struct engine_qp *eqp, uint64_t deadline);
 void timers_remove(struct engine_qp *eqp);
 
 /* Call after anything that may have brought the QP's deadline forward. */

@@ -1,14 +1,15 @@
 /*
  * A worker drives a set of QPs over its links. It is one slot of the fabric, and owns all of the engine's state.
  *
- * A thread that posts sends for itself, under its QP's lock alone. A thread that polls also runs a round, if it can get
- * the worker's lock without waiting. That lock is the right to receive; QPs and peers come and go only under it. The
- * background thread runs rounds for a program that makes no calls.
+ * A thread that posts sends for itself, under its QP's lock alone. A thread that polls takes its shard's short
+ * packets, and runs a round if there is more to do and it can get the worker's lock. That lock is the right to receive;
+ * QPs and peers come and go only under it. The background thread runs rounds for a program that makes no calls.
  */
 #pragma once
 
 #include "engine/event.h"
 #include "engine/idle.h"
+#include "engine/shard.h"
 #include "transport/tid/tid.h"
 
 enum receive_supply {
@@ -37,6 +38,7 @@ struct worker_config {
     uint8_t slot;
     enum link_format format;
     bool extensions;
+    bool predicts; /* nothing watches the packets that header prediction would take past the links' receiver */
     uint64_t number_secret, tid_secret;
 };
 
@@ -58,15 +60,12 @@ struct background {
     _Alignas(64) _Atomic uint64_t wakes_at;
     _Atomic bool work_pending; /* there is work that no timer or packet will announce */
     _Atomic bool standing_by;  /* changes only under the worker's lock */
-    _Atomic bool polled, posted;
+    _Atomic bool posted, took_event;
     _Atomic unsigned hits, hits_needed;
     _Atomic uint64_t batches_banned_until;
     _Atomic uint32_t someone_naps; /* a futex; a wake-up that is missed costs one nap */
 
-    _Alignas(64) _Atomic uint64_t last_poll;
-    _Atomic bool last_poll_empty;
-
-    struct idle_state idle; /* the background thread's own */
+    _Alignas(64) struct idle_state idle; /* the background thread's own */
 };
 
 struct worker {
@@ -74,14 +73,17 @@ struct worker {
     struct worker_config config; /* `slot` is 0 until worker_configure */
     struct links links;
 
-    _Alignas(64) struct lock lock;
-    /* Threads that take the lock over and over give way to these, which would otherwise never find it free. */
+    struct shard shards[SHARDS];
+    /* These four change seldom while only shards are polled. */
+    _Atomic unsigned shards_in_use; /* a mask, which has the first and grows only under the lock */
+    /* Threads that take a lock over and over give way to these, which would otherwise never find it free. */
     _Atomic unsigned lock_waiters;
+    _Atomic bool needs_rounds;                    /* polling a shard is not enough */
+    const struct caller *_Atomic pollers[SHARDS]; /* who has been polling each, or NULL; only compared */
 
     /* The lock covers these. */
-    struct round round;  /* the one in progress */
-    struct list ready;   /* QPs that have received something, and may have something to send */
-    struct list holders; /* QPs whose packets wait for a receive */
+    _Alignas(128) struct round round; /* the one in progress */
+    struct list holders;              /* QPs whose packets wait for a receive */
     size_t held_bytes;
     struct list last_acks; /* QPs that have yet to be given one (last_ack.h) */
     struct list all_qps;
@@ -89,7 +91,6 @@ struct worker {
     struct list groups;
     unsigned group_count;
     struct tid_context tid; /* but posting threads charge its budget, which is atomic */
-    uint16_t next_serial;
     uint32_t qps_made;
 
     _Alignas(64) struct scheduler scheduler;
@@ -101,7 +102,8 @@ struct worker {
 struct caller {
     struct idle_state idle;
     uint64_t last_post, batch_started;
-    unsigned posts_in_burst;
+    unsigned posts_in_burst, short_polls;
+    bool wants_round;
 };
 
 /* worker.c */
@@ -116,6 +118,10 @@ void worker_configure(struct worker *worker, const struct worker_config *config)
 void worker_before_fork(struct worker *worker);
 void worker_after_fork(struct worker *worker, bool in_child);
 
+#ifndef NDEBUG
+bool worker_is_locked(const struct worker *worker);
+#endif
+
 void worker_lock(struct worker *worker);
 /* Gives up at `limit`, a real time. */
 bool worker_lock_until(struct worker *worker, const struct timespec *limit);
@@ -128,7 +134,13 @@ void worker_unlock(struct worker *worker);
 /* The same, after a change to the set of sockets. */
 void worker_unlock_and_wake(struct worker *worker);
 
-/* Needs the worker's lock, or the control lock under which the owner adds and removes QPs. */
+/* Needs the lock. Returns the shard for a new QP, which is the first if the one that is wanted has too many. */
+struct shard *worker_use_shard(struct worker *worker, unsigned wanted);
+
+/* Whether senders on this host may wake the program themselves. */
+bool worker_may_share_events(const struct worker *worker);
+
+/* Needs a shard's lock, or the control lock under which the owner adds and removes QPs. */
 struct engine_qp *worker_find_qp(struct worker *worker, uint32_t number);
 
 /* For a path that is about to be used. `scope` is its interface. Needs the control lock and the worker's. */
@@ -166,8 +178,14 @@ void worker_flush(struct worker *worker, const struct timespec *limit);
 
 /* caller.c */
 
-/* A poll of a completion queue with this count: makes progress if it is empty, and returns whether it is not. */
-bool worker_poll(struct worker *worker, const _Atomic uint32_t *completions, struct caller *caller);
+/*
+ * A poll of a completion queue with this count, whose QPs are in this mask of shards: makes progress if it is empty,
+ * and returns whether it is not.
+ */
+bool worker_poll(struct worker *worker, unsigned shards, const _Atomic uint32_t *completions, struct caller *caller);
+
+/* Takes the packets that a sender has left to the program, unless another thread is taking them. */
+void worker_catch_up(struct worker *worker);
 
 /* The program may be about to wait for a completion event. */
-void worker_expect_sleep(struct worker *worker);
+void worker_expect_sleep(struct worker *worker, struct caller *caller);

@@ -11,7 +11,7 @@
 #include "os/settings.h"
 #include "os/sys.h"
 
-enum { RING_FORMAT_VERSION = 2, MAX_CLIENTS = 64 };
+enum { RING_FORMAT_VERSION = 3, MAX_CLIENTS = 64 };
 
 struct message {
     uint64_t request;

@@ -5,7 +5,7 @@
  * A sender writes to a ring as soon as it has offered it, and a liveness probe takes silence for a stopped process.
  * So the name says what the process can do now:
  *
- *     control/SLOT.rings2     everything; the number is the version of the rings' format
+ *     control/SLOT.rings3     everything; the number is the version of the rings' format
  *     control/SLOT            everything but rings
  *     control/pid.PID.RANDOM  only inspection: it has not joined, or is short of descriptors or memory
  */

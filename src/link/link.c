@@ -161,6 +161,7 @@ void link_copy_route(struct link_route *to, const struct link_route *from)
 {
     struct link_route copy = {.links = from->links,
                               .tx_queue = to->tx_queue,
+                              .shard = to->shard,
                               .broker_record = to->broker_record,
                               .ring_record = to->ring_record,
                               .qp_number = to->qp_number,
@@ -212,7 +213,7 @@ int link_send_unstaged(struct link_route *route, const struct path *path, const 
                        const struct span *payload)
 {
     assert(route->tx_queue < LINK_TX_QUEUES);
-    if (route->ack_state == ACK_AWAITED && run->opcode == OPCODE_ACKNOWLEDGE) {
+    if (route->ack_state == ACK_TO_BE_HELD && run->opcode == OPCODE_ACKNOWLEDGE) {
         packet_build(route->ack, run);
         route->ack_state = ACK_HELD;
         return 1;
@@ -240,7 +241,7 @@ void link_hold_ack(struct link_route *route)
 {
     assert(route->ack_state == ACK_NOT_HELD);
     if (!is_staged(route))
-        route->ack_state = ACK_AWAITED;
+        route->ack_state = ACK_TO_BE_HELD;
 }
 
 bool link_release_ack(struct link_route *route, const struct path *path)
@@ -305,13 +306,8 @@ bool link_flush_all(struct links *links, const struct timespec *limit)
 
 void link_settle(struct link_route *route)
 {
-    struct link_channel *channel = link_current_channel(route);
-
-    if (!channel)
-        return;
-    flush(route->links, 1U << route->tx_queue, NULL);
-    if (channel->link->ops->settle)
-        channel->link->ops->settle(channel, route);
+    if (route->links)
+        flush(route->links, 1U << route->tx_queue, NULL);
 }
 
 enum silence_cause link_explain_silence(const struct link_route *route, const struct path *path, uint32_t dest_qp,
@@ -378,6 +374,36 @@ bool link_take_recorded_ack(const struct link_route *route, uint32_t *psn)
 
     return channel && channel->link->ops->take_recorded_ack &&
            channel->link->ops->take_recorded_ack(channel, route->qp_number, psn);
+}
+
+void link_offer_events(struct links *links, uint32_t qp_number, struct event_slot *const slots[2])
+{
+    EACH_LINK_WITH (offer_events, link, links)
+        link->ops->offer_events(link, qp_number, slots);
+}
+
+void link_withdraw_events(struct links *links, uint32_t qp_number)
+{
+    _Atomic uint8_t *slots = links->event_slots.table->qps[qp_number % EVENT_TABLE_QPS];
+
+    slots[0] = slots[1] = 0;
+}
+
+bool link_is_polled(struct links *links, uint64_t now)
+{
+    EACH_LINK_WITH (receive, link, links)
+        if (!link->ops->peek && (!link->ops->is_polled || link->ops->is_polled(link, now)))
+            return true;
+    return false;
+}
+
+uint64_t link_tidy(struct links *links, uint64_t now)
+{
+    uint64_t next = event_slots_check(&links->event_slots, now);
+
+    EACH_LINK_WITH (tidy, link, links)
+        next = MIN(next, link->ops->tidy(link, now));
+    return next;
 }
 
 int link_prepare_sleep(struct links *links, struct pollfd fds[LINK_MAX_DESCRIPTORS], bool listening, uint64_t until)

@@ -36,6 +36,7 @@ struct links {
     struct local_address addresses[LINK_MAX_ADDRESSES];
     struct known_causes known_causes;
     struct nat_detector nat;
+    struct event_slots event_slots;
 
     /* A forked child keeps part of these two. */
     struct recorder recorder;
@@ -142,6 +143,19 @@ void link_forget_ack(struct link_route *route);
 
 /* Receiver. Gives what the peer has recorded for the route's QP since the last call. Needs no other lock. */
 bool link_take_recorded_ack(const struct link_route *route, uint32_t *psn);
+
+/*
+ * Receiver. Lets the sender of the packet that is being delivered wake the program for this QP. `slots` are those of
+ * its receive and its send CQ, and either may be NULL.
+ */
+void link_offer_events(struct links *links, uint32_t qp_number, struct event_slot *const slots[2]);
+void link_withdraw_events(struct links *links, uint32_t qp_number);
+
+/* Receiver. Whether a poll needs link_receive, because there are packets to look for that no `peek` would show. */
+bool link_is_polled(struct links *links, uint64_t now);
+
+/* Receiver. Does what no packet brings about, and returns when there is more, or NEVER. */
+uint64_t link_tidy(struct links *links, uint64_t now);
 
 /* Receiver. Takes a datagram that another process has passed on. */
 void link_receive_datagram(struct links *links, const struct datagram *datagram, uint64_t now);

@@ -5,9 +5,11 @@
 
 #include "fabric/control_socket.h"
 #include "fabric/fabric.h"
+#include "link/event_slots.h"
 #include "link/fault/fault.h"
 #include "link/port.h"
 #include "transport/qp.h"
+#include "wire/short_packet.h"
 
 struct ack_record;
 struct links;
@@ -42,10 +44,11 @@ struct link_route {
     struct links *links;
     /* In order of preference, and then NULL. Packets take the first that is connected. */
     struct link_channel *channels[LINK_MAX_LINKS];
-    uint64_t position; /* for a shared link: the end of what was last sent on this route */
-    bool saw_pause;    /* for a shared link: the last unreliable packet's destination was paused */
+    uint64_t position;    /* for a shared link: the end of what was last sent on this route */
+    uint8_t shard;        /* of the destination QP */
+    uint8_t ack_interest; /* for a shared link: that of all the requests since the last ACK */
     uint8_t tx_queue;
-    enum { ACK_NOT_HELD, ACK_AWAITED, ACK_HELD } ack_state;
+    enum { ACK_NOT_HELD, ACK_TO_BE_HELD, ACK_HELD } ack_state;
     uint8_t ack[ACK_SIZE];
 
     /* For link_record_ack. These also need the worker's lock to change. */
@@ -72,6 +75,23 @@ struct arrival {
     const struct datagram *datagram; /* NULL from a shared link, which has the other two instead */
     bool recorded, damaged;
 };
+
+/* A short packet that a shared link has yet to consume. */
+struct short_arrival {
+    struct short_packet packet;
+    const struct path *path; /* only its addresses count */
+    struct port *port;
+    uint32_t mtu;
+    uint8_t format;
+};
+
+/* How far a walk through one shard's packets has come. All but `shard` is zero to begin with. */
+struct link_cursor {
+    unsigned shard, taken;
+    void *source;
+};
+
+enum link_peek { PEEK_NOTHING, PEEK_SHORT, PEEK_OTHER };
 
 /* One packet that has been through the fault stage. */
 struct staged_packet {
@@ -110,8 +130,13 @@ struct link_ops {
                 const struct packet *run, const struct span *payload);
     /* Sends the batches of the TX queues in the mask, and returns whether there were any. `limit` may be NULL. */
     bool (*flush)(struct link *link, unsigned tx_queues, const struct timespec *limit);
-    /* The part of link_settle that `flush` does not do. */
-    void (*settle)(struct link_channel *channel, const struct link_route *route);
+
+    /* For header prediction, on a shared link. The first is false if nothing has been sent. */
+    bool (*send_predicted)(struct link_channel *channel, struct link_route *route, const struct qp *qp,
+                           const struct short_packet *packet);
+    /* These need only the shard's lock. A walk is bounded, and a packet that is not consumed is left to `receive`. */
+    enum link_peek (*peek)(struct link *link, struct link_cursor *cursor, struct short_arrival *arrival);
+    void (*consume)(struct link_cursor *cursor);
 
     /*
      * For the fault stage, which records a packet between these two calls. The first says whether the packet is sure to
@@ -133,6 +158,9 @@ struct link_ops {
                        const struct packet *extension_ack);
     void (*forget_ack)(struct link *link, struct link_route *route);
     bool (*take_recorded_ack)(struct link_channel *channel, uint32_t qp_number, uint32_t *psn);
+    void (*offer_events)(struct link *link, uint32_t qp_number, struct event_slot *const slots[2]);
+    bool (*is_polled)(struct link *link, uint64_t now);
+    uint64_t (*tidy)(struct link *link, uint64_t now);
     int (*prepare_sleep)(struct link *link, struct pollfd *fds, bool listening, uint64_t until);
     void (*wake)(struct link *link, const struct pollfd *fds, int count, uint64_t now);
 

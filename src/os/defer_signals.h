@@ -18,7 +18,7 @@ extern _Thread_local struct deferred_signals {
     siginfo_t waiting[MAX_DEFERRED_SIGNALS];
 } deferred_signals;
 
-__attribute__((cold)) void deliver_deferred_signals(void);
+__attribute__((cold, noinline)) void deliver_deferred_signals(void);
 
 /* These nest. */
 static inline void defer_signals(void)

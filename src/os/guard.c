@@ -9,6 +9,7 @@
 int libc_sigaction(int signal, const struct sigaction *action, struct sigaction *old) __asm__("__sigaction");
 
 static bool (*is_ours_hook)(void *const *address);
+static uintptr_t (*resume_at_hook)(uintptr_t instruction);
 static void (*_Atomic recover_hook)(void);
 _Thread_local bool guard_covers_thread;
 
@@ -73,8 +74,22 @@ static void resume_in(mcontext_t *registers, void (*recover)(void))
 #endif
 }
 
+static bool resume_elsewhere(mcontext_t *registers)
+{
+#ifdef __x86_64__
+    uintptr_t next = resume_at_hook((uintptr_t)registers->gregs[REG_RIP]);
+    if (next)
+        registers->gregs[REG_RIP] = (greg_t)next;
+    return next;
+#else
+    return false;
+#endif
+}
+
 static void handle(int signal, siginfo_t *info, void *context)
 {
+    if (info->si_code > 0 && resume_elsewhere(&((ucontext_t *)context)->uc_mcontext))
+        return;
     /* x86 gives no address for one that is not canonical. */
     if (info->si_code > 0 && is_ours_hook(info->si_code == SI_KERNEL ? NULL : &info->si_addr))
         resume_in(&((ucontext_t *)context)->uc_mcontext, recover_hook);
@@ -90,7 +105,8 @@ static void stand_in_front(int signal, const struct sigaction *wished)
     libc_sigaction(signal, &ours, NULL);
 }
 
-void guard_install(bool (*is_ours)(void *const *address), void (*recover)(void))
+void guard_install(bool (*is_ours)(void *const *address), void (*recover)(void),
+                   uintptr_t (*resume_at)(uintptr_t instruction))
 {
     static const int signals[] = {SIGSEGV, SIGBUS};
 
@@ -99,6 +115,7 @@ void guard_install(bool (*is_ours)(void *const *address), void (*recover)(void))
     for (size_t i = 0; i < 2; i++)
         libc_sigaction(signals[i], NULL, &wish_for(signals[i])->copies[0]);
     is_ours_hook = is_ours;
+    resume_at_hook = resume_at;
     recover_hook = recover;
     for (size_t i = 0; i < 2; i++)
         stand_in_front(signals[i], &wish_for(signals[i])->copies[0]);

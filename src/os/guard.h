@@ -3,12 +3,15 @@
 
 #include <signal.h>
 #include <stdbool.h>
+#include <stdint.h>
 
 /*
  * `recover` is called on a fault that `is_ours`, and does not return. `address` points to the fault's, or is NULL if
- * that is unknown. Needs the control lock.
+ * that is unknown. But first, on x86, `resume_at` may name where the faulting instruction's thread goes on. Needs the
+ * control lock.
  */
-void guard_install(bool (*is_ours)(void *const *address), void (*recover)(void));
+void guard_install(bool (*is_ours)(void *const *address), void (*recover)(void),
+                   uintptr_t (*resume_at)(uintptr_t instruction));
 
 extern _Thread_local bool guard_covers_thread;
 void guard_cover_thread(void);

@@ -1,5 +1,7 @@
 /*
- * A mutex for the data path: one inline atomic instruction each way, and a futex when it is contended. Zero is free.
+ * A mutex for the data path: one atomic instruction to take it, a plain store to give it, and a futex when it is
+ * contended. So giving it is a release, and no fence. Zero is free.
+ *
  * A thread that holds or awaits one defers the program's signal handlers.
  */
 #pragma once
@@ -36,9 +38,9 @@ static inline bool lock_is_held(const struct lock *lock)
 
 enum { LOCK_FREE, LOCK_HELD, LOCK_AWAITED };
 
-__attribute__((cold)) void lock_wake(struct lock *lock);
+__attribute__((cold, noinline)) void lock_wake(struct lock *lock);
 /* The slow part of taking a lock. */
-bool lock_await(struct lock *lock, const struct timespec *limit);
+__attribute__((cold, noinline)) bool lock_await(struct lock *lock, const struct timespec *limit);
 
 /* These three are for a lock that is held while the program's own code runs. Any thread may give it. */
 static inline bool lock_try_for_program(struct lock *lock)
@@ -56,10 +58,14 @@ static inline void lock_take_for_program(struct lock *lock)
         lock_await(lock, NULL);
 }
 
+/* A waiter that falls asleep between the load and the store is not woken, and so lock_await never sleeps for long. */
 static inline void lock_give_for_program(struct lock *lock)
 {
+    uint32_t state = atomic_load_explicit(&lock->state, memory_order_relaxed);
+
     LOCK_SET_HOLDER(lock, NULL);
-    if (__builtin_expect(atomic_exchange(&lock->state, LOCK_FREE) == LOCK_AWAITED, 0))
+    atomic_store_explicit(&lock->state, LOCK_FREE, memory_order_release);
+    if (__builtin_expect(state == LOCK_AWAITED, 0))
         lock_wake(lock);
 }
 

@@ -56,13 +56,6 @@ static inline int sys_futex_wait(_Atomic uint32_t *word, uint32_t value, const s
     return (int)syscall(SYS_futex, word, FUTEX_WAIT_PRIVATE, value, length);
 }
 
-/* The same until a real time, or for ever if `limit` is NULL. */
-static inline int sys_futex_wait_until(_Atomic uint32_t *word, uint32_t value, const struct timespec *limit)
-{
-    return (int)syscall(SYS_futex, word, FUTEX_WAIT_BITSET_PRIVATE | FUTEX_CLOCK_REALTIME, value, limit, NULL,
-                        FUTEX_BITSET_MATCH_ANY);
-}
-
 static inline void sys_futex_wake(_Atomic uint32_t *word, int sleepers)
 {
     syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, sleepers);

@@ -103,7 +103,11 @@ HOOK(long, syscall, long number, ...)
     return NEXT(syscall)(number, arguments[0], arguments[1], arguments[2], arguments[3], arguments[4], arguments[5]);
 }
 
+static __typeof__(hook_syscall) own_hook __attribute__((alias("syscall")));
+
+/* A hook that stands in front of ours still sees our calls. */
 __attribute__((constructor)) static void bypass_hook_for_own_calls(void)
 {
-    system_call = NEXT(syscall);
+    if ((void *)system_call == (void *)own_hook)
+        system_call = NEXT(syscall);
 }

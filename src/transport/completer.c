@@ -19,10 +19,7 @@ bool completer_advance(struct qp *qp, uint64_t end)
     if (end < wqe->end_psn)
         return true;
     if (wqe_has(wqe, WR_TAKES_RECEIVE))
-        requester->receives_acknowledged++;
-    /* An implied ACK brings no credits. The limit keeps up, so that one message can always be sent to fetch them. */
-    if (requester->receives_acknowledged == requester->receive_limit + 1)
-        requester->receive_limit++;
+        count_acknowledged_receive(requester);
     return complete_send(qp, IBV_WC_SUCCESS);
 }
 
@@ -32,16 +29,6 @@ bool completer_acknowledge(struct qp *qp, uint64_t end)
         if (wqe_needs_response(oldest_wqe(qp)) || !completer_advance(qp, MIN(end, oldest_wqe(qp)->end_psn)))
             return false;
     return true;
-}
-
-static void take_credits(struct requester *requester, uint8_t syndrome)
-{
-    unsigned code = syndrome & SYNDROME_CODE_MASK;
-    uint32_t limit = requester->receives_acknowledged + credits_decode(code);
-
-    if (!requester->counts_credits || (int32_t)(limit - requester->receive_limit) > 0)
-        requester->receive_limit = limit;
-    requester->counts_credits = code != CREDITS_NOT_COUNTED;
 }
 
 static void refuse_response(struct qp *qp, const struct packet *response, enum cause cause, uint64_t actual,

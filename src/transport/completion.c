@@ -1,14 +1,6 @@
 /* Completions, errors and flushes. */
 #include "transport/internal.h"
 
-static bool deliver(struct qp *qp, const struct completion *completion)
-{
-    if (qp->ops->complete(qp, completion))
-        return true;
-    qp_fail(qp, CAUSE_CQ_OVERRUN);
-    return false;
-}
-
 bool complete_send(struct qp *qp, enum ibv_wc_status status)
 {
     struct send_queue *sq = &qp->sq;
@@ -24,16 +16,7 @@ bool complete_send(struct qp *qp, enum ibv_wc_status status)
     if (sq->fresh == sq->oldest)
         sq->fresh++;
     sq->oldest++;
-    if (status == IBV_WC_SUCCESS && !(wqe->flags & IBV_SEND_SIGNALED) && !qp->signal_all)
-        return true;
-
-    struct completion completion = {.wc = {.wr_id = wqe->wr_id,
-                                           .status = status,
-                                           .opcode = wr_table[wqe->opcode].completion,
-                                           .byte_len = wqe->length,
-                                           .qp_num = qp->number},
-                                    .released = sq->oldest};
-    return deliver(qp, &completion);
+    return (status == IBV_WC_SUCCESS && !wqe_is_signaled(qp, wqe)) || report_send(qp, wqe, status);
 }
 
 bool complete_receive(struct qp *qp, struct completion *completion)
@@ -45,7 +28,7 @@ bool complete_receive(struct qp *qp, struct completion *completion)
     completion->wc.qp_num = qp->number;
     completion->srq_number = responder->srq_number;
     completion->is_receive = true;
-    return deliver(qp, completion);
+    return deliver_completion(qp, completion);
 }
 
 static void complete_receive_in_error(struct qp *qp, enum ibv_wc_status status)

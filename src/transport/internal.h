@@ -99,6 +99,54 @@ static inline uint32_t rd_atomic_limit(const struct qp *qp)
     return MAX(qp->attr.max_rd_atomic, 1U);
 }
 
+static inline bool wqe_is_signaled(const struct qp *qp, const struct send_wqe *wqe)
+{
+    return wqe->flags & IBV_SEND_SIGNALED || qp->signal_all;
+}
+
+static inline bool is_reverse_path(const struct path *arrival, const struct path *ours)
+{
+    return gid_equal(&arrival->source, &ours->destination) && gid_equal(&arrival->destination, &ours->source);
+}
+
+/* An implied ACK brings no credits. The limit keeps up, so that one message can always be sent to fetch them. */
+static inline void count_acknowledged_receive(struct requester *requester)
+{
+    if (requester->receives_acknowledged++ == requester->receive_limit)
+        requester->receive_limit++;
+}
+
+static inline void take_credits(struct requester *requester, uint8_t syndrome)
+{
+    unsigned code = syndrome & SYNDROME_CODE_MASK;
+    uint32_t limit = requester->receives_acknowledged + credits_decode(code);
+
+    if (!requester->counts_credits || (int32_t)(limit - requester->receive_limit) > 0)
+        requester->receive_limit = limit;
+    requester->counts_credits = code != CREDITS_NOT_COUNTED;
+}
+
+/* These two are false if the completion queue overran, which has failed the QP. */
+static inline bool deliver_completion(struct qp *qp, const struct completion *completion)
+{
+    if (qp->ops->complete(qp, completion))
+        return true;
+    qp_fail(qp, CAUSE_CQ_OVERRUN);
+    return false;
+}
+
+/* For the WQE that `sq.oldest` has just passed. */
+static inline bool report_send(struct qp *qp, const struct send_wqe *wqe, enum ibv_wc_status status)
+{
+    struct completion completion = {.wc = {.wr_id = wqe->wr_id,
+                                           .status = status,
+                                           .opcode = wr_table[wqe->opcode].completion,
+                                           .byte_len = wqe->length,
+                                           .qp_num = qp->number},
+                                    .released = qp->sq.oldest};
+    return deliver_completion(qp, &completion);
+}
+
 /* invariants.c */
 
 #ifdef NDEBUG

@@ -236,6 +236,20 @@ struct key *key_pin(struct key_table *table, const struct key_request *request, 
     return NULL;
 }
 
+ALWAYS_INLINE struct key *key_pin_cached(struct key_table *table, struct key_cache *cache,
+                                         const struct key_request *request)
+{
+    if (unlikely(cache->value != request->key))
+        *cache = (struct key_cache){find(table, request->key), request->key};
+    struct key *key = cache->entry;
+    if (!key)
+        return NULL;
+    if (!check_identity(key, pin(key), request) && !check_access(key, request))
+        return key;
+    key_unpin(key);
+    return NULL;
+}
+
 uint32_t key_covering(struct key_table *table, uint32_t pd, uint64_t address, uint64_t length)
 {
     struct key_request request = {.address = address, .length = length};

@@ -29,6 +29,7 @@ struct grant {
     uint32_t pd, rights;
 };
 
+/* Each has a cache line to itself, since threads that share no region must not share the line of its pins. */
 struct key {
     _Atomic uint32_t state; /* enum key_state in key.c */
     _Atomic uint32_t pins;
@@ -42,6 +43,7 @@ struct key {
     };
     uint8_t kind;
 };
+_Static_assert(sizeof(struct key) == 64, "a block that is aligned to a cache line has a line for each key");
 
 struct key_table {
     _Atomic uint32_t capacity; /* grows after its block is in place, so checks see the block */
@@ -80,6 +82,15 @@ struct key_request {
 
 /* Returns the pinned entry, or NULL with `why` filled in. */
 struct key *key_pin(struct key_table *table, const struct key_request *request, struct diagnosis *why);
+
+/* The entry that a key last led to, which saves unscrambling it again. Zero to begin with. */
+struct key_cache {
+    struct key *entry;
+    uint32_t value;
+};
+
+/* As key_pin, but it says nothing of a refusal. */
+struct key *key_pin_cached(struct key_table *table, struct key_cache *cache, const struct key_request *request);
 
 /* The key of some region of the domain that holds this range, or 0. It searches the table, so it is for errors only. */
 uint32_t key_covering(struct key_table *table, uint32_t pd, uint64_t address, uint64_t length);

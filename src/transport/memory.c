@@ -250,6 +250,14 @@ bool span_write_now(const struct span *span, const void *from, unsigned placing)
     RETURN_GUARDED(span->parts, span->count, scatter(span, from, placing));
 }
 
+NOINLINE bool memory_copy_guarded(void *to, const void *from, uint32_t length, unsigned placing, bool writes)
+{
+    struct span span;
+
+    span_of_own(&span, writes ? to : from, length);
+    return writes ? span_write_now(&span, from, placing) : span_read(&span, 0, to, length, NULL);
+}
+
 void memory_divert(struct placer *placer)
 {
     diversion = placer;

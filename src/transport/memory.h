@@ -6,6 +6,7 @@
 
 #include "transport/copy.h"
 #include "transport/key.h"
+#include "transport/short_copy.h"
 
 enum { MAX_SGE = 32 };
 
@@ -68,6 +69,28 @@ struct placer {
 /* For this thread, until it is called with NULL. */
 void memory_divert(struct placer *placer);
 bool span_write_now(const struct span *span, const void *from, unsigned placing);
+
+/* As span_read and span_write_now, for one pinned range. */
+bool memory_copy_guarded(void *to, const void *from, uint32_t length, unsigned placing, bool writes);
+
+static inline bool memory_read(void *to, const void *from, uint32_t length)
+{
+#if SHORT_COPY_SIZE
+    if (length <= SHORT_COPY_SIZE)
+        return short_copy(to, from, length);
+#endif
+    return memory_copy_guarded(to, from, length, 0, false);
+}
+
+static inline bool memory_write(void *to, const void *from, uint32_t length, unsigned placing)
+{
+#if SHORT_COPY_SIZE
+    bool keeps_order = !(placing & PLACE_END_LAST) || (length >= 8 && ((uintptr_t)to + length) % 8 == 0);
+    if (length <= SHORT_COPY_SIZE && keeps_order)
+        return short_copy(to, from, length);
+#endif
+    return memory_copy_guarded(to, from, length, placing, true);
+}
 
 /* `word` must be aligned. These are atomic against the program's own atomic instructions too. */
 bool memory_compare_swap(void *word, uint64_t compare, uint64_t swap, uint64_t *original);

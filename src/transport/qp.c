@@ -27,7 +27,7 @@ bool qp_supports(const struct qp *qp, unsigned wr_opcode)
     }
 }
 
-void qp_post_sends(struct qp *qp, uint32_t count)
+ALWAYS_INLINE void qp_post_sends(struct qp *qp, uint32_t count)
 {
     qp->sq.posted += count;
     assert(qp->sq.posted - qp->sq.oldest <= qp->sq.ring.max_wr);
@@ -51,7 +51,7 @@ int qp_post_receive(struct qp *qp, const struct ibv_recv_wr *wr)
 void qp_start_packet(const struct qp *qp, struct packet *packet, uint8_t opcode, uint64_t psn)
 {
     packet->opcode = opcode;
-    packet->solicited = packet->ack_request = packet->fecn = packet->becn = false;
+    packet->solicited = packet->ack_request = packet->fecn = packet->becn = packet->signaled = false;
     packet->opfn = qp->extension.ops;
     packet->migrated = qp->attr.path_mig_state == IBV_MIG_MIGRATED;
     packet->pkey = DEFAULT_PKEY;
@@ -75,11 +75,6 @@ bool qp_emit_bare(struct qp *qp, const struct packet *packet)
 {
     static const struct span nothing;
     return qp->ops->emit(qp, &qp->path, packet, &nothing) == 1;
-}
-
-static bool is_reverse_path(const struct path *arrival, const struct path *ours)
-{
-    return gid_equal(&arrival->source, &ours->destination) && gid_equal(&arrival->destination, &ours->source);
 }
 
 static enum cause check_address(struct qp *qp, const struct path *path, const struct packet *packet,

@@ -108,6 +108,8 @@ struct requester {
     bool attempted;        /* something that draws a response has left since the retry timer started */
     bool probe_reserved;   /* `probe_at` is its place among the peer's probes */
     bool probe_due, saw_unmatched;
+    bool is_disturbed;    /* a timer has expired or the QP has gone back, since the last progress */
+    bool timers_deferred; /* `probe_at` only says when they start (predicted.h) */
 
     struct {
         uint64_t empty_read_end; /* of the newest READ of no bytes */
@@ -174,6 +176,7 @@ struct qp {
     struct requester requester;
     struct responder responder;
     struct extension extension;
+    struct key_cache send_key, receive_key; /* for predicted.h */
     struct diagnosis why;
 };
 
@@ -200,7 +203,7 @@ void qp_query(const struct qp *qp, struct ibv_qp_attr *attr);
 const char *state_name(enum ibv_qp_state state);
 
 /* Fails the QP from outside, as a catastrophic error does. */
-__attribute__((cold)) void qp_fail(struct qp *qp, enum cause cause);
+__attribute__((cold, noinline)) void qp_fail(struct qp *qp, enum cause cause);
 
 /* Answers the request that a reliable QP expects next with an RNR NAK, as if no receive were posted. */
 void qp_hold_off(struct qp *qp);

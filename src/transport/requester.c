@@ -129,6 +129,7 @@ static void describe(const struct qp *qp, const struct send_wqe *wqe, struct pac
     qp_start_packet(qp, run, qp->service | wr_table[wqe->opcode].opcode, wqe->first_psn);
     run->length = opcode_has(run->opcode, HAS_PAYLOAD) ? wqe->length : 0;
     run->solicited = wqe->flags & IBV_SEND_SOLICITED && wqe_has(wqe, WR_TAKES_RECEIVE);
+    run->signaled = wqe_is_signaled(qp, wqe);
     run->immediate = run->invalidate_rkey = wqe->immediate;
     run->srq_number = wqe->srq_number;
     if (qp->service == SERVICE_UD) {

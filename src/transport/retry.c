@@ -79,6 +79,7 @@ static void restart_timers(struct qp *qp, uint64_t from)
 /* A run that the link has cut short has not asked for an ACK yet. */
 static void start_timers(struct qp *qp, uint64_t now)
 {
+    qp->requester.timers_deferred = false;
     qp->requester.heard_at = now;
     qp->requester.attempted = qp->requester.next >= qp->requester.run_end;
     restart_timers(qp, now);
@@ -87,7 +88,7 @@ static void start_timers(struct qp *qp, uint64_t now)
 static void stop_timers(struct requester *requester)
 {
     requester->retry_at = requester->probe_at = requester->rnr_at = NEVER;
-    requester->probe_due = requester->silent = false;
+    requester->probe_due = requester->silent = requester->timers_deferred = false;
 }
 
 void retry_stop(struct qp *qp)
@@ -136,7 +137,7 @@ void retry_await_sign_of_life(struct qp *qp, uint64_t now)
     assert(!has_packets_in_flight(requester));
     start_timers(qp, now);
     requester->timed_at = 0;
-    requester->silent = true;
+    requester->silent = requester->is_disturbed = true;
     requester->attempted = false;
     requester->probe_at = now;
 }
@@ -196,6 +197,7 @@ void retry_progress(struct qp *qp, uint64_t now)
     requester->answered_at = now;
     requester->retries = requester->rnr_retries = 0;
     requester->rewound = requester->one_packet = requester->saw_unmatched = false;
+    requester->is_disturbed = requester->next < requester->highest || requester->probe_end > requester->unacknowledged;
     retry_measure(qp, requester->unacknowledged - 1, now);
     if (requester->probes && requester->probe_end)
         note_answer_after_probe(qp, now);
@@ -212,7 +214,7 @@ static void go_back(struct qp *qp)
     requester->next = requester->unacknowledged;
     requester->timed_at = requester->probe_end = requester->run_end = 0;
     requester->probe_due = requester->silent = false;
-    requester->rewound = true;
+    requester->rewound = requester->is_disturbed = true;
     qp->sq.cursor = qp->sq.oldest;
     charge_update(qp);
 }
@@ -448,6 +450,11 @@ static void expire(struct qp *qp, uint64_t now)
 {
     struct requester *requester = &qp->requester;
 
+    if (requester->timers_deferred) {
+        start_timers(qp, now);
+        return;
+    }
+    requester->is_disturbed = true;
     /* Its turn to probe for a sign of life has come, and the doubt has passed. */
     if (!has_packets_in_flight(requester) && requester->silent && !requester->timed_at &&
         !qp->congestion->rtt.doubted_from) {

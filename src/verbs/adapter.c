@@ -182,6 +182,7 @@ int adapter_join(void)
     struct worker_config config = {.slot = (uint8_t)slot,
                                    .format = settings()->link,
                                    .extensions = settings()->extensions,
+                                   .predicts = !observe_is_on(),
                                    .number_secret = sys_random(),
                                    .tid_secret = sys_random()};
     worker_lock(worker);

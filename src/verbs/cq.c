@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "link/link.h"
+#include "verbs/cq_events.h"
 #include "verbs/pinning.h"
 #include "verbs/placement.h"
 #include "verbs/profile.h"
@@ -36,6 +37,8 @@ static void inherit_cq(struct object *object)
     struct cq *cq = CONTAINER_OF(object, struct cq, object);
     lock_reset(&cq->lock);
     lock_reset(&cq->batch_lock);
+    cq->event_slot = NULL;
+    cq->events_taken = 0;
     cq->async_events.acknowledged = cq->async_events.delivered;
     cq->completion_events.acknowledged = cq->completion_events.delivered;
 }
@@ -55,6 +58,7 @@ struct ibv_comp_channel *device_create_comp_channel(struct ibv_context *context)
         OBJECT_DELETE(channel);
         return NULL;
     }
+    channel->events.find_event = channel_find_event;
     channel->sleeper = unpolled_new_sleeper();
     channel->ibv = (struct ibv_comp_channel){context, channel->events.socket.program_fd, 0};
     return &channel->ibv;
@@ -86,6 +90,7 @@ int device_get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **cq, vo
         unpolled_note_wake(sleeper, element);
     if (!element)
         return -1;
+    cq_note_event(cq_of(element));
     *cq = element;
     *cq_context = element->cq_context;
     return 0;
@@ -220,6 +225,8 @@ static struct ibv_cq_ex *create(struct ibv_context *context, struct ibv_cq_init_
     cq->ignores_overrun = flags & IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN;
     cq->timestamps = attr->wc_flags & ~(uint64_t)IBV_WC_STANDARD_FLAGS;
     observe(cq);
+    cq->vector = (uint8_t)attr->comp_vector;
+    cq->shards = 1;
     cq->tx_queue = created++ % LINK_TX_QUEUES;
     cq->async_events.element = cq->completion_events.element = &cq->ibv;
     cq_set_polling_operations(&cq->extended);
@@ -255,6 +262,7 @@ int device_destroy_cq(struct ibv_cq *ibv)
     control_unlock();
     if (error)
         return error;
+    cq_close_event_slot(cq);
     event_source_retire(&context->async, &cq->async_events, !context->closing);
     if (ibv->channel)
         event_source_retire(&channel_of(ibv->channel)->events, &cq->completion_events, !context->closing);
@@ -268,6 +276,7 @@ int device_destroy_cq(struct ibv_cq *ibv)
     LIST_EACH (struct late_bytes, late, &cq->late_bytes, node)
         free(late);
     unpolled_forget(cq);
+    cq_leave_shards(cq);
     if (cq->parent)
         cq->parent->object.users--;
     OBJECT_DELETE(cq);

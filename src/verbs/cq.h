@@ -13,6 +13,8 @@ struct cq_entry {
     uint64_t time;
 };
 
+struct engine_qp;
+
 struct cq {
     union {
         struct ibv_cq ibv;
@@ -29,6 +31,13 @@ struct cq {
     bool overrun, ignores_overrun, timestamps;
     bool observed; /* by --check or --adapter */
     uint8_t tx_queue;
+    struct event_slot *event_slot; /* NULL, or as cq_events.h; the worker's lock is needed too to change it */
+    _Atomic unsigned events_taken; /* counts only as far as matters there */
+
+    /* These change under the control lock. */
+    _Atomic unsigned shards; /* a mask of those that its QPs have been in; never empty */
+    uint8_t vector, shard;
+    bool has_shard;
 
     /* These count only if it is observed. */
     bool checked, notifies_on_arm;
@@ -53,6 +62,7 @@ struct channel {
     struct object object;
     struct event_queue events;
     struct sleeper *sleeper; /* for --check, or NULL */
+    _Atomic bool has_event_slots;
 };
 
 static inline struct cq *cq_of(struct ibv_cq *cq)
@@ -74,12 +84,18 @@ struct ibv_cq_ex *cq_create_ex(struct ibv_context *context, struct ibv_cq_init_a
 /* Gives the program an observed CQ's entry, as the adapter that is imitated would. */
 void cq_fill_fields(const struct cq *cq, struct ibv_wc *wc, const struct cq_entry *entry);
 
+/* cq_shards.c. These need the control lock, and a CQ may be NULL in the first two. */
+
+unsigned cq_choose_shard(const struct cq *receive_cq, const struct cq *send_cq);
+void cq_join_shard(struct cq *cq, unsigned shard);
+void cq_leave_shards(const struct cq *cq);
+
 /* cq_purge.c */
 
 /* Removes a QP's unpolled completions, as adapters do when it is reset or destroyed. `cq` may be NULL. */
 void cq_purge(struct cq *cq, uint32_t qp_number);
 /* Removes the entries of the purged QPs, and of one more unless that is 0. Needs the lock. */
-void cq_sweep(struct cq *cq, uint32_t qp_number);
+NOINLINE void cq_sweep(struct cq *cq, uint32_t qp_number);
 
 /* Takes the lock, and leaves only live entries in the ring. */
 static inline void cq_lock(struct cq *cq)
@@ -91,8 +107,8 @@ static inline void cq_lock(struct cq *cq)
 
 /* cq_poll.c */
 
-/* False if the queue has overrun. `sq` is NULL for a receive. */
-bool cq_push(struct cq *cq, const struct completion *completion, struct send_queue *sq);
+/* For a locked QP. False if the queue has overrun. */
+bool cq_push(struct cq *cq, const struct completion *completion, struct engine_qp *eqp);
 int cq_poll(struct ibv_cq *ibv, int count, struct ibv_wc *wc);
 int cq_request_notification(struct ibv_cq *ibv, int solicited_only);
 /* If the queue is armed and not empty, raises its event now. */

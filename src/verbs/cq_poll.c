@@ -6,7 +6,7 @@
 #include "os/clock.h"
 #include "os/guard.h"
 #include "verbs/adapter.h"
-#include "verbs/cq.h"
+#include "verbs/cq_events.h"
 #include "verbs/faults.h"
 #include "verbs/placement.h"
 #include "verbs/qp.h"
@@ -35,24 +35,34 @@ __attribute__((noinline)) static void observe_push(struct cq *cq, struct cq_entr
         list_append(&cq->late_bytes, &late->node);
 }
 
-bool cq_push(struct cq *cq, const struct completion *completion, struct send_queue *sq)
+static ALWAYS_INLINE struct cq_entry *fill_entry(struct cq *cq, uint32_t count, const struct completion *completion,
+                                                 struct engine_qp *eqp)
 {
-    cq_lock(cq);
+    struct cq_entry *entry = &cq->entries[(cq->first + count) & cq->mask];
+
+    entry->wc = completion->wc;
+    entry->sq = completion->is_receive ? NULL : &eqp->qp.sq;
+    entry->released = completion->released;
+    return entry;
+}
+
+static NOINLINE bool push_and_unlock(struct cq *cq, const struct completion *completion, struct engine_qp *eqp)
+{
+    if (cq->purged)
+        cq_sweep(cq, 0);
     uint32_t count = atomic_load_explicit(&cq->count, memory_order_relaxed);
     bool fits = count < cq->capacity && !cq->overrun;
     bool overruns = !fits && !cq->overrun && !cq->ignores_overrun;
     bool notifies = fits && take_notification(cq, completion);
     if (fits) {
-        struct cq_entry *entry = &cq->entries[(cq->first + count) & cq->mask];
-        entry->wc = completion->wc;
-        entry->sq = sq;
-        entry->released = completion->released;
+        struct cq_entry *entry = fill_entry(cq, count, completion, eqp);
         entry->time = cq->timestamps ? clock_now() : 0;
         if (cq->observed)
             observe_push(cq, entry, completion, notifies);
         atomic_store_explicit(&cq->count, count + 1, memory_order_relaxed);
     }
     cq->overrun |= overruns;
+    notifies = notifies && cq_take_event_slot(cq, eqp, completion->is_receive);
     lock_give(&cq->lock);
 
     if (notifies)
@@ -60,6 +70,18 @@ bool cq_push(struct cq *cq, const struct completion *completion, struct send_que
     if (overruns)
         event_raise(&cq->object.context->async, &cq->async_events, IBV_EVENT_CQ_ERR);
     return fits || cq->ignores_overrun;
+}
+
+ALWAYS_INLINE bool cq_push(struct cq *cq, const struct completion *completion, struct engine_qp *eqp)
+{
+    lock_take(&cq->lock);
+    uint32_t count = atomic_load_explicit(&cq->count, memory_order_relaxed);
+    if (unlikely(count >= cq->capacity || cq->purged || cq->armed || cq->overrun || cq->timestamps || cq->observed))
+        return push_and_unlock(cq, completion, eqp);
+    fill_entry(cq, count, completion, eqp);
+    atomic_store_explicit(&cq->count, count + 1, memory_order_relaxed);
+    lock_give(&cq->lock);
+    return true;
 }
 
 /* The control lock would also keep the QP from going, but its holder may be waiting for the broker. */
@@ -144,7 +166,7 @@ __attribute__((noinline)) static uint32_t take_observed(struct cq *cq, uint32_t 
     return total;
 }
 
-static uint32_t take_plain(struct cq *cq, uint32_t wanted, struct ibv_wc *wc, uint64_t *time)
+static ALWAYS_INLINE uint32_t take_plain(struct cq *cq, uint32_t wanted, struct ibv_wc *wc, uint64_t *time)
 {
     cq_lock(cq);
     uint32_t taken = MIN(atomic_load_explicit(&cq->count, memory_order_relaxed), wanted);
@@ -160,9 +182,10 @@ static uint32_t take_plain(struct cq *cq, uint32_t wanted, struct ibv_wc *wc, ui
 }
 
 /* `time` gets the last entry's timestamp. */
-static int take(struct cq *cq, uint32_t wanted, struct ibv_wc *wc, uint64_t *time)
+static ALWAYS_INLINE int take(struct cq *cq, uint32_t wanted, struct ibv_wc *wc, uint64_t *time)
 {
-    if (!worker_poll(adapter_worker(), &cq->count, &this_caller))
+    if (!worker_poll(adapter_worker(), atomic_load_explicit(&cq->shards, memory_order_relaxed), &cq->count,
+                     &this_caller))
         return 0;
 
     uint32_t taken = cq->observed ? take_observed(cq, wanted, wc, time) : take_plain(cq, wanted, wc, time);
@@ -199,6 +222,7 @@ static bool has_awaited_entry(const struct cq *cq)
 
 int cq_request_notification(struct ibv_cq *ibv, int solicited_only)
 {
+    DEFER_SIGNALS_SCOPE();
     struct cq *cq = cq_of(ibv);
 
     /* Arming is frequent, so only a CQ that is sure to be refused is looked up. */
@@ -214,17 +238,22 @@ int cq_request_notification(struct ibv_cq *ibv, int solicited_only)
         cq->since_event = 0;
     if (cq->unpolled)
         unpolled_note_arm(cq);
+    bool is_shared = cq_arm_event_slot(cq);
     lock_give(&cq->lock);
     if (notifies)
         event_raise(&channel_of(cq->ibv.channel)->events, &cq->completion_events, 0);
-    worker_expect_sleep(adapter_worker());
+    worker_expect_sleep(adapter_worker(), &this_caller);
+    /* Senders have woken nobody for the packets that came while it was not armed. */
+    if (is_shared)
+        worker_catch_up(adapter_worker());
     return 0;
 }
 
 void cq_notify_of_unpolled(struct cq *cq)
 {
     cq_lock(cq);
-    bool notifies = cq->count && take_notification(cq, &(struct completion){.solicited = true});
+    bool notifies = cq->count && take_notification(cq, &(struct completion){.solicited = true}) &&
+                    cq_take_event_slot(cq, NULL, false);
     lock_give(&cq->lock);
     if (notifies)
         event_raise(&channel_of(cq->ibv.channel)->events, &cq->completion_events, 0);
@@ -235,7 +264,7 @@ static struct cq *cq_of_extended(struct ibv_cq_ex *extended)
     return CONTAINER_OF(extended, struct cq, extended);
 }
 
-static int next_poll(struct ibv_cq_ex *extended)
+static NOINLINE int next_poll(struct ibv_cq_ex *extended)
 {
     struct cq *cq = cq_of_extended(extended);
 

@@ -95,19 +95,32 @@ static void notify(struct event_queue *queue)
         notify_full_socket(queue);
 }
 
-void event_raise(struct event_queue *queue, struct event_source *source, uint8_t type)
+bool event_add(struct event_queue *queue, struct event_source *source, uint8_t type)
 {
     lock_queue(queue);
-    if (queue->ended) {
-        unlock_queue(queue);
-        return;
+    bool is_taken = !queue->ended;
+    if (is_taken) {
+        source->types[source->raised++ % sizeof source->types] = type;
+        if (!source->node.linked)
+            list_append(&queue->sources, &source->node);
     }
-    source->types[source->raised++ % sizeof source->types] = type;
-    if (!source->node.linked)
-        list_append(&queue->sources, &source->node);
     unlock_queue(queue);
+    return is_taken;
+}
+
+void event_raise(struct event_queue *queue, struct event_source *source, uint8_t type)
+{
     /* Outside the lock, which the woken thread wants at once. */
-    notify(queue);
+    if (event_add(queue, source, type))
+        notify(queue);
+}
+
+bool event_is_queued(struct event_queue *queue)
+{
+    lock_queue(queue);
+    bool is_queued = queue->sources.first;
+    unlock_queue(queue);
+    return is_queued;
 }
 
 void event_queue_end(struct event_queue *queue, bool fails_when_empty)
@@ -129,6 +142,11 @@ void *event_get(struct event_queue *queue, uint8_t *type)
         if (read(queue->socket.program_fd, &(char){0}, 1) != 1)
             return NULL;
         lock_queue(queue);
+        if (!queue->sources.first && queue->find_event) {
+            unlock_queue(queue);
+            queue->find_event(queue);
+            lock_queue(queue);
+        }
         send_unsent_notice(queue);
         struct event_source *source = LIST_FIRST_ITEM(&queue->sources, struct event_source, node);
         if (source) {

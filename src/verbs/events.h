@@ -22,6 +22,8 @@ struct event_queue {
     struct event_socket socket;
     uint32_t unsent_notices;
     bool ended, fails_when_empty;
+    /* May be NULL. Called without the lock when a notice has been read and no event is queued; it may add one. */
+    void (*find_event)(struct event_queue *queue);
 };
 
 /* Returns 0 or an errno. */
@@ -32,6 +34,9 @@ void event_queue_close(struct event_queue *queue);
 void event_queue_renew(struct event_queue *queue);
 
 void event_raise(struct event_queue *queue, struct event_source *source, uint8_t type);
+/* The same for an event whose notice is sent by another. False if the queue has ended. */
+bool event_add(struct event_queue *queue, struct event_source *source, uint8_t type);
+bool event_is_queued(struct event_queue *queue);
 
 /* Takes no more events. With `fails_when_empty`, the descriptor stays readable and event_get then fails with EIO. */
 void event_queue_end(struct event_queue *queue, bool fails_when_empty);

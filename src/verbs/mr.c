@@ -43,7 +43,7 @@ struct key_table *mr_keys(void)
     if (profile_is_on())
         rule_origins = (struct rule_origins){profile_origin(PROFILE_MAX_MSG_SIZE),
                                              profile_origin(PROFILE_ONLY_BINDER_INVALIDATES)};
-    guard_install(memory_is_touching, memory_recover);
+    guard_install(memory_is_touching, memory_recover, short_copy_recovery);
     return &keys;
 }
 

@@ -221,9 +221,13 @@ static int set_up(struct verbs_qp *vqp, const struct ibv_qp_init_attr_ex *init, 
         vqp->building.enabled = init->send_ops_flags;
         builders_install(&vqp->builders);
     }
-    int error = engine_qp_add(&vqp->engine, adapter_worker());
+    int error = engine_qp_add(&vqp->engine, adapter_worker(), cq_choose_shard(vqp->receive_cq, vqp->send_cq));
+    if (error)
+        return error;
     vqp->ibv.qp_num = qp->number;
-    return error;
+    cq_join_shard(vqp->receive_cq, qpn_shard(qp->number));
+    cq_join_shard(vqp->send_cq, qpn_shard(qp->number));
+    return 0;
 }
 
 static void release(struct verbs_qp *vqp)

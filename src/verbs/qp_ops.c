@@ -12,13 +12,15 @@ static struct srq *shared_queue(struct qp *qp, uint32_t srq_number)
 static bool complete(struct qp *qp, const struct completion *completion)
 {
     struct verbs_qp *vqp = verbs_qp_around(qp);
+    struct cq *cq = completion->is_receive ? vqp->receive_cq : vqp->send_cq;
 
-    if (!completion->is_receive)
-        return cq_push(vqp->send_cq, completion, &qp->sq);
-    if (vqp->receive_cq)
-        return cq_push(vqp->receive_cq, completion, NULL);
-    struct srq *srq = shared_queue(qp, completion->srq_number);
-    return !srq || cq_push(srq->cq, completion, NULL);
+    if (unlikely(!cq)) {
+        const struct srq *srq = shared_queue(qp, completion->srq_number);
+        if (!srq)
+            return true;
+        cq = srq->cq;
+    }
+    return cq_push(cq, completion, &vqp->engine);
 }
 
 static void raise_event(struct qp *qp, enum ibv_event_type event)

@@ -38,6 +38,13 @@ struct kdeth {
     uint32_t verbs_qp;   /* word 8: the real destination */
 };
 
+/* What a requester expects of its ACK. Only shared memory carries this, to spare a sleeping requester a wake-up. */
+enum ack_interest {
+    ACK_UNWATCHED = 0, /* nothing waits for it */
+    ACK_COMPLETES = 1, /* it brings a completion */
+    ACK_AWAITED = 2,   /* more may be waiting to be sent */
+};
+
 /*
  * One packet, or a run: consecutive MTU-sized packets of one message under one header. A run's opcode describes
  * the whole stretch (FIRST if it starts the message without ending it, and so on), `psn` is that of its first
@@ -49,6 +56,7 @@ struct packet {
     bool opfn;     /* the sender can negotiate features */
     bool rxe_icrc; /* a FLUSH to be sent with icrc_seal_like_rxe */
     uint8_t syndrome;
+    bool signaled; /* the request has a completion; not on the wire */
     uint16_t pkey;
     uint16_t mtu; /* the size of a run's packets, a power of two; 0 for a lone packet */
     uint32_t dest_qp, psn, msn;
@@ -72,6 +80,14 @@ static inline int32_t psn_distance(uint32_t a, uint32_t b)
 static inline uint8_t qpn_slot(uint32_t qpn)
 {
     return (uint8_t)(qpn >> 16);
+}
+
+/* The part of its worker that a QP belongs to (engine/shard.h). The first has over half the numbers. */
+enum { SHARDS = 8, QPS_PER_SHARD = 1 << 12 };
+
+static inline unsigned qpn_shard(uint32_t qpn)
+{
+    return qpn & SHARDS * QPS_PER_SHARD ? qpn / QPS_PER_SHARD % SHARDS : 0;
 }
 
 /* The QP that a packet is for; a TID packet's BTH names only a context. */

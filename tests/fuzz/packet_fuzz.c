@@ -7,6 +7,7 @@
 
 #include "input.h"
 #include "link/shm/shm.h"
+#include "transport/predicted.h"
 #include "transport/tid/internal.h"
 #include "unit/host.h"
 #include "wire/icrc.h"
@@ -41,7 +42,8 @@ static struct side {
 } sides[2];
 
 static const struct udp_fields udp = {4791, 4791, 0};
-static bool in_runs; /* as on the shared-memory link */
+static bool in_runs;  /* as on the shared-memory link */
+static bool predicts; /* and with header prediction, as the engine does it */
 static uint64_t now, bytes_sent;
 
 static struct side *other(const struct side *side)
@@ -184,6 +186,7 @@ static void open_sides(void)
     attr.sq_psn = attr.rq_psn = PSN_MASK - take(256);
     attr.max_rd_atomic = attr.max_dest_rd_atomic = (uint8_t)(MAX_RD_ATOMIC >> take(5));
     in_runs = options & 1;
+    predicts = in_runs && type == IBV_QPT_RC && options & 16 && !(options & 32);
     now = MILLISECONDS(1000);
     bytes_sent = 0;
     for (uint8_t i = 0; i < 2; i++) {
@@ -295,6 +298,49 @@ static bool decode(struct arrival *arrival, uint8_t *bytes, uint32_t size)
     return true;
 }
 
+static bool take_predicted(struct qp *qp, const struct path *path, const uint8_t *bytes, uint32_t size)
+{
+    struct short_arrival arrival = {0};
+    const struct short_packet *packet = &arrival.packet;
+    uint64_t wr_id = 0;
+
+    if (!shm_decode_short(&arrival, bytes, size) || arrival.mtu != qp->mtu || !qp_admits_predicted(qp, path) ||
+        (packet->has_ack && !qp_take_predicted_ack(qp, packet)))
+        return false;
+    if (!packet->has_request)
+        return true;
+    if (!qp_place_predicted(qp, packet, &wr_id))
+        return false;
+    qp_complete_predicted(qp, packet, wr_id);
+    return true;
+}
+
+static bool send_predicted(struct side *side)
+{
+    struct qp *qp = &side->endpoint.qp;
+    struct short_packet packet = {.has_request = true};
+    struct flight *flight = &side->outbox[side->newest % QUEUE_SIZE];
+    struct key *key;
+
+    if (!qp_has_requests(qp) || side->newest - side->oldest == QUEUE_SIZE || !qp_predict_request(qp, &packet, &key))
+        return false;
+    if (packet.length)
+        require_readable(side, &(struct span_part){(uint8_t *)packet.payload, packet.length, key});
+    struct shm_prefix prefix = {.mtu_and_format =
+                                    (uint8_t)(__builtin_ctz(qp->mtu) | qp->path.format << SHM_FORMAT_SHIFT)};
+    memcpy(flight->bytes, &prefix, sizeof prefix);
+    uint8_t *payload = short_build_request(flight->bytes + sizeof prefix, &packet);
+    REQUIRE(memory_read(payload, packet.payload, packet.length));
+    if (key)
+        key_unpin(key);
+    flight->size = (uint32_t)(payload - flight->bytes) + packet.length;
+    side->newest++;
+    qp_sent_predicted(qp, &packet);
+    if (!qp_has_timers(qp))
+        qp_defer_timers(qp, now + MILLISECONDS(8));
+    return true;
+}
+
 static void deliver(struct side *from, const struct flight *flight)
 {
     struct side *to = other(from);
@@ -302,7 +348,8 @@ static void deliver(struct side *from, const struct flight *flight)
     /* A copy of the exact size shows a read past its end. */
     uint8_t *bytes = memcpy(malloc(flight->size + !flight->size), flight->bytes, flight->size);
 
-    if (decode(&arrival, bytes, flight->size))
+    if (!(predicts && take_predicted(&to->endpoint.qp, &arrival.path, bytes, flight->size)) &&
+        decode(&arrival, bytes, flight->size))
         qp_receive(&to->endpoint.qp, &arrival.path, &arrival.packet, arrival.known_opcode, now);
     free(bytes);
     if (!to->zones[WINDOW].key->region)
@@ -316,6 +363,7 @@ static void forge(struct side *from)
     struct ibv_sge range = take_range(other(from), ZONES);
     struct packet packet = {
         .pkey = DEFAULT_PKEY,
+        .migrated = predicts,
         .dest_qp = victim->number,
         .address = range.addr,
         .rkey = range.lkey,
@@ -352,6 +400,8 @@ static void transmit(struct side *side)
     if (qp_has_grants(qp))
         qp_grant(qp, true, now);
     qp_probe(qp);
+    while (predicts && send_predicted(side))
+        continue;
     qp_request(qp, now);
     if (!side->zones[WINDOW].key->region)
         forbid(&side->zones[WINDOW]);

@@ -5,38 +5,69 @@
 #include "input.h"
 #include "link/shm/shm.h"
 
-enum { SALT = 0x5a17, MAX_STEPS = 300 };
+enum { SALT = 0x5a17, MAX_STEPS = 300, BURST = 8 };
 
 static struct ring *ring;
 static struct ring_writer writer;
 static struct ring_reader reader;
 static bool is_intact;
-static uint32_t sizes[MAX_STEPS], written, read_count;
+static uint32_t sizes[MAX_STEPS * BURST], written, read_count;
 
 static void require_inside(const uint8_t *bytes, size_t size)
 {
     REQUIRE(bytes >= ring->bytes && size <= RING_SIZE && bytes + size <= ring->bytes + RING_SIZE);
 }
 
-static void wake(struct ring_writer *unused)
+static bool write_record(uint32_t size)
 {
+    struct ring_record *record = ring_reserve(&writer, size);
+
+    if (!record) {
+        REQUIRE(!is_intact || ring_is_unread(&writer, writer.position));
+        return false;
+    }
+    require_inside(record->bytes, size);
+    /* Zeros wherever an unread record's stamp could be. */
+    for (uint32_t at = RING_ALIGNMENT; at < ring_footprint(size); at += RING_ALIGNMENT)
+        memset((uint8_t *)record + at, 0, sizeof record->stamp);
+    take_bytes(record->bytes, MIN(size, sizeof(struct shm_prefix) + MAX_HEADER_SIZE));
+    if (take(8) != 1) {
+        ring_commit(&writer, record, size);
+        sizes[written++] = size;
+    }
+    return true;
 }
 
-static void write_record(void)
+static void write_records(void)
 {
-    struct ring_reservation reservation;
-    uint32_t size = take(2) ? take(RING_MAX_RECORD) + 1 : take(256);
-    bool valid = take(8) != 1;
+    uint32_t size = take(2) ? take(RING_MAX_RECORD) + 1 : take(2) ? take(RING_SMALL_RECORD) : take(256);
 
-    if (ring_reserve(&writer, size, &reservation) != RING_OK) {
-        REQUIRE(!is_intact || ring_is_unread(&writer, reservation.end));
+    for (uint32_t count = 1 + take(BURST); count && write_record(size); count--)
+        continue;
+}
+
+/* Whatever prediction takes, the general path must read in the same way. */
+static void compare_with_short(const uint8_t *record, uint32_t size)
+{
+    struct short_arrival predicted = {0};
+    const struct short_packet *packet = &predicted.packet;
+    struct arrival general = {0};
+
+    if (!shm_decode_short(&predicted, record, size) || predicted.format > LINK_OPA || predicted.mtu < 256 ||
+        predicted.mtu > MAX_MTU || packet->dest_qp > QPN_MASK)
+        return;
+    REQUIRE(shm_decode(&general, record, size - (packet->has_request && packet->has_ack ? ACK_SIZE : 0)));
+    REQUIRE(general.packet.dest_qp == packet->dest_qp && general.path.format == predicted.format && !general.damaged);
+    if (!packet->has_request) {
+        REQUIRE(general.packet.opcode == OPCODE_ACKNOWLEDGE && general.packet.syndrome == short_syndrome(packet));
         return;
     }
-    require_inside(reservation.record->bytes, size);
-    take_bytes(reservation.record->bytes, MIN(size, sizeof(struct shm_prefix) + MAX_HEADER_SIZE));
-    ring_commit(&writer, &reservation, valid, wake);
-    if (valid)
-        sizes[written++] = size;
+    REQUIRE(general.packet.opcode == packet->opcode && general.packet.solicited == packet->solicited);
+    REQUIRE(general.packet.payload == packet->payload && general.packet.length == packet->length);
+    REQUIRE(!short_has_immediate(packet->opcode) || general.packet.immediate == packet->immediate);
+    REQUIRE(!short_is_write(packet->opcode) ||
+            (general.packet.address == packet->address && general.packet.rkey == packet->rkey &&
+             general.packet.dma_length == packet->length));
 }
 
 static void read_record(void)
@@ -49,12 +80,21 @@ static void read_record(void)
     if (!record)
         return;
     require_inside(record, size);
+    compare_with_short(record, size);
     if (shm_decode(&arrival, record, size)) {
         const struct packet *packet = &arrival.packet;
         REQUIRE(opcode_table[packet->opcode].name && packet->mtu <= MAX_MTU);
         REQUIRE(!packet->length || (packet->payload > record && packet->payload + packet->length <= record + size));
     }
     ring_consume(&reader);
+}
+
+static void restart(void)
+{
+    if (ring_is_unread(&writer, writer.position))
+        return;
+    memset(ring->bytes, 0, sizeof ring->bytes);
+    ring_restart(&writer);
 }
 
 static void scribble(uint32_t kind)
@@ -77,7 +117,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     input = (struct input){data, size};
     ring = ring ? ring : aligned_alloc(_Alignof(struct ring), sizeof *ring);
     memset(ring, 0, sizeof *ring);
-    ring_writer_open(&writer, ring, SALT);
+    writer = (struct ring_writer){.ring = ring, .salt = SALT};
     reader = (struct ring_reader){.ring = ring, .salt = SALT};
     is_intact = true;
     written = read_count = 0;
@@ -85,14 +125,14 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     for (int steps = 0; steps < MAX_STEPS && input.left; steps++) {
         uint32_t action = take(16);
         if (action < 7)
-            write_record();
+            write_records();
         else if (action < 12)
-            read_record();
+            for (uint32_t count = 1 + take(2 * BURST); count; count--)
+                read_record();
         else if (action == 12)
-            ring_set_asleep(&reader, take(2));
+            restart();
         else
             scribble(action - 13);
     }
-    REQUIRE(ring_writer_close(&writer));
     return 0;
 }

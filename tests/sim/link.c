@@ -179,11 +179,93 @@ static unsigned receive(struct link *link, uint64_t now)
     return taken;
 }
 
+static bool send_predicted(struct link_channel *base, struct link_route *route, const struct qp *qp,
+                           const struct short_packet *packet)
+{
+    struct channel *channel = channel_of(base);
+    uint8_t bytes[MAX_HEADER_SIZE + MAX_MTU];
+    struct packet run;
+    struct span payload;
+
+    if (room_in(channel, route) < (unsigned)packet->has_ack + packet->has_request)
+        return false;
+    world.cases[CASE_PREDICTED_SEND]++;
+    if (packet->has_ack) {
+        short_build_ack(bytes, packet);
+        REQUIRE(packet_parse(&run, bytes, ACK_SIZE) == PARSE_OK, "a short ACK does not parse");
+        run.mtu = (uint16_t)qp->mtu;
+        send_packets(channel, route, &qp->path, &run, &(struct span){0}, 1);
+    }
+    if (packet->has_request) {
+        size_t size = (size_t)(short_build_request(bytes, packet) - bytes) + packet->length;
+        REQUIRE(packet_parse(&run, bytes, size) == PARSE_OK, "a short request does not parse");
+        run.mtu = (uint16_t)qp->mtu;
+        span_of_own(&payload, packet->payload, packet->length);
+        send_packets(channel, route, &qp->path, &run, &payload, 1);
+    }
+    return true;
+}
+
+static bool parse_short(const struct transfer *transfer, struct short_packet *packet)
+{
+    packet->has_ack = transfer->opcode == OPCODE_ACKNOWLEDGE;
+    packet->has_request = !packet->has_ack;
+    if ((transfer->path.traffic_class & ECN_MASK) == ECN_CONGESTED)
+        return false;
+    return packet->has_ack ? short_parse_ack(packet, transfer->bytes)
+                           : short_parse_request(packet, transfer->bytes, transfer->size);
+}
+
+/* All shards share a channel here, so one waits while another's packet is first. */
+static enum link_peek peek(struct link *link, struct link_cursor *cursor, struct short_arrival *arrival)
+{
+    struct process *process = process_of_link(link);
+
+    for (struct channel *channel = process->inbound; channel < process->inbound + world.process_count; channel++) {
+        struct transfer *transfer = channel->shared && cursor->taken < RECEIVE_LIMIT ? channel_peek(channel) : NULL;
+        if (!transfer || qpn_shard(get_be32(transfer->bytes + 4)) != cursor->shard)
+            continue;
+        cursor->source = transfer;
+        arrival->path = &transfer->path;
+        arrival->port = &process->port;
+        arrival->mtu = transfer->mtu;
+        arrival->format = transfer->path.format;
+        return parse_short(transfer, &arrival->packet) ? PEEK_SHORT : PEEK_OTHER;
+    }
+    return PEEK_NOTHING;
+}
+
+static void consume(struct link_cursor *cursor)
+{
+    struct transfer *transfer = cursor->source;
+    struct channel *channel = transfer->channel;
+    struct engine_qp *eqp = worker_find_qp(&channel->receiver->worker, get_be32(transfer->bytes + 4));
+
+    world.cases[CASE_PREDICTED_RECEIVE]++;
+    cursor->taken++;
+    model_watch(&node_of(&eqp->qp)->peer->flow);
+    channel_consume(transfer);
+    channel_update_receiver(channel);
+    channel->receiver->background.idle_since = world.now;
+}
+
+static bool is_polled(struct link *link, uint64_t now)
+{
+    const struct process *process = process_of_link(link);
+
+    for (const struct channel *channel = process->inbound; channel < process->inbound + world.process_count; channel++)
+        if (channel->delay && !channel->shared)
+            return true;
+    return false;
+}
+
 #define COMMON_OPS                                                                                                     \
     .find_channel = find_channel, .capacity = capacity, .send = send_run, .explain_silence = explain_silence,          \
     .receive = receive
 
-static const struct link_ops shared_ops = {COMMON_OPS, .shared = true}, network_ops = {COMMON_OPS, .flush = flush};
+static const struct link_ops shared_ops = {COMMON_OPS, .shared = true, .send_predicted = send_predicted, .peek = peek,
+                                           .consume = consume};
+static const struct link_ops network_ops = {COMMON_OPS, .flush = flush, .is_polled = is_polled};
 
 void link_attach(struct process *process)
 {

@@ -17,6 +17,7 @@ void program_plan(struct program *program)
     choose_mode(program, chance(400));
     program->is_slow = chance(100);
     program->poll_gap = MIN_POLL_GAP;
+    program->shards = world.predicts ? below(1 << SHARDS) : 1;
 }
 
 void program_complete(struct node *node, const struct completion *completion)
@@ -54,7 +55,8 @@ static bool poll_cq(struct process *process)
 {
     struct program *program = &process->program;
 
-    if (!worker_poll(&process->worker, &program->cq_count, &program->caller))
+    if (!worker_poll(&process->worker, process->worker.shards_in_use & program->shards ?: 1, &program->cq_count,
+                     &program->caller))
         return false;
     for (unsigned left = ONE_OF(1, 16, 16); left && program->cq_count; left--) {
         const struct cq_entry *entry = &program->cq[program->cq_first++ % CQ_SIZE];
@@ -130,7 +132,7 @@ static void arm_and_sleep(struct process *process)
         return;
     }
     program->found_cq_empty = false;
-    worker_expect_sleep(&process->worker);
+    worker_expect_sleep(&process->worker, &program->caller);
     /* A program polls once more unless it armed the CQ before its last poll. */
     if (!(chance(700) && poll_cq(process)))
         wait_for_completion(process);

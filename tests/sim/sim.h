@@ -130,6 +130,7 @@ struct program {
     struct thread thread;
     struct caller caller;
     enum wait_mode mode;
+    unsigned shards;     /* that its CQ names; a poll must find the packets of the others too */
     uint64_t changes_at; /* to another mode, or NEVER */
     bool bursts;         /* it posts all that it can before it polls again */
     bool is_slow;        /* now and then it loses the core for a time slice */
@@ -172,6 +173,8 @@ struct process {
     X(DEFERRED_ACK, "deferred_acks")                                                                                   \
     X(ACK_WITH_REPLY, "acks_with_replies")                                                                             \
     X(BATCH_LEFT, "batches_left_behind")                                                                               \
+    X(PREDICTED_SEND, "predicted_sends")                                                                               \
+    X(PREDICTED_RECEIVE, "predicted_receives")                                                                         \
     X(HELD_PACKET, "held_packets")                                                                                     \
     X(LINK_FULL, "full_links")                                                                                         \
     X(SHARED_QUEUE, "waits_behind_another_qp")
@@ -187,6 +190,7 @@ struct world {
     uint64_t now;
     bool small;             /* a short workload on a clean link */
     bool clean;             /* the channels harm nothing */
+    bool predicts;          /* shared channels use header prediction */
     bool late_receives;     /* RNR NAKs are to be expected */
     uint64_t doomed;        /* the one packet to drop, counting from 1; or 0 */
     uint64_t packets;       /* sent so far */

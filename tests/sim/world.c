@@ -35,9 +35,9 @@ static void plan_channel(struct channel *channel, bool carries_runs, bool shared
 
 static void plan_channels(struct process *a, struct process *b)
 {
-    bool carries_runs = chance(350);
+    bool carries_runs = chance(world.predicts ? 800 : 350);
     /* The others bring back-pressure to a window that adapts, and to TID RDMA. */
-    bool shared = carries_runs && chance(400);
+    bool shared = carries_runs && chance(world.predicts ? 900 : 400);
 
     plan_channel(channel_between(a, b), carries_runs, shared);
     plan_channel(channel_between(b, a), carries_runs, shared);
@@ -60,6 +60,7 @@ static void open_processes(void)
     bool ipv6 = chance(400), extensions = chance(600);
     struct worker_config config = {.format = ONE_OF(LINK_ROCE, LINK_ROCE, LINK_IB, LINK_OPA)};
 
+    config.predicts = world.predicts;
     world.process_count = world.small ? 2 : ONE_OF(2, 2, 3, MAX_PROCESSES);
     EACH_PROCESS (process) {
         config.slot++;
@@ -228,6 +229,7 @@ void world_run(uint64_t seed, bool small, uint64_t doomed)
     seed_begin(seed);
     world.small = small;
     world.doomed = doomed;
+    world.predicts = seed % 4 == 0;
     world.now = MILLISECONDS(1000);
     world.clean = chance(200) || small;
     world.late_receives = chance(400);

@@ -177,7 +177,7 @@ struct test_qp *test_qp_create(enum ibv_qp_type type)
     qp->rq.ring.entries = malloc(receive_queue_layout(&qp->rq, QUEUE_DEPTH, 1));
     qp_reset(qp);
     created->eqp.port = &fixture.port;
-    assert_int_equal(engine_qp_add(&created->eqp, WORKER), 0);
+    assert_int_equal(engine_qp_add(&created->eqp, WORKER, 0), 0);
     return created;
 }
 

@@ -60,7 +60,7 @@ static void qp_numbers_carry_the_slot_and_skip_those_in_use(void **state)
     struct test_qp *first = test_qp_create(IBV_QPT_RC);
 
     /* As after all 65,536 have had their turn. */
-    WORKER->next_serial = 0;
+    WORKER->shards[0].next_serial = 0;
     struct test_qp *second = test_qp_create(IBV_QPT_RC);
     assert_int_not_equal(first->eqp.qp.number, second->eqp.qp.number);
     assert_int_equal(qpn_slot(second->eqp.qp.number), OWN_SLOT);
@@ -276,7 +276,7 @@ static void destroying_a_qp_sends_its_deferred_ack(void **state)
 {
     test_qp_destroy(qp_with_a_deferred_ack());
     assert_int_equal(LAST_SENT.packet.opcode, OPCODE_ACKNOWLEDGE);
-    assert_null(WORKER->ready.first);
+    assert_null(WORKER->shards[0].ready.first);
     assert_int_equal(WORKER->timers.earliest, NEVER);
 }
 

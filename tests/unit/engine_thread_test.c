@@ -133,14 +133,14 @@ static void a_poller_that_gives_up_its_core_gets_its_completion(void **state)
     struct caller yields = {.idle = {.idle_since = 1}}, naps = {.idle = {.idle_since = 1, .naps_until = NEVER}};
 
     errno = EDOM;
-    assert_false(worker_poll(WORKER, &qp->completions, &yields));
-    assert_false(worker_poll(WORKER, &qp->completions, &naps));
+    assert_false(worker_poll(WORKER, 1, &qp->completions, &yields));
+    assert_false(worker_poll(WORKER, 1, &qp->completions, &naps));
     assert_true(naps.idle.nap_timed_out);
     assert_int_equal(errno, EDOM);
 
     test_qp_post_receive(qp);
     fixture_arrive(arrival_for(qp, OPCODE_SEND_ONLY, 0));
-    EVENTUALLY(worker_poll(WORKER, &qp->completions, &naps));
+    EVENTUALLY(worker_poll(WORKER, 1, &qp->completions, &naps));
     test_qp_destroy(qp);
 }
 

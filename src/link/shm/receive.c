@@ -1,33 +1,24 @@
-/* The receiving end of the shared-memory link. All of it needs the worker's lock. */
+/* The receiving end of the shared-memory link. All of it needs the worker's lock, or for a cursor its shard's. */
 #include <errno.h>
-#include <fcntl.h>
 #include <limits.h>
 #include <stdlib.h>
 
 #include "base/list.h"
 #include "fabric/local.h"
+#include "link/shared_file.h"
 #include "link/shm/shm.h"
 #include "os/descriptor.h"
-#include "os/sys.h"
 
 /* What one ring may deliver before the others, and our own sending, get their turn. */
 enum { TURN_RECORDS = 64, TURN_SIZE = 128 << 10 };
 
-struct inbound {
-    struct ring_reader reader;
-    struct path path;
-    struct shm_link *shm;
-    struct port *port;  /* of the destination address */
-    struct watch watch; /* closed once the writer has gone; what it wrote is still read */
-    struct list_node node;
-};
-
-static void discard(struct inbound *inbound)
+static void discard(struct shm_inbound *inbound)
 {
     struct shm_link *shm = inbound->shm;
 
     event_loop_close_watch(shm_loop(shm), &inbound->watch);
-    shm_unmap(inbound->reader.ring);
+    shared_file_unmap(inbound->segment, sizeof *inbound->segment);
+    free(inbound->offered);
     list_remove(&shm->inbound, &inbound->node);
     free(inbound);
 }
@@ -53,19 +44,9 @@ void shm_resume_offers(struct shm_link *shm)
     control_socket_open(shm->slot);
 }
 
-/* NULL unless the file has a ring's size and cannot shrink, which would make us fault. */
-static struct ring *map_offered(int file)
-{
-    long seals = syscall(SYS_fcntl, file, F_GET_SEALS);
-
-    if (seals < 0 || !(seals & F_SEAL_SHRINK) || syscall(SYS_lseek, file, 0L, SEEK_END) != sizeof(struct ring))
-        return NULL;
-    return shm_map(file);
-}
-
 static void read_wake_up(struct watch *watch)
 {
-    const struct inbound *inbound = CONTAINER_OF(watch, struct inbound, watch);
+    const struct shm_inbound *inbound = CONTAINER_OF(watch, struct shm_inbound, watch);
     char byte;
 
     ssize_t size = local_receive(watch->fd, &byte, sizeof byte, NULL);
@@ -76,22 +57,24 @@ static void read_wake_up(struct watch *watch)
 /* Takes over the connection. `file` is -1 if there was no room for its descriptor. */
 static bool add_inbound(struct shm_link *shm, int connection, const struct shm_offer *offer, int file)
 {
-    struct inbound *inbound = malloc(sizeof *inbound);
+    struct shm_inbound *inbound = aligned_alloc(_Alignof(struct shm_inbound), sizeof *inbound);
     if (!inbound) {
         descriptor_close(connection);
         return false;
     }
-    *inbound = (struct inbound){.reader = {.ring = map_offered(file), .salt = offer->salt},
-                                .path = {.source = offer->source,
-                                         .destination = offer->destination,
-                                         .source_lid = offer->source_lid,
-                                         .destination_lid = offer->destination_lid},
-                                .shm = shm,
-                                .watch = {connection, read_wake_up}};
-    if (!inbound->reader.ring || event_loop_add(shm_loop(shm), &inbound->watch, EPOLLIN)) {
+    *inbound = (struct shm_inbound){.segment = shared_file_map(file, sizeof(struct shm_segment)),
+                                    .path = {.source = offer->source,
+                                             .destination = offer->destination,
+                                             .source_lid = offer->source_lid,
+                                             .destination_lid = offer->destination_lid},
+                                    .shm = shm,
+                                    .watch = {connection, read_wake_up}};
+    if (!inbound->segment || event_loop_add(shm_loop(shm), &inbound->watch, EPOLLIN)) {
         discard(inbound);
         return false;
     }
+    for (unsigned i = 0; i < SHARDS; i++)
+        inbound->readers[i].ring = (struct ring_reader){.ring = &inbound->segment->rings[i], .salt = offer->salt};
     list_append(&shm->inbound, &inbound->node);
     return true;
 }
@@ -114,7 +97,7 @@ bool shm_decode(struct arrival *arrival, const uint8_t *record, uint32_t size)
     struct shm_prefix prefix = *(const volatile struct shm_prefix *)record;
     unsigned mtu_shift = prefix.mtu_and_format & SHM_MTU_MASK;
 
-    arrival->path.format = prefix.mtu_and_format >> SHM_FORMAT_SHIFT;
+    arrival->path.format = prefix.mtu_and_format >> SHM_FORMAT_SHIFT & SHM_FORMAT_MASK;
     arrival->path.traffic_class = prefix.traffic_class;
     arrival->path.hop_limit = prefix.hop_limit;
     arrival->path.service_level = prefix.service_level & 0xf;
@@ -136,7 +119,7 @@ bool shm_decode(struct arrival *arrival, const uint8_t *record, uint32_t size)
     return true;
 }
 
-static void take_record(struct inbound *inbound, const uint8_t *record, uint32_t size, uint64_t now)
+static void take_record(struct shm_inbound *inbound, const uint8_t *record, uint32_t size, uint64_t now)
 {
     struct links *links = inbound->shm->link.links;
     struct arrival arrival;
@@ -147,6 +130,8 @@ static void take_record(struct inbound *inbound, const uint8_t *record, uint32_t
         return;
     arrival.path = inbound->path;
     arrival.port = inbound->port;
+    if (size >= sizeof(struct shm_prefix))
+        inbound->shm->interest = shm_interest(*(const volatile struct shm_prefix *)record);
     if (size > sizeof(struct shm_prefix) + ACK_SIZE &&
         record[offsetof(struct shm_prefix, service_level)] & SHM_WITH_ACK) {
         size -= ACK_SIZE;
@@ -166,20 +151,17 @@ static void take_record(struct inbound *inbound, const uint8_t *record, uint32_t
     port_count(arrival.port, valid ? COUNTER_BAD_ICRC : COUNTER_DROPPED_PACKETS, 1);
 }
 
-static unsigned read_ring(struct inbound *inbound, unsigned most_records, uint64_t most_bytes, uint64_t now)
+static unsigned read_ring(struct shm_inbound *inbound, struct ring_reader *reader, unsigned most_records,
+                          uint64_t most_bytes, uint64_t now)
 {
-    struct ring_reader *reader = &inbound->reader;
-    uint64_t start = reader->position;
+    uint64_t bytes = 0;
     unsigned taken = 0;
 
-    for (uint32_t size; taken < most_records && reader->position - start < most_bytes; taken++) {
+    for (uint32_t size; taken < most_records && bytes < most_bytes; taken++, bytes += ring_footprint(size)) {
         const uint8_t *record = ring_peek(reader, &size);
-        if (!record) {
-            if (inbound->watch.fd < 0 || reader->broken)
-                discard(inbound);
+        if (!record)
             break;
-        }
-        inbound->shm->reading = reader->ring;
+        inbound->shm->reading = inbound;
         take_record(inbound, record, size, now);
         inbound->shm->reading = NULL;
         ring_consume(reader);
@@ -187,83 +169,188 @@ static unsigned read_ring(struct inbound *inbound, unsigned most_records, uint64
     return taken;
 }
 
+/* A ring's bit is set before its first record, so whoever must see that record sees the bit. */
+static unsigned rings_in_use(const struct shm_inbound *inbound)
+{
+    return atomic_load_explicit(&inbound->segment->rings_in_use, memory_order_relaxed) % (1U << SHARDS);
+}
+
+static unsigned read_rings(struct link *link, unsigned most_records, uint64_t most_bytes, uint64_t now)
+{
+    unsigned total = 0;
+
+    LIST_EACH (struct shm_inbound, inbound, &shm_of(link)->inbound, node) {
+        bool is_broken = false, has_more = false;
+        for (unsigned rings = rings_in_use(inbound); rings; rings &= rings - 1) {
+            struct ring_reader *reader = &inbound->readers[__builtin_ctz(rings)].ring;
+            if (!ring_has_next(reader))
+                continue;
+            unsigned taken = read_ring(inbound, reader, most_records, most_bytes, now);
+            total += taken;
+            is_broken |= reader->broken;
+            has_more |= taken && ring_has_next(reader);
+        }
+        if (is_broken || (inbound->watch.fd < 0 && !has_more))
+            discard(inbound);
+    }
+    return total;
+}
+
 unsigned shm_receive(struct link *link, uint64_t now)
 {
-    unsigned taken = 0;
-    LIST_EACH (struct inbound, inbound, &shm_of(link)->inbound, node)
-        taken += read_ring(inbound, TURN_RECORDS, TURN_SIZE, now);
-    return taken;
+    return read_rings(link, TURN_RECORDS, TURN_SIZE, now);
 }
 
 unsigned shm_drain(struct link *link, uint64_t now)
 {
-    unsigned taken = 0;
-    LIST_EACH (struct inbound, inbound, &shm_of(link)->inbound, node)
-        taken += read_ring(inbound, UINT_MAX, RING_SIZE, now);
-    return taken;
+    return read_rings(link, UINT_MAX, RING_SIZE, now);
 }
 
+ALWAYS_INLINE bool shm_decode_short(struct short_arrival *arrival, const uint8_t *record, uint32_t size)
+{
+    const uint8_t *bytes = record + sizeof(struct shm_prefix);
+    struct short_packet *packet = &arrival->packet;
+
+    if (size < sizeof(struct shm_prefix) + BTH_SIZE)
+        return false;
+    size -= sizeof(struct shm_prefix);
+    struct shm_prefix prefix = *(const volatile struct shm_prefix *)record;
+    /* A damaged record has a format that no worker has. */
+    arrival->format = prefix.mtu_and_format >> SHM_FORMAT_SHIFT & SHM_FORMAT_MASK;
+    arrival->mtu = 1U << (prefix.mtu_and_format & SHM_MTU_MASK);
+    if ((prefix.traffic_class & ECN_MASK) == ECN_CONGESTED)
+        return false;
+    packet->has_request = bytes[0] != OPCODE_ACKNOWLEDGE;
+    packet->has_ack = !packet->has_request || prefix.service_level & SHM_WITH_ACK;
+    if (!packet->has_request)
+        return size == ACK_SIZE && !(prefix.service_level & SHM_WITH_ACK) && short_parse_ack(packet, bytes);
+    packet->interest = shm_interest(prefix);
+    if (!packet->has_ack)
+        return short_parse_request(packet, bytes, size);
+    if (size < BTH_SIZE + ACK_SIZE || !short_parse_ack(packet, bytes + size - ACK_SIZE))
+        return false;
+    uint32_t acknowledged_qp = packet->dest_qp;
+    return short_parse_request(packet, bytes, size - ACK_SIZE) && packet->dest_qp == acknowledged_qp;
+}
+
+static struct shm_inbound *inbound_at(const struct link_cursor *cursor)
+{
+    return CONTAINER_OF(cursor->source, struct shm_inbound, node);
+}
+
+ALWAYS_INLINE enum link_peek shm_peek(struct link *link, struct link_cursor *cursor, struct short_arrival *arrival)
+{
+    struct list_node *node = cursor->source ?: shm_of(link)->inbound.first;
+
+    for (; node; node = node->next, cursor->taken = 0) {
+        struct shm_inbound *inbound = CONTAINER_OF(node, struct shm_inbound, node);
+        uint32_t size;
+        if (!(rings_in_use(inbound) >> cursor->shard & 1) || cursor->taken == TURN_RECORDS)
+            continue;
+        const uint8_t *record = ring_peek(&inbound->readers[cursor->shard].ring, &size);
+        if (!record)
+            continue;
+        cursor->source = node;
+        arrival->path = &inbound->path;
+        arrival->port = inbound->port;
+        return shm_decode_short(arrival, record, size) ? PEEK_SHORT : PEEK_OTHER;
+    }
+    return PEEK_NOTHING;
+}
+
+ALWAYS_INLINE void shm_consume(struct link_cursor *cursor)
+{
+    ring_consume(&inbound_at(cursor)->readers[cursor->shard].ring);
+    cursor->taken++;
+}
+
+/* Of two QPs with one remainder, only the later is paused. */
 void shm_pause(struct link *link, uint32_t qp_number, bool paused)
 {
-    LIST_EACH (struct inbound, inbound, &shm_of(link)->inbound, node)
-        ring_set_paused(inbound->reader.ring, qp_number, paused);
+    LIST_EACH (struct shm_inbound, inbound, &shm_of(link)->inbound, node) {
+        _Atomic uint32_t *entry = &inbound->segment->paused[qp_number % SHM_PAUSED_QPS];
+        if (paused || *entry == qp_number)
+            atomic_store_explicit(entry, paused ? qp_number : 0, memory_order_relaxed);
+    }
 }
 
-static _Atomic uint32_t *delivered_entry(struct ring *ring, const struct qp *qp)
+static _Atomic uint32_t *delivered_entry(const struct shm_inbound *inbound, const struct qp *qp)
 {
-    return &ring->delivered[qp->attr.dest_qp_num % RING_WRITER_QPS];
+    return &inbound->segment->delivered[qp->attr.dest_qp_num % SHM_WRITER_QPS];
 }
 
 bool shm_prepare_ack(struct link *link, struct link_route *route, const struct qp *qp)
 {
-    struct ring *ring = shm_of(link)->reading;
+    const struct shm_inbound *inbound = shm_of(link)->reading;
 
     /* This maps the page, and changes nothing. */
-    if (ring)
-        atomic_fetch_or((volatile _Atomic uint32_t *)delivered_entry(ring, qp), 0);
-    return ring;
+    if (inbound)
+        atomic_fetch_or((volatile _Atomic uint32_t *)delivered_entry(inbound, qp), 0);
+    return inbound;
+}
+
+static ALWAYS_INLINE void record_delivery(const struct shm_inbound *inbound, struct link_route *route,
+                                          const struct qp *qp, uint32_t psn, enum ack_interest interest)
+{
+    route->ack_is_urgent = false;
+    route->ack_interest |= interest;
+    route->ring_record.word = delivered_entry(inbound, qp);
+    route->ring_record.value = SHM_DELIVERED | psn;
+    /* Release: the message is in place before its sender can learn that. */
+    atomic_store_explicit(route->ring_record.word, route->ring_record.value, memory_order_release);
 }
 
 bool shm_record_ack(struct link *link, struct link_route *route, const struct qp *qp, uint32_t psn,
                     const struct packet *extension_ack)
 {
-    struct ring *ring = shm_of(link)->reading;
+    const struct shm_link *shm = shm_of(link);
 
-    if (!ring || extension_ack)
+    if (!shm->reading || extension_ack)
         return false;
-    route->ack_is_urgent = false;
-    route->ring_record.word = delivered_entry(ring, qp);
-    route->ring_record.value = SHM_DELIVERED | psn;
-    /* Release: the message is in place before its sender can learn that. */
-    atomic_store_explicit(route->ring_record.word, route->ring_record.value, memory_order_release);
+    record_delivery(shm->reading, route, qp, psn, shm->interest);
     return true;
+}
+
+ALWAYS_INLINE void shm_record_predicted(struct link_cursor *cursor, struct link_route *route, const struct qp *qp,
+                                        const struct short_packet *packet)
+{
+    record_delivery(inbound_at(cursor), route, qp, packet->psn, packet->interest);
 }
 
 /* The entry may be another QP's by now, if the writer's has been connected anew. */
 void shm_forget_ack(struct link *link, struct link_route *route)
 {
-    LIST_EACH (struct inbound, inbound, &shm_of(link)->inbound, node) {
-        const struct ring *ring = inbound->reader.ring;
-        if ((uintptr_t)route->ring_record.word - (uintptr_t)ring->delivered < sizeof ring->delivered)
+    LIST_EACH (struct shm_inbound, inbound, &shm_of(link)->inbound, node) {
+        const struct shm_segment *segment = inbound->segment;
+        if ((uintptr_t)route->ring_record.word - (uintptr_t)segment->delivered < sizeof segment->delivered)
             atomic_compare_exchange_strong(route->ring_record.word, &route->ring_record.value, 0);
     }
     route->ring_record.word = NULL;
 }
 
+static void set_sleep(struct link *link, enum shm_sleep sleep)
+{
+    LIST_EACH (struct shm_inbound, inbound, &shm_of(link)->inbound, node)
+        if (atomic_load_explicit(&inbound->segment->reader_asleep, memory_order_relaxed) != sleep)
+            atomic_store_explicit(&inbound->segment->reader_asleep, sleep, memory_order_relaxed);
+}
+
 int shm_prepare_sleep(struct link *link, struct pollfd *fds, bool listening, uint64_t until)
 {
-    bool has_records = false;
-    uint32_t size;
-
-    LIST_EACH (struct inbound, inbound, &shm_of(link)->inbound, node) {
-        ring_set_asleep(&inbound->reader, listening);
-        if (listening && ring_peek(&inbound->reader, &size))
-            has_records = true;
+    if (!listening) {
+        set_sleep(link, SHM_AWAKE);
+        return 0;
     }
-    return has_records ? -1 : 0;
+    set_sleep(link, link->links->event_slots.has_lease ? SHM_ASLEEP_BRIEFLY : SHM_ASLEEP);
+    atomic_thread_fence(memory_order_seq_cst);
+    LIST_EACH (struct shm_inbound, inbound, &shm_of(link)->inbound, node)
+        for (unsigned rings = rings_in_use(inbound); rings; rings &= rings - 1)
+            if (ring_has_next(&inbound->readers[__builtin_ctz(rings)].ring))
+                return -1;
+    return 0;
 }
 
 void shm_wake(struct link *link, const struct pollfd *fds, int count, uint64_t now)
 {
-    shm_prepare_sleep(link, NULL, false, 0);
+    set_sleep(link, SHM_AWAKE);
 }

@@ -1,213 +1,26 @@
-/* The sending end of the shared-memory link. */
-#include <errno.h>
-#include <fcntl.h>
-#include <sched.h>
-#include <stdlib.h>
-#include <sys/mman.h>
-
+/* Writes records into a sender's rings. */
 #include "fabric/local.h"
 #include "link/shm/shm.h"
-#include "link/shm/streaming.h"
-#include "os/block_signals.h"
 #include "os/clock.h"
-#include "os/descriptor.h"
-#include "os/netdev.h"
-#include "os/sys.h"
-#include "os/thread.h"
 
 /* Long enough to spread a record's cost, and short enough that the two copies overlap. */
 enum { RECORD_PAYLOAD = 32 << 10 };
 
-enum { STAGED_POSITIONS = 128 };
-
-#define RECONNECT_INTERVAL MILLISECONDS(100)
 /* Unreliable packets wait this long for a reader that has stopped, and are then dropped. */
 #define UNRELIABLE_TIMEOUT MILLISECONDS(1000)
 
-struct shm_sender {
-    _Alignas(64) struct ring_writer writer;
-    _Atomic uint64_t full_since; /* 0 unless the last unreliable packet found no room */
-    struct link_channel channel;
-    struct streaming streaming;
-    struct watch watch;
-    struct gid source, destination;
-    uint64_t failed_at, failed_epoch;
-    struct shm_sender *next;
-    /* A delayed packet leaves by a copy of its route, so its position is kept here, at its QP number's remainder. */
-    _Atomic uint64_t staged_positions[STAGED_POSITIONS];
-};
-
-static struct shm_sender *sender_of(const struct link_channel *channel)
+static struct shm_writer *lock_writer(struct shm_sender *sender, unsigned shard)
 {
-    return CONTAINER_OF(channel, struct shm_sender, channel);
-}
-
-static bool is_local(struct shm_link *shm, const struct gid *address)
-{
-    unsigned count = atomic_load_explicit(&shm->local_count, memory_order_acquire);
-    for (unsigned i = 0; i < count; i++)
-        if (gid_equal(&shm->local_addresses[i], address))
-            return true;
-    return false;
-}
-
-static bool add_if_local(struct shm_link *shm, const struct gid *address, unsigned scope)
-{
-    unsigned count = shm->local_count;
-    struct route route;
-
-    if (count == SHM_MAX_LOCAL_ADDRESSES)
-        return false;
-    if (!link_find_port(shm->link.links, address) && (netdev_route(address, scope, &route) || !route.local))
-        return false;
-    shm->local_addresses[count] = *address;
-    atomic_store_explicit(&shm->local_count, count + 1, memory_order_release);
-    return true;
-}
-
-bool shm_prepare(struct link *link, const struct path *path, unsigned scope)
-{
-    struct shm_link *shm = shm_of(link);
-    const struct gid *destination = &path->destination;
-
-    if (gid_is_multicast(destination))
-        return false;
-    if (!is_local(shm, destination) && !add_if_local(shm, destination, scope))
-        return false;
-    shm_resume_offers(shm);
-    /* The slot may have a new owner, whose predecessor's hang-up is still unread. */
-    bool took_events = event_loop_dispatch(shm_loop(shm), EVENT_LOOP_MAX_BATCH);
-    shm->epoch++;
-    return took_events;
-}
-
-static void disconnect(struct watch *watch)
-{
-    struct shm_sender *sender = CONTAINER_OF(watch, struct shm_sender, watch);
-    struct shm_link *shm = shm_of(sender->channel.link);
-    struct links *links = shm->link.links;
-
-    if (links->before_disconnect)
-        links->before_disconnect(links, &sender->channel);
-    lock_take(&shm->lock);
-    while (!ring_writer_close(&sender->writer))
-        sched_yield();
-    event_loop_close_watch(shm_loop(shm), watch);
-    shm_unmap(sender->writer.ring);
-    sender->failed_at = 0;
-    lock_give(&shm->lock);
-}
-
-/* Sealed, so that the reader cannot be made to fault by a change of size. */
-static int make_ring_file(void)
-{
-    BLOCK_SIGNALS_SCOPE();
-    int fd = descriptor_adopt((int)syscall(SYS_memfd_create, "uroce-ring", MFD_CLOEXEC | MFD_ALLOW_SEALING));
-    if (fd >= 0 && (syscall(SYS_ftruncate, fd, sizeof(struct ring)) ||
-                    syscall(SYS_fcntl, fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL))) {
-        descriptor_close(fd);
-        return -1;
-    }
-    return fd;
-}
-
-static bool connect_ring(struct shm_link *shm, struct shm_sender *sender, const struct path *path, uint8_t slot)
-{
-    sender->watch = (struct watch){control_socket_connect(slot, CONTROL_OFFER_RING), disconnect};
-    if (sender->watch.fd < 0)
-        return false;
-
-    struct shm_offer offer;
-    memset(&offer, 0, sizeof offer);
-    offer.salt = sys_random() | 1;
-    offer.source = path->source;
-    offer.destination = path->destination;
-    offer.source_lid = path->source_lid;
-    offer.destination_lid = path->destination_lid;
-    int file = make_ring_file();
-    struct ring *ring = file < 0 ? NULL : shm_map(file);
-    bool connected = ring &&
-                     control_socket_send(sender->watch.fd, CONTROL_OFFER_RING, &offer, sizeof offer, file) == 0 &&
-                     event_loop_add(shm_loop(shm), &sender->watch, EPOLLIN) == 0;
-    descriptor_close(file);
-    if (connected) {
-        ring_writer_open(&sender->writer, ring, offer.salt);
-    } else {
-        shm_unmap(ring);
-        event_loop_close_watch(shm_loop(shm), &sender->watch);
-    }
-    return connected;
-}
-
-static struct shm_sender *look_up(struct shm_link *shm, const struct path *path, uint8_t slot)
-{
-    struct shm_sender *sender = atomic_load_explicit(&shm->senders[slot], memory_order_acquire);
-    while (sender &&
-           !(gid_equal(&sender->source, &path->source) && gid_equal(&sender->destination, &path->destination)))
-        sender = sender->next;
-    return sender;
-}
-
-static struct shm_sender *find_or_add(struct shm_link *shm, const struct path *path, uint8_t slot)
-{
-    struct shm_sender *sender = look_up(shm, path, slot);
-    if (sender)
-        return sender;
-    assert(lock_is_held(&shm->lock));
-    sender = aligned_alloc(_Alignof(struct shm_sender), sizeof *sender);
-    if (!sender)
-        return NULL;
-    *sender = (struct shm_sender){
-        .channel = {&shm->link}, .source = path->source, .destination = path->destination, .next = shm->senders[slot]};
-    atomic_store_explicit(&shm->senders[slot], sender, memory_order_release);
-    return sender;
-}
-
-static bool should_connect(const struct shm_link *shm, const struct shm_sender *sender, uint64_t now)
-{
-    if (ring_writer_is_open(&sender->writer))
-        return false;
-    return sender->failed_epoch != shm->epoch || now >= sender->failed_at + RECONNECT_INTERVAL;
-}
-
-struct link_channel *shm_find_channel(struct link *link, const struct path *path, uint8_t slot)
-{
-    struct shm_link *shm = shm_of(link);
-    struct shm_sender *sender = look_up(shm, path, slot);
-    if (sender && ring_writer_is_open(&sender->writer))
-        return &sender->channel;
-    if (!sender && (slot == 0 || !is_local(shm, &path->destination)))
-        return NULL;
-
-    int saved_errno = errno;
-    uint64_t now = clock_now();
-    lock_take(&shm->lock);
-    sender = find_or_add(shm, path, slot);
-    if (sender && should_connect(shm, sender, now) && !connect_ring(shm, sender, path, slot)) {
-        sender->failed_at = now;
-        sender->failed_epoch = shm->epoch;
-    }
-    lock_give(&shm->lock);
-    errno = saved_errno;
-    return sender ? &sender->channel : NULL;
-}
-
-bool shm_is_connected(const struct link_channel *channel)
-{
-    return ring_writer_is_open(&sender_of(channel)->writer);
-}
-
-/* If the reader has stopped, the ring fills and the other threads leave it. */
-void shm_settle(struct link_channel *channel, const struct link_route *route)
-{
-    while (ring_may_be_unpublished(&sender_of(channel)->writer, route->position))
-        thread_yield();
+    lock_take(&sender->writers[shard].lock);
+    return &sender->writers[shard];
 }
 
 bool shm_take_recorded_ack(struct link_channel *channel, uint32_t qp_number, uint32_t *psn)
 {
-    uint32_t entry = ring_take_delivered(&sender_of(channel)->writer, qp_number);
+    struct shm_writer *writer = lock_writer(shm_sender_of(channel), 0);
+    uint32_t entry = writer->segment ? atomic_exchange(&writer->segment->delivered[qp_number % SHM_WRITER_QPS], 0) : 0;
 
+    lock_give(&writer->lock);
     if (entry)
         *psn = entry & PSN_MASK;
     return entry;
@@ -216,78 +29,108 @@ bool shm_take_recorded_ack(struct link_channel *channel, uint32_t qp_number, uin
 enum silence_cause shm_explain_silence(struct link_channel *channel, const struct link_route *route,
                                        const struct path *path, uint8_t slot, uint64_t heard_at, uint64_t now)
 {
-    struct shm_sender *sender = sender_of(channel);
-    bool is_unread = ring_is_unread(&sender->writer, route->position) ||
-                     ring_is_unread(&sender->writer, sender->staged_positions[route->qp_number % STAGED_POSITIONS]);
+    struct shm_sender *sender = shm_sender_of(channel);
+    struct shm_writer *writer = lock_writer(sender, route->shard);
+    uint64_t staged = sender->staged_positions[route->qp_number % SHM_STAGED_POSITIONS];
+    bool is_unread =
+        writer->segment && (ring_is_unread(&writer->ring, route->position) || ring_is_unread(&writer->ring, staged));
 
     /* The hang-up may be unread, or the program may have closed the socket behind our back. */
-    return is_unread && !local_is_hung_up(sender->watch.fd) ? SILENCE_UNREAD : SILENCE_UNEXPLAINED;
+    is_unread = is_unread && !local_is_hung_up(sender->watch.fd);
+    lock_give(&writer->lock);
+    return is_unread ? SILENCE_UNREAD : SILENCE_UNEXPLAINED;
 }
 
-static void wake_reader(struct ring_writer *writer)
+static struct shm_prefix prefix_of(const struct path *path, uint32_t mtu)
 {
-    const struct shm_sender *sender = CONTAINER_OF(writer, struct shm_sender, writer);
-    int saved_errno = errno;
-    syscall(SYS_sendto, sender->watch.fd, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL, NULL, 0);
-    errno = saved_errno;
+    return (struct shm_prefix){.mtu_and_format =
+                                   (uint8_t)(path->format << SHM_FORMAT_SHIFT | (mtu ? __builtin_ctz(mtu) : 0)),
+                               .traffic_class = path->traffic_class,
+                               .hop_limit = path->hop_limit,
+                               .service_level = path->service_level | (path->global ? SHM_GLOBAL : 0)};
 }
 
-static struct shm_prefix prefix_of(const struct path *path, const struct packet *run, bool carries_ack)
+/* The part of reserving that short packets leave to the general path. The writer is connected. */
+static struct ring_record *reserve(struct shm_sender *sender, struct shm_writer *writer, uint32_t size)
 {
-    struct shm_prefix prefix = {.mtu_and_format = (uint8_t)(path->format << SHM_FORMAT_SHIFT),
-                                .traffic_class = path->traffic_class,
-                                .hop_limit = path->hop_limit,
-                                .service_level = path->service_level};
+    struct shm_link *shm = shm_of(sender->channel.link);
 
-    if (run->mtu)
-        prefix.mtu_and_format |= (uint8_t)__builtin_ctz(run->mtu);
-    if (path->global)
-        prefix.service_level |= SHM_GLOBAL;
-    if (carries_ack)
-        prefix.service_level |= SHM_WITH_ACK;
-    return prefix;
+    if (!writer->ring.position)
+        writer->segment->rings_in_use |= 1U << (writer - sender->writers);
+    struct ring_record *record = ring_reserve(&writer->ring, size);
+    if (writer->ring.touched > SHM_QUIET_BYTES && !shm->has_long_ring)
+        shm->has_long_ring = true;
+    return record;
 }
 
-/* Returns 1, 0 if the ring is full, EMIT_FAULT or LINK_NOT_CONNECTED. */
-static int write_record(struct shm_sender *sender, struct link_route *route, const struct path *path,
-                        const struct packet *run, const struct span *payload, uint32_t offset)
+/* Pairs with the fence in shm_prepare_sleep: either the reader sees the record or we see that it sleeps. */
+static ALWAYS_INLINE bool reader_sleeps(const struct shm_writer *writer)
+{
+    atomic_thread_fence(memory_order_seq_cst);
+    return atomic_load_explicit(&writer->segment->reader_asleep, memory_order_relaxed);
+}
+
+static bool shows_pause(const struct shm_segment *segment, uint32_t qp_number)
+{
+    return atomic_load_explicit(&segment->paused[qp_number % SHM_PAUSED_QPS], memory_order_relaxed) == qp_number;
+}
+
+static struct shm_news news_of(const struct link_route *route, const struct packet *run, bool carries_ack)
+{
+    bool is_rc = (run->opcode & SERVICE_MASK) == SERVICE_RC && !stage_is_on(route->links);
+    bool is_ack = is_rc && run->opcode == OPCODE_ACKNOWLEDGE && (run->syndrome & SYNDROME_KIND_MASK) == SYNDROME_ACK;
+    bool takes_receive =
+        opcode_table[run->opcode].operation == OPERATION_SEND || opcode_has(run->opcode, HAS_IMMEDIATE);
+    bool completes = is_rc && takes_receive && opcode_has(run->opcode, ENDS_MESSAGE);
+
+    return (struct shm_news){.dest_qp = run->dest_qp,
+                             .has_other = !is_ack && !completes,
+                             .completes = completes,
+                             .solicited = run->solicited,
+                             .has_ack = is_ack || carries_ack,
+                             .interest = route->ack_interest | ACK_AWAITED};
+}
+
+/* Returns 1, 0 if the ring is full, or EMIT_FAULT. */
+static int write_record(struct shm_sender *sender, struct shm_writer *writer, struct link_route *route,
+                        const struct path *path, const struct packet *run, const struct span *payload, uint32_t offset)
 {
     bool carries_ack = route->ack_state == ACK_HELD;
     uint32_t head_size = sizeof(struct shm_prefix) + opcode_table[run->opcode].header_size;
-    struct ring_reservation reservation;
+    uint32_t size = head_size + run->length + (carries_ack ? ACK_SIZE : 0);
 
-    enum ring_result result =
-        ring_reserve(&sender->writer, head_size + run->length + (carries_ack ? ACK_SIZE : 0), &reservation);
-    if (result == RING_CLOSED)
-        return LINK_NOT_CONNECTED;
-    route->position = reservation.end;
-    if (result == RING_FULL)
+    struct ring_record *record = reserve(sender, writer, size);
+    route->position = writer->ring.position;
+    if (!record)
         return 0;
-    uint8_t *record = reservation.record->bytes;
-    bool readable = true;
-    if (run->length >= STREAMING_MIN_LENGTH)
-        readable = streaming_read(&sender->streaming, payload, offset, record + head_size, run->length);
-    else if (run->length)
-        readable = span_read(payload, offset, record + head_size, run->length, NULL);
-    struct shm_prefix prefix = prefix_of(path, run, carries_ack);
-    memcpy(record, &prefix, sizeof prefix);
-    packet_build(record + sizeof prefix, run);
-    if (carries_ack && readable) {
-        memcpy(record + head_size + run->length, route->ack, ACK_SIZE);
+    uint8_t *data = record->bytes + head_size;
+    if (run->length >= STREAMING_MIN_LENGTH ? !streaming_read(&writer->streaming, payload, offset, data, run->length)
+                                            : run->length && !span_read(payload, offset, data, run->length, NULL))
+        return EMIT_FAULT;
+    struct shm_prefix prefix = prefix_of(path, run->mtu);
+    prefix.service_level |= (carries_ack ? SHM_WITH_ACK : 0) | (run->signaled ? SHM_ACK_COMPLETES : 0);
+    memcpy(record->bytes, &prefix, sizeof prefix);
+    packet_build(record->bytes + sizeof prefix, run);
+    if (carries_ack) {
+        memcpy(data + run->length, route->ack, ACK_SIZE);
         route->ack_state = ACK_NOT_HELD;
     }
-    route->saw_pause = opcode_is_unreliable(run->opcode) && ring_shows_pause(sender->writer.ring, run->dest_qp);
-    ring_commit(&sender->writer, &reservation, readable, wake_reader);
-    return readable ? 1 : EMIT_FAULT;
+    ring_commit(&writer->ring, record, size);
+    route->position = writer->ring.position;
+    if (reader_sleeps(writer))
+        shm_wake_reader(sender, writer->segment, news_of(route, run, carries_ack));
+    if (carries_ack || opcode_has(run->opcode, IS_RESPONSE))
+        route->ack_interest = ACK_UNWATCHED;
+    return 1;
 }
 
-static int write_run(struct shm_sender *sender, struct link_route *route, const struct path *path,
-                     const struct packet *run, const struct span *payload)
+static int write_run(struct shm_sender *sender, struct shm_writer *writer, struct link_route *route,
+                     const struct path *path, const struct packet *run, const struct span *payload)
 {
     uint32_t count = packet_count(run), done = 0;
 
     if (run->length <= RECORD_PAYLOAD) {
-        int result = write_record(sender, route, path, run, payload, 0);
+        int result = write_record(sender, writer, route, path, run, payload, 0);
         return result > 0 ? (int)count : result;
     }
     while (done < count) {
@@ -296,7 +139,7 @@ static int write_run(struct shm_sender *sender, struct link_route *route, const 
         packet_narrow(&part, done, packets);
         /* The ring may fill before the run ends, and an ACK costs little here. */
         part.ack_request = run->ack_request;
-        int result = write_record(sender, route, path, &part, payload, done * run->mtu);
+        int result = write_record(sender, writer, route, path, &part, payload, done * run->mtu);
         if (result == EMIT_FAULT || (result <= 0 && done == 0))
             return result;
         if (result <= 0)
@@ -318,26 +161,97 @@ static bool has_been_full_too_long(struct shm_sender *sender, bool full)
     return false;
 }
 
+static bool is_paused(const struct shm_writer *writer, const struct packet *run)
+{
+    return opcode_is_unreliable(run->opcode) && shows_pause(writer->segment, run->dest_qp);
+}
+
 int shm_send(struct link_channel *channel, struct link_route *route, const struct path *path, const struct packet *run,
              const struct span *payload)
 {
-    struct shm_sender *sender = sender_of(channel);
-    bool is_paused = route->saw_pause && ring_is_paused(&sender->writer, run->dest_qp);
-    int taken = is_paused ? 0 : write_run(sender, route, path, run, payload);
+    struct shm_sender *sender = shm_sender_of(channel);
+    int taken = LINK_NOT_CONNECTED;
 
+    route->shard = (uint8_t)qpn_shard(packet_qpn(run));
+    struct shm_writer *writer = lock_writer(sender, route->shard);
+    if (writer->segment)
+        taken = is_paused(writer, run) ? 0 : write_run(sender, writer, route, path, run, payload);
+    lock_give(&writer->lock);
     if (opcode_is_unreliable(run->opcode) && has_been_full_too_long(sender, taken == 0))
         return (int)packet_count(run);
     return taken;
 }
 
+static NOINLINE struct ring_record *reserve_slowly(struct shm_sender *sender, struct shm_writer *writer, uint32_t size)
+{
+    return writer->segment ? reserve(sender, writer, size) : NULL;
+}
+
+static ALWAYS_INLINE bool build_short(struct ring_record *record, const struct qp *qp,
+                                      const struct short_packet *packet)
+{
+    struct shm_prefix prefix = prefix_of(&qp->path, qp->mtu);
+    uint8_t *at = record->bytes + sizeof prefix;
+
+    if (packet->has_request) {
+        prefix.mtu_and_format |= packet->interest == ACK_UNWATCHED ? SHM_ACK_UNWATCHED : 0;
+        prefix.service_level |=
+            (packet->interest == ACK_COMPLETES ? SHM_ACK_COMPLETES : 0) | (packet->has_ack ? SHM_WITH_ACK : 0);
+        at = short_build_request(at, packet);
+    }
+    memcpy(record->bytes, &prefix, sizeof prefix);
+    if (packet->has_ack)
+        short_build_ack(packet->has_request ? at + packet->length : at, packet);
+    return !packet->has_request || memory_read(at, packet->payload, packet->length);
+}
+
+static ALWAYS_INLINE struct shm_news news_of_short(const struct link_route *route, const struct short_packet *packet)
+{
+    bool completes = packet->has_request && short_takes_receive(packet->opcode);
+
+    return (struct shm_news){.dest_qp = packet->dest_qp,
+                             .has_other = packet->has_request && !completes,
+                             .completes = completes,
+                             .solicited = completes && packet->solicited,
+                             .has_ack = packet->has_ack,
+                             .interest = route->ack_interest};
+}
+
+ALWAYS_INLINE bool shm_send_predicted(struct link_channel *channel, struct link_route *route, const struct qp *qp,
+                                      const struct short_packet *packet)
+{
+    struct shm_sender *sender = shm_sender_of(channel);
+    struct shm_writer *writer = lock_writer(sender, route->shard);
+    struct ring_writer *ring = &writer->ring;
+    uint32_t size = sizeof(struct shm_prefix) + (packet->has_ack ? ACK_SIZE : 0);
+
+    if (packet->has_request)
+        size += short_header_size(packet->opcode) + packet->length;
+    struct ring_record *record = ring_fits_at_once(ring, size) ? ring_record_at(ring->ring, ring->position)
+                                                               : reserve_slowly(sender, writer, size);
+    bool is_sent = record && build_short(record, qp, packet);
+    if (likely(is_sent)) {
+        ring_commit(ring, record, size);
+        route->position = ring->position;
+        if (unlikely(reader_sleeps(writer)))
+            shm_wake_reader(sender, writer->segment, news_of_short(route, packet));
+        if (packet->has_ack)
+            route->ack_interest = ACK_UNWATCHED;
+    }
+    lock_give(&writer->lock);
+    return is_sent;
+}
+
 /* Sure unless another thread sends first, or the reader pauses the QP meanwhile. */
 bool shm_admit_staged(struct link_channel *channel, const struct packet *packet)
 {
-    struct ring_writer *writer = &sender_of(channel)->writer;
+    struct shm_sender *sender = shm_sender_of(channel);
+    struct shm_writer *writer = lock_writer(sender, qpn_shard(packet_qpn(packet)));
+    bool admits = !writer->segment || (!is_paused(writer, packet) &&
+                                       reserve(sender, writer, sizeof(struct shm_prefix) + MAX_HEADER_SIZE + MAX_MTU));
 
-    if (opcode_is_unreliable(packet->opcode) && ring_is_paused(writer, packet->dest_qp))
-        return false;
-    return ring_has_room(writer, sizeof(struct shm_prefix) + MAX_HEADER_SIZE + MAX_MTU);
+    lock_give(&writer->lock);
+    return admits;
 }
 
 bool shm_send_staged(struct link_channel *channel, struct link_route *route, const struct staged_packet *staged)
@@ -349,6 +263,6 @@ bool shm_send_staged(struct link_channel *channel, struct link_route *route, con
     if (staged->recorded)
         path.service_level |= SHM_RECORDED;
     bool taken = shm_send(channel, route, &path, staged->packet, &staged->payload) != 0;
-    sender_of(channel)->staged_positions[route->qp_number % STAGED_POSITIONS] = route->position;
+    shm_sender_of(channel)->staged_positions[route->qp_number % SHM_STAGED_POSITIONS] = route->position;
     return taken;
 }

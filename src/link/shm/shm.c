@@ -2,9 +2,6 @@
 #include "link/shm/shm.h"
 
 #include <stdlib.h>
-#include <sys/mman.h>
-
-#include "os/sys.h"
 
 enum { CAPACITY = 4 << 20 };
 
@@ -18,22 +15,6 @@ struct shm_link *shm_new(uint8_t slot, control_handler *serve_offer)
         shm->serve_offer = serve_offer;
     }
     return shm;
-}
-
-/* Direct calls, because memory hooks such as UCX's take locks of their own and may call back into verbs. */
-struct ring *shm_map(int fd)
-{
-    void *ring = (void *)syscall(SYS_mmap, NULL, sizeof(struct ring), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0L);
-    if (ring == MAP_FAILED)
-        return NULL;
-    syscall(SYS_madvise, ring, sizeof(struct ring), MADV_DONTFORK);
-    return ring;
-}
-
-void shm_unmap(struct ring *ring)
-{
-    if (ring)
-        syscall(SYS_munmap, ring, sizeof *ring);
 }
 
 static uint32_t capacity(const struct link_channel *channel)
@@ -61,7 +42,11 @@ const struct link_ops shm_ops = {
     .send = shm_send,
     .admit_staged = shm_admit_staged,
     .send_staged = shm_send_staged,
-    .settle = shm_settle,
+    .send_predicted = shm_send_predicted,
+    .peek = shm_peek,
+    .consume = shm_consume,
+    .offer_events = shm_offer_events,
+    .tidy = shm_tidy,
     .explain_silence = shm_explain_silence,
     .receive = shm_receive,
     .drain = shm_drain,

@@ -17,7 +17,7 @@ bool streaming_read(struct streaming *streaming, const struct span *span, uint32
     bool readable = streams ? span_stream(span, offset, to, length) : span_read(span, offset, to, length, NULL);
     if (on_trial) {
         uint32_t cost = (uint32_t)((clock_now() - start) * 1024 / length);
-        _Atomic uint32_t *best = streams ? &streaming->streamed_cost : &streaming->cached_cost;
+        uint32_t *best = streams ? &streaming->streamed_cost : &streaming->cached_cost;
         if (place % TRIAL == 0 || cost < *best)
             *best = cost;
     }

@@ -9,10 +9,10 @@
 
 enum { STREAMING_MIN_LENGTH = 16 << 10 };
 
-/* Zero to begin with. Threads that race here only make one trial inexact. */
+/* Zero to begin with. */
 struct streaming {
-    _Atomic uint32_t records;
-    _Atomic uint32_t cached_cost, streamed_cost; /* the fewest nanoseconds a KiB in the latest trial */
+    uint32_t records;
+    uint32_t cached_cost, streamed_cost; /* the fewest nanoseconds a KiB in the latest trial */
 };
 
 /* As span_read, in whichever way is faster now. */

@@ -240,6 +240,16 @@ unsigned udp_drain(struct link *link, uint64_t now)
     return taken;
 }
 
+bool udp_is_polled(struct link *link, uint64_t now)
+{
+    const struct udp_link *udp = udp_of(link);
+
+    for (const struct udp_socket *socket = udp->sockets; socket < udp->sockets + udp_socket_count(udp); socket++)
+        if (now < socket->polled_until || atomic_load_explicit(&socket->has_sent, memory_order_relaxed))
+            return true;
+    return udp->liveness.deferred_count;
+}
+
 bool udp_has_backlog(const struct udp_link *udp, uint64_t now)
 {
     return udp->unread_since && now >= udp->unread_since + BACKLOG_TIME;

@@ -71,6 +71,7 @@ const struct link_ops udp_ops = {
     .receive = udp_receive,
     .drain = udp_drain,
     .pause = udp_pause,
+    .is_polled = udp_is_polled,
     .prepare_ack = udp_prepare_ack,
     .record_ack = udp_record_ack,
     .forget_ack = udp_forget_ack,

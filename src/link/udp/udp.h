@@ -170,6 +170,7 @@ void udp_note_responses_sent(struct tx_queue *queue);
 
 unsigned udp_receive(struct link *link, uint64_t now);
 unsigned udp_drain(struct link *link, uint64_t now);
+bool udp_is_polled(struct link *link, uint64_t now);
 /* Whether we have been behind with reading for a while, as on a machine with far more busy threads than cores. */
 bool udp_has_backlog(const struct udp_link *udp, uint64_t now);
 /* Whether a socket has dropped packets lately for want of room. */

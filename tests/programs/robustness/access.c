@@ -224,8 +224,10 @@ static unsigned seed;
 /* Changes single bytes, mostly where the ring's positions and the heads of its records lie, and at last all. */
 static void scribble(uint8_t *ring, size_t size)
 {
+    enum { FLAGS_LINE = (256 << 10) / 64, HEADER_LINES = 36, RING_LINES = (512 << 10) / 64 };
+
     for (int i = 0; i < 200000; i++) {
-        size_t line = (size_t)rand_r(&seed) % (i % 1000 ? size / 64 : 4);
+        size_t line = FLAGS_LINE + (size_t)rand_r(&seed) % (i % 100 ? RING_LINES : HEADER_LINES);
         ring[line * 64 + (size_t)rand_r(&seed) % 48] = (uint8_t)rand_r(&seed);
     }
     memset(ring, 0xff, size);

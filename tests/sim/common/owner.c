@@ -12,7 +12,8 @@ void owner_open(struct engine_qp *eqp, struct worker *worker, struct port *port,
     qp->rq.ring.entries = malloc(receive_queue_layout(&qp->rq, cap.max_recv_wr, cap.max_recv_sge));
     qp_reset(qp);
     eqp->port = port;
-    REQUIRE(engine_qp_add(eqp, worker) == 0, "a QP could not be added");
+    unsigned shard = worker->config.predicts ? ONE_OF(0, 0, 1, SHARDS - 1) : 0;
+    REQUIRE(engine_qp_add(eqp, worker, shard) == 0, "a QP could not be added");
 }
 
 void owner_modify(struct engine_qp *eqp, const struct path *path, const struct ibv_qp_attr *attr, int mask)

@@ -1,0 +1,231 @@
+#include "engine/predicted.h"
+
+#include "engine/background.h"
+#include "engine/peer.h"
+#include "engine/ready.h"
+#include "engine/timers.h"
+#include "link/shm/shm.h"
+#include "transport/predicted.h"
+
+/* A request that has had no ACK starts its timers within this time. They are that much late at worst. */
+#define TIMER_START_DELAY MILLISECONDS(8)
+
+void predicted_review(struct engine_qp *eqp)
+{
+    const struct peer *peer = eqp->peer;
+
+    eqp->predicts = eqp->worker->config.predicts && eqp->qp.type == IBV_QPT_RC && peer && peer->shared &&
+                    !peer->congestion.adapts && !eqp->alternate_peer && !eqp->qp.extension.ops && !eqp->offers_events;
+}
+
+static ALWAYS_INLINE bool emit(struct engine_qp *eqp, const struct short_packet *packet)
+{
+    struct link_channel *channel = eqp->route.channels[0];
+
+    if (likely(channel->link->ops == &shm_ops))
+        return shm_send_predicted(channel, &eqp->route, &eqp->qp, packet);
+    /* A copy, so that the other call's packet can stay in registers. */
+    struct short_packet copy = *packet;
+    return channel->link->ops->send_predicted(channel, &eqp->route, &eqp->qp, &copy);
+}
+
+static void note_ack_sent(struct engine_qp *eqp)
+{
+    eqp->qp.responder.acks_owed = 0;
+    eqp->counters[COUNTER_SENT_PACKETS]++;
+}
+
+static NOINLINE void arm_for_timer_start(struct engine_qp *eqp)
+{
+    uint64_t time = eqp->worker->ops->recent(eqp->worker) + TIMER_START_DELAY;
+
+    if (time < eqp->armed_for)
+        timers_arm(eqp, time);
+    eqp->timers_start_at = eqp->armed_for;
+}
+
+static ALWAYS_INLINE bool send_request(struct engine_qp *eqp)
+{
+    struct qp *qp = &eqp->qp;
+    struct short_packet packet = {.has_request = true, .has_ack = qp->responder.acks_owed};
+    struct key *key;
+
+    if ((packet.has_ack && !qp_predict_ack(qp, &packet)) || !qp_predict_request(qp, &packet, &key))
+        return false;
+    bool is_sent = emit(eqp, &packet);
+    if (key)
+        key_unpin(key);
+    if (!is_sent)
+        return false;
+    if (packet.has_ack) {
+        note_ack_sent(eqp);
+        eqp->replies.penalty /= 2;
+    }
+    eqp->counters[COUNTER_SENT_PACKETS]++;
+    eqp->counters[COUNTER_SENT_BYTES] += packet.length;
+    eqp->counters[COUNTER_SHARED_MEMORY_BYTES] += packet.length;
+    qp_sent_predicted(qp, &packet);
+    if (!qp_has_timers(qp)) {
+        if (unlikely(eqp->armed_for != eqp->timers_start_at))
+            arm_for_timer_start(eqp);
+        qp_defer_timers(qp, eqp->armed_for);
+    }
+    return true;
+}
+
+ALWAYS_INLINE bool predicted_send(struct engine_qp *eqp)
+{
+    assert(lock_is_held(&eqp->lock) && qp_has_requests(&eqp->qp));
+    if (!eqp->predicts || stage_is_on(&eqp->worker->links) || port_is_down(eqp->port) ||
+        atomic_load_explicit(&eqp->queues->lengths[WAIT_TO_REQUEST], memory_order_relaxed))
+        return false;
+    while (send_request(eqp))
+        if (!qp_has_requests(&eqp->qp))
+            return true;
+    return false;
+}
+
+static ALWAYS_INLINE bool send_ack(struct engine_qp *eqp)
+{
+    struct short_packet packet = {.has_ack = true};
+
+    if (!qp_predict_ack(&eqp->qp, &packet) || !emit(eqp, &packet))
+        return false;
+    note_ack_sent(eqp);
+    return true;
+}
+
+/* NULL unless it is one of this shard's. */
+static NOINLINE struct engine_qp *find_qp(struct worker *worker, struct shard *shard, uint32_t number)
+{
+    struct engine_qp *eqp = worker_find_qp(worker, number);
+
+    if (!eqp || eqp->shard != shard)
+        return NULL;
+    shard->recent_qps[number % RECENT_QPS] = eqp;
+    return eqp;
+}
+
+static ALWAYS_INLINE struct engine_qp *lock_qp(struct worker *worker, struct shard *shard, uint32_t number)
+{
+    struct engine_qp *eqp = shard->recent_qps[number % RECENT_QPS];
+
+    if (unlikely(!eqp || eqp->qp.number != number))
+        eqp = find_qp(worker, shard, number);
+    if (eqp)
+        lock_take(&eqp->lock);
+    return eqp;
+}
+
+/* After the last of a QP's packets in a row. Returns whether the ready list has work. */
+static ALWAYS_INLINE bool answer_and_unlock(struct engine_qp *eqp, uint64_t ack_delay)
+{
+    bool has_work = qp_has_requests(&eqp->qp);
+
+    if (eqp->qp.responder.acks_owed && eqp->predicts) {
+        bool may_wait = eqp->replies.posted && background_stands_by(eqp->worker);
+        if (!(may_wait && ready_defer_ack(eqp, ack_delay)) && !send_ack(eqp))
+            has_work = true;
+    }
+    if (unlikely(has_work))
+        ready_add(eqp);
+    lock_give(&eqp->lock);
+    return has_work;
+}
+
+static ALWAYS_INLINE bool admits(const struct engine_qp *eqp, const struct short_arrival *arrival)
+{
+    return eqp->predicts && eqp->port == arrival->port && !port_is_down(eqp->port) && arrival->mtu == eqp->qp.mtu &&
+           arrival->format == eqp->worker->config.format && qp_admits_predicted(&eqp->qp, arrival->path);
+}
+
+static ALWAYS_INLINE bool take(struct engine_qp *eqp, struct link *link, struct link_cursor *cursor,
+                               const struct short_packet *packet, struct round *round)
+{
+    struct qp *qp = &eqp->qp;
+    uint64_t wr_id = 0;
+
+    if (packet->has_ack && !qp_take_predicted_ack(qp, packet))
+        return false;
+    if (packet->has_request) {
+        /* The ACK's completion may have overrun a queue. */
+        if ((packet->has_ack && qp->state != IBV_QPS_RTS) || !qp_place_predicted(qp, packet, &wr_id))
+            return false;
+        if (likely(link->ops == &shm_ops))
+            shm_record_predicted(cursor, &eqp->route, qp, packet);
+        qp_complete_predicted(qp, packet, wr_id);
+        eqp->counters[COUNTER_RECEIVED_PACKETS]++;
+        eqp->counters[COUNTER_RECEIVED_BYTES] += packet->length;
+        if (packet->opcode == OPCODE_WRITE_ONLY)
+            round_note_write(round, packet->length);
+    }
+    if (packet->has_ack)
+        eqp->counters[COUNTER_RECEIVED_PACKETS]++;
+    return true;
+}
+
+static NOINLINE void run_ready_list(struct worker *worker, struct shard *shard, uint64_t ack_delay, struct round *round)
+{
+    ready_run(shard, worker->ops->recent(worker), background_stands_by(worker) ? ack_delay : 0, round);
+    link_flush(&worker->links);
+}
+
+static ALWAYS_INLINE bool take_packets(struct worker *worker, struct link *link, bool is_shm, unsigned shard_index,
+                                       uint64_t ack_delay, struct round *round)
+{
+    struct shard *shard = &worker->shards[shard_index];
+    struct link_cursor cursor = {.shard = shard_index};
+    struct short_arrival arrival = {0};
+    struct engine_qp *eqp = NULL;
+    bool runs_ready_list = shard->ready.first;
+    /* After a silence one packet is likely, and the look for a second would wait for a line of the writer's. */
+    bool takes_one = atomic_load_explicit(&shard->last_poll_empty, memory_order_relaxed);
+    enum link_peek peek;
+
+    while ((peek = is_shm ? shm_peek(link, &cursor, &arrival) : link->ops->peek(link, &cursor, &arrival)) ==
+           PEEK_SHORT) {
+        if (eqp && eqp->qp.number != arrival.packet.dest_qp) {
+            runs_ready_list |= answer_and_unlock(eqp, ack_delay);
+            eqp = NULL;
+        }
+        eqp = eqp ?: lock_qp(worker, shard, arrival.packet.dest_qp);
+        if (!eqp || !admits(eqp, &arrival) || !take(eqp, link, &cursor, &arrival.packet, round))
+            break;
+        if (is_shm)
+            shm_consume(&cursor);
+        else
+            link->ops->consume(&cursor);
+        round->packets++;
+        peek = PEEK_NOTHING;
+        if (takes_one)
+            break;
+    }
+    if (eqp)
+        runs_ready_list |= answer_and_unlock(eqp, ack_delay);
+    if (unlikely(runs_ready_list))
+        run_ready_list(worker, shard, ack_delay, round);
+    return peek == PEEK_NOTHING;
+}
+
+static NOINLINE bool take_packets_of_other_link(struct worker *worker, struct link *link, unsigned shard_index,
+                                                uint64_t ack_delay, struct round *round)
+{
+    return take_packets(worker, link, false, shard_index, ack_delay, round);
+}
+
+bool predicted_run(struct worker *worker, unsigned shard_index, uint64_t ack_delay, struct round *round)
+{
+    struct shard *shard = &worker->shards[shard_index];
+
+    if (atomic_load_explicit(&worker->lock_waiters, memory_order_relaxed) || !lock_try(&shard->lock))
+        return true;
+    struct link *link = worker->links.list[0];
+    bool is_done = worker->config.predicts && !stage_is_on(&worker->links);
+    /* Shared memory's operations are called directly, so that they become part of this function. */
+    if (likely(is_done && link->ops == &shm_ops))
+        is_done = take_packets(worker, link, true, shard_index, ack_delay, round);
+    else if (is_done)
+        is_done = take_packets_of_other_link(worker, link, shard_index, ack_delay, round);
+    lock_give(&shard->lock);
+    return is_done;
+}

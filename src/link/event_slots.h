@@ -1,0 +1,88 @@
+/*
+ * One wake-up for a program that sleeps on a completion channel. A packet would wake the background thread, whose
+ * completion would then wake the program. Instead, the state of a CQ that has had many events is shown to senders on
+ * this host. One whose packet will raise the event claims it, and sends the channel's notice itself. The program then
+ * takes the packet in ibv_get_cq_event.
+ *
+ * Each arming gets one notice, from whoever changes the slot's word first. Nothing in the table is trusted: a wrong
+ * value costs an event with no completion, or a delay.
+ */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "base/util.h"
+
+/* Slot 0 is never used. */
+enum { EVENT_SLOTS = 256, EVENT_TABLE_QPS = 1 << 16 };
+
+enum event_state {
+    EVENT_OFF,      /* senders must wake the background thread */
+    EVENT_DISARMED, /* the program has had its event, and will soon look again */
+    EVENT_ON_SOLICITED,
+    EVENT_ON_ANY,
+    EVENT_CLAIMED, /* a sender has taken on the notice */
+};
+
+union event_word {
+    uint64_t whole;
+    struct {
+        uint32_t generation; /* tells the slot's CQ from its earlier ones */
+        uint16_t claims;     /* wraps */
+        uint8_t unsent;      /* claims whose notices are not known to have left */
+        uint8_t state;
+    };
+};
+
+/* The memory that senders share. */
+struct event_table {
+    struct {
+        _Alignas(64) _Atomic uint64_t word;
+    } slots[EVENT_SLOTS];
+    /* At a QP number's remainder: the slots of its receive and its send CQ. */
+    _Atomic uint8_t qps[EVENT_TABLE_QPS][2];
+};
+
+struct event_slot {
+    _Atomic uint64_t *word;
+    void *owner; /* NULL in a free slot */
+    int notice_fd;
+    uint32_t generation;
+    uint8_t index;
+    unsigned repeated; /* notices that we sent for a stalled sender, which may yet send them too */
+    uint64_t seen;     /* the word at the last check */
+};
+
+/* The worker's lock covers it. Zero to begin with. */
+struct event_slots {
+    struct event_table *table; /* NULL until the first slot is opened */
+    int table_fd;
+    uint32_t generations;
+    _Atomic bool has_lease;  /* the background thread will wake by itself soon */
+    _Atomic bool must_check; /* an event waits for a notice that has not left */
+    uint64_t checked_at;
+    struct event_slot slots[EVENT_SLOTS];
+};
+
+/* The receiver's side. The first three need the worker's lock. */
+
+/* NULL if there is no room. Its state is EVENT_OFF. `notice_fd` is as event_socket_notify takes it. */
+struct event_slot *event_slot_open(struct event_slots *slots, int notice_fd, void *owner);
+void event_slot_close(struct event_slot *slot);
+
+/* Sends the notices of senders that have stopped after a claim. Returns when to call it again, or NEVER. */
+uint64_t event_slots_check(struct event_slots *slots, uint64_t now);
+
+/* These three are serialised by the CQ's lock. */
+
+/* Leaves a claim as it is. It is a full fence, so a packet that is not seen afterwards will see the new state. */
+void event_slot_arm(struct event_slot *slot, enum event_state state);
+/* For an event. Returns the word as it was: unless that is claimed, the caller sends the notice. */
+union event_word event_slot_take(struct event_slot *slot, enum event_state next);
+bool event_slot_is_claimed(const struct event_slot *slot);
+
+/*
+ * The sender's side, for a packet that will give the slot's CQ a completion. Sends the notice if that raises the event.
+ * Returns whether the program has been told, now or before.
+ */
+bool event_slot_notify(_Atomic uint64_t *word, uint32_t generation, int notice_fd, bool solicited);

@@ -1,0 +1,143 @@
+#include "verbs/cq_events.h"
+
+#include "engine/background.h"
+#include "verbs/adapter.h"
+
+/*
+ * A sender cannot know that its packet will find no receive, so its notice may bring an event with no completion. Only
+ * a CQ that is sure to gain takes that risk, and after such an event it starts counting again.
+ */
+enum { EVENTS_BEFORE_SHARING = 16 };
+
+static bool is_shared(const struct cq *cq)
+{
+    return cq->event_slot && cq->events_taken >= EVENTS_BEFORE_SHARING;
+}
+
+static struct event_queue *events_of(const struct cq *cq)
+{
+    return &channel_of(cq->ibv.channel)->events;
+}
+
+/* Returns whether a sender had claimed the event, which is then queued. */
+static bool take_claim(struct cq *cq)
+{
+    union event_word word = event_slot_take(cq->event_slot, is_shared(cq) ? EVENT_DISARMED : EVENT_OFF);
+
+    if (word.state != EVENT_CLAIMED)
+        return false;
+    /* Under the CQ's lock, so that whoever has read the notice finds either the claim or the event. */
+    event_add(events_of(cq), &cq->completion_events, 0);
+    if (word.unsent)
+        background_check_notices(adapter_worker());
+    return true;
+}
+
+bool cq_take_event_slot(struct cq *cq, struct engine_qp *eqp, bool is_receive)
+{
+    if (!cq->event_slot)
+        return true;
+    if (take_claim(cq))
+        return false;
+    if (eqp)
+        engine_qp_offer_events(eqp, cq->event_slot, is_receive);
+    return true;
+}
+
+bool cq_arm_event_slot(struct cq *cq)
+{
+    if (!is_shared(cq) || cq->armed == ARMED_NOT)
+        return false;
+    event_slot_arm(cq->event_slot, cq->armed == ARMED_ANY ? EVENT_ON_ANY : EVENT_ON_SOLICITED);
+    return true;
+}
+
+static void open_slot(struct cq *cq)
+{
+    struct worker *worker = adapter_worker();
+
+    worker_lock(worker);
+    if (!cq->event_slot && worker_may_share_events(worker)) {
+        struct event_slot *slot = event_slot_open(&worker->links.event_slots, events_of(cq)->socket.own_fd, cq);
+        lock_take(&cq->lock);
+        cq->event_slot = slot;
+        lock_give(&cq->lock);
+        channel_of(cq->ibv.channel)->has_event_slots |= slot != NULL;
+    }
+    worker_release(worker);
+}
+
+void cq_note_event(struct cq *cq)
+{
+    if (cq->events_taken >= EVENTS_BEFORE_SHARING) {
+        if (cq->event_slot)
+            background_note_event(adapter_worker());
+    } else if (++cq->events_taken == EVENTS_BEFORE_SHARING) {
+        int saved_errno = errno;
+        open_slot(cq);
+        errno = saved_errno;
+    }
+}
+
+/* The program has been told of an event, and may block if it gets none. The manual page allows one with no completion.
+ */
+static void raise_if_claimed(struct cq *cq)
+{
+    lock_take(&cq->lock);
+    if (event_slot_is_claimed(cq->event_slot)) {
+        cq->events_taken = 0;
+        cq->armed = ARMED_NOT;
+        take_claim(cq);
+    }
+    lock_give(&cq->lock);
+}
+
+/* Needs the worker's lock, which keeps the CQs. */
+static void answer_notice(struct event_slots *slots, struct event_queue *events)
+{
+    struct event_slot *repeated = NULL;
+
+    for (struct event_slot *slot = slots->slots; slot < slots->slots + EVENT_SLOTS; slot++) {
+        struct cq *cq = slot->owner;
+        if (!cq || events_of(cq) != events)
+            continue;
+        if (!event_is_queued(events))
+            raise_if_claimed(cq);
+        repeated = slot->repeated ? slot : repeated;
+    }
+    if (repeated && !event_is_queued(events)) {
+        repeated->repeated--;
+        event_add(events, &((struct cq *)repeated->owner)->completion_events, 0);
+    }
+}
+
+void channel_find_event(struct event_queue *events)
+{
+    DEFER_SIGNALS_SCOPE();
+    struct worker *worker = adapter_worker();
+
+    if (!CONTAINER_OF(events, struct channel, events)->has_event_slots)
+        return;
+    worker_catch_up(worker);
+    if (event_is_queued(events))
+        return;
+    worker_lock(worker);
+    worker_drain(worker);
+    if (!event_is_queued(events))
+        answer_notice(&worker->links.event_slots, events);
+    worker_unlock(worker);
+}
+
+void cq_close_event_slot(struct cq *cq)
+{
+    if (!cq->event_slot)
+        return;
+    worker_lock(adapter_worker());
+    cq->events_taken = 0;
+    lock_take(&cq->lock);
+    take_claim(cq);
+    lock_give(&cq->lock);
+    event_slot_close(cq->event_slot);
+    cq->event_slot = NULL;
+    worker_release(adapter_worker());
+}
