@@ -22,7 +22,9 @@ enum { WIDE_MIN_SIZE = 32 };
 /* Multiplying by x^(n + 32) and x^(n - 32) moves the halves of a block n bits ahead. */
 #define AHEAD_128 _mm_set_epi64x(0x0ccaa009e, 0x1751997d0)
 #define AHEAD_256 _mm_set_epi64x(0x15a546366, 0x0f1da05aa)
+#define AHEAD_512 _mm_set_epi64x(0x1c6e41596, 0x154442bd4)
 #define AHEAD_1024 _mm_set_epi64x(0x14a7fe880, 0x1e88ef372)
+#define AHEAD_2048 _mm_set_epi64x(0x1322d1430, 0x11542778a)
 
 static bool is_wide(size_t size)
 {
@@ -101,6 +103,60 @@ WIDE_INLINE uint32_t sum_wide(uint32_t crc, uint8_t *to, const uint8_t *from, si
     return ~reduce(sum);
 }
 
+/* Where there is AVX-512, an instruction multiplies twice as much in the same time. */
+#define WIDEST __attribute__((target("avx2,avx512f,pclmul,vpclmulqdq")))
+#define WIDEST_INLINE WIDEST __attribute__((always_inline)) static inline
+
+enum { WIDEST_STEP = 256, WIDEST_MIN_SIZE = 1024, XOR_OF_THREE = 0x96 };
+
+static bool is_widest(size_t size)
+{
+    return size >= WIDEST_MIN_SIZE && is_wide(size) && __builtin_cpu_supports("avx512f");
+}
+
+WIDEST_INLINE __m512i fold_four(__m512i sum, __m128i ahead, __m512i next)
+{
+    __m512i all = _mm512_broadcast_i32x4(ahead);
+    return _mm512_ternarylogic_epi64(_mm512_clmulepi64_epi128(sum, all, 0x00), _mm512_clmulepi64_epi128(sum, all, 0x11),
+                                     next, XOR_OF_THREE);
+}
+
+WIDEST_INLINE __m512i take_four(uint8_t *to, const uint8_t *from, size_t at)
+{
+    __m512i blocks = _mm512_loadu_si512(from + at);
+    __asm__("" : "+v"(blocks));
+    if (to)
+        _mm512_storeu_si512(to + at, blocks);
+    return blocks;
+}
+
+/* `size` is a multiple of WIDEST_STEP. */
+WIDEST_INLINE uint32_t sum_widest(uint32_t crc, uint8_t *to, const uint8_t *from, size_t size)
+{
+    __m512i a = take_four(to, from, 0) ^ _mm512_zextsi128_si512(_mm_cvtsi32_si128((int)~crc));
+    __m512i b = take_four(to, from, 64), c = take_four(to, from, 128), d = take_four(to, from, 192);
+
+    for (size_t at = WIDEST_STEP; at < size; at += WIDEST_STEP) {
+        a = fold_four(a, AHEAD_2048, take_four(to, from, at));
+        b = fold_four(b, AHEAD_2048, take_four(to, from, at + 64));
+        c = fold_four(c, AHEAD_2048, take_four(to, from, at + 128));
+        d = fold_four(d, AHEAD_2048, take_four(to, from, at + 192));
+    }
+    a = fold_four(fold_four(a, AHEAD_1024, c), AHEAD_512, fold_four(b, AHEAD_1024, d));
+    __m256i half = fold_two(_mm512_castsi512_si256(a), AHEAD_256, _mm512_extracti64x4_epi64(a, 1));
+    return ~reduce(fold(_mm256_castsi256_si128(half), AHEAD_128, _mm256_extracti128_si256(half, 1)));
+}
+
+WIDEST static uint32_t update_widest(uint32_t crc, const void *bytes, size_t size)
+{
+    return sum_widest(crc, NULL, bytes, size);
+}
+
+WIDEST __attribute__((nonnull)) static uint32_t copy_widest(uint32_t crc, void *to, const void *from, size_t size)
+{
+    return sum_widest(crc, to, from, size);
+}
+
 WIDE static uint32_t update_wide(uint32_t crc, const void *bytes, size_t size)
 {
     return sum_wide(crc, NULL, bytes, size);
@@ -115,6 +171,12 @@ WIDE __attribute__((nonnull)) static uint32_t copy_wide(uint32_t crc, void *to, 
 uint32_t crc32_update(uint32_t crc, const void *bytes, size_t size)
 {
 #ifdef __x86_64__
+    if (is_widest(size)) {
+        size_t whole = size - size % WIDEST_STEP;
+        crc = update_widest(crc, bytes, whole);
+        bytes = (const uint8_t *)bytes + whole;
+        size -= whole;
+    }
     if (is_wide(size))
         return update_wide(crc, bytes, size);
 #endif
@@ -124,10 +186,17 @@ uint32_t crc32_update(uint32_t crc, const void *bytes, size_t size)
 uint32_t crc32_copy(uint32_t crc, void *to, const void *from, size_t size)
 {
 #ifdef __x86_64__
+    if (is_widest(size)) {
+        size_t whole = size - size % WIDEST_STEP;
+        crc = copy_widest(crc, to, from, whole);
+        to = (uint8_t *)to + whole;
+        from = (const uint8_t *)from + whole;
+        size -= whole;
+    }
     if (is_wide(size))
         return copy_wide(crc, to, from, size);
 #endif
-    return crc32_update(crc, memory_copy(to, from, size), size);
+    return size ? crc32_update(crc, memory_copy(to, from, size), size) : crc;
 }
 
 static uint32_t multiply(uint32_t a, uint32_t b)

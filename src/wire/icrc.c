@@ -54,22 +54,30 @@ static size_t mask_link(uint8_t *out, const struct path *path, const uint8_t *bt
     return size;
 }
 
-uint32_t icrc_begin(const struct path *path, const struct udp_fields *udp, const uint8_t *frame,
-                    const struct frame_layout *layout)
+/* The CRC up to `end`, which is at most ICRC_SHORT_PAYLOAD past the headers. */
+static uint32_t sum_masked(const struct path *path, const struct udp_fields *udp, const uint8_t *frame,
+                           const struct frame_layout *layout, uint32_t end)
 {
-    uint8_t masked[MAX_FRAME_HEAD];
-    size_t header_size = layout->payload - layout->bth;
+    uint8_t masked[MAX_FRAME_HEAD + ICRC_SHORT_PAYLOAD];
     size_t size = path->format == LINK_ROCE ? mask_roce(masked, path, udp, layout->size)
                                             : mask_link(masked, path, frame + layout->bth);
 
-    memcpy(masked + size, frame + layout->bth, header_size);
+    memcpy(masked + size, frame + layout->bth, end - layout->bth);
     masked[size + 4] = 0xff;
-    return crc32_update(0, masked, size + header_size);
+    return crc32_update(0, masked, size + end - layout->bth);
+}
+
+uint32_t icrc_begin(const struct path *path, const struct udp_fields *udp, const uint8_t *frame,
+                    const struct frame_layout *layout)
+{
+    return sum_masked(path, udp, frame, layout, layout->payload);
 }
 
 static uint32_t compute(const struct path *path, const struct udp_fields *udp, const uint8_t *frame,
                         const struct frame_layout *layout)
 {
+    if (layout->icrc - layout->payload <= ICRC_SHORT_PAYLOAD)
+        return sum_masked(path, udp, frame, layout, layout->icrc);
     return crc32_update(icrc_begin(path, udp, frame, layout), frame + layout->payload, layout->icrc - layout->payload);
 }
 
@@ -123,4 +131,14 @@ bool icrc_check(const struct path *path, struct udp_fields *udp, const uint8_t *
     return frame[layout->bth] == OPCODE_FLUSH &&
            explain_by_ip_id(path, udp, compute_like_rxe(path, udp, frame, layout) ^ received,
                             layout->payload + layout->icrc);
+}
+
+bool icrc_check_and_copy(const struct path *path, struct udp_fields *udp, const uint8_t *frame,
+                         const struct frame_layout *layout, uint8_t *to)
+{
+    uint32_t crc = icrc_begin(path, udp, frame, layout);
+
+    crc = crc32_copy(crc, to, frame + layout->payload, layout->pad - layout->payload);
+    crc = crc32_update(crc, frame + layout->pad, layout->icrc - layout->pad);
+    return explain_by_ip_id(path, udp, crc ^ get_le32(frame + layout->icrc), layout->icrc);
 }

@@ -9,6 +9,9 @@ struct udp_fields {
     uint16_t ip_id;
 };
 
+/* A payload up to this size is summed in one pass with the headers, which costs less than a pass of its own. */
+enum { ICRC_SHORT_PAYLOAD = 128 };
+
 /* The CRC up to the frame's payload. Continue it with crc32.h up to the layout's `icrc`; store it little-endian. */
 uint32_t icrc_begin(const struct path *path, const struct udp_fields *udp, const uint8_t *frame,
                     const struct frame_layout *layout);
@@ -34,3 +37,7 @@ bool icrc_matches(const struct path *path, const struct udp_fields *udp, const u
  */
 bool icrc_check(const struct path *path, struct udp_fields *udp, const uint8_t *frame,
                 const struct frame_layout *layout);
+
+/* The same for a frame that is no FLUSH. It copies the payload to `to` in the same pass, even if the ICRC is wrong. */
+bool icrc_check_and_copy(const struct path *path, struct udp_fields *udp, const uint8_t *frame,
+                         const struct frame_layout *layout, uint8_t *to);

@@ -1,7 +1,7 @@
 /*
  * The UDP link's receiver, with the input as its sender: batches of frames, which reach it as merged datagrams. In a
- * round without damage every frame must be taken once and
- * whole, and in order but for an ACK behind a lone request, which comes first.
+ * round without damage every frame must be taken once and whole, alone or in a run, and in order but for an ACK behind
+ * a lone request, which comes first. Requests for credit and answers stay in the link, and give no more than its limit.
  */
 #include <netinet/in.h>
 #include <netinet/udp.h>
@@ -12,6 +12,7 @@
 #include "os/netdev.h"
 #include "os/settings.h"
 #include "wire/icrc.h"
+#include "wire/run.h"
 
 enum { SLOT = 1, SENDER_PORT = 50000, MAX_ROUNDS = 4, MAX_BATCHES = 6, MAX_FRAMES = 8, MAX_LENGTH = 300 };
 
@@ -48,16 +49,8 @@ static uint8_t payload_byte(uint32_t psn, uint32_t index)
     return (uint8_t)(psn * 31 + index);
 }
 
-static void receive(struct links *from, struct arrival *arrival, uint64_t now)
+static void check_packet(const struct packet *packet)
 {
-    const struct packet *packet = &arrival->packet;
-    const struct datagram *datagram = arrival->datagram;
-
-    (void)from, (void)now;
-    if (!arrival->known_opcode)
-        return;
-    REQUIRE(!packet->length ||
-            (packet->payload > datagram->frame && packet->payload + packet->length < datagram->frame + datagram->size));
     round_now.ended = packet->psn == LAST_PSN;
     if (round_now.ended || round_now.damaged)
         return;
@@ -67,6 +60,26 @@ static void receive(struct links *from, struct arrival *arrival, uint64_t now)
     REQUIRE(packet->psn == expected->psn && packet->opcode == expected->opcode && packet->length == expected->length);
     for (uint32_t i = 0; i < packet->length; i++)
         REQUIRE(packet->payload[i] == payload_byte(packet->psn, i));
+}
+
+static void receive(struct links *from, struct arrival *arrival, uint64_t now)
+{
+    const struct packet *run = &arrival->packet;
+    const struct datagram *datagram = arrival->datagram;
+
+    (void)from, (void)now;
+    if (!arrival->known_opcode)
+        return;
+    REQUIRE(!opcode_is_credit(run->opcode));
+    if (run->payload == receiver.rx.run_payload)
+        REQUIRE(run->length <= sizeof receiver.rx.run_payload);
+    else if (run->length)
+        REQUIRE(run->payload > datagram->frame && run->payload + run->length < datagram->frame + datagram->size);
+    for (uint32_t i = 0; i < packet_count(run); i++) {
+        struct packet packet = *run;
+        packet_narrow(&packet, i, 1);
+        check_packet(&packet);
+    }
 }
 
 /* Returns its size. */
@@ -97,13 +110,17 @@ static void send_batch(void)
     uint8_t bytes[MAX_FRAMES * (MAX_FRAME_HEAD + MAX_LENGTH)];
     struct packet *packets = &round_now.expected[round_now.sent];
     uint32_t count = 1 + take(MAX_FRAMES), length = 4 + take(MAX_LENGTH), size = 0, frame_size = 0;
-    bool ends_with_ack = take(2);
+    bool ends_with_ack = take(2), has_runs = take(2);
 
     for (uint32_t i = 0; i < count; i++) {
         struct packet *packet = &packets[i];
         *packet = (struct packet){.opcode = OPCODE_SEND_ONLY, .psn = round_now.sent++, .length = length};
+        if (has_runs) {
+            packet->opcode = take(4) ? OPCODE_SEND_MIDDLE : (uint8_t)take(OPCODE_SEND_LAST + 1);
+            packet->length = length = MIN_MTU;
+        }
         if (i + 1 == count) {
-            packet->opcode = ends_with_ack ? OPCODE_ACKNOWLEDGE : OPCODE_SEND_ONLY;
+            packet->opcode = ends_with_ack ? OPCODE_ACKNOWLEDGE : has_runs ? OPCODE_SEND_LAST : OPCODE_SEND_ONLY;
             packet->length = ends_with_ack ? 0 : length - take(length + 1);
         }
         size += build_frame(bytes + size, packet, (uint16_t)i);
@@ -123,13 +140,38 @@ static void send_batch(void)
     send_cut(bytes, size, (int)frame_size);
 }
 
+/* The link has a request of its own outstanding, which the input may answer in any way. */
+static void send_credit(void)
+{
+    struct credit_use use = {.address = &path.source, .qp = SLOT << 16, .charge = 1000, .is_local = true};
+    struct credit_message message = {0};
+    struct packet packet = {
+        .opcode = OPCODE_CREDIT_REQUEST + take(2), .dest_qp = SLOT << 16, .length = CREDIT_SIZE + 1 - take(3)};
+    struct frame_layout layout = frame_measure(&path, &packet);
+    uint8_t frame[MAX_FRAME_HEAD] = {0};
+
+    REQUIRE(credit_take(&receiver.accounts, &use, UINT32_MAX) <= (int)(MAX_CREDIT_WINDOW / use.charge) + 1);
+    credit_ask(&receiver.accounts, &use, true, &message);
+    message.slot = SLOT;
+    message.window = 1U << take(32);
+    credit_message_build(frame + layout.payload, &message);
+    if (take(2))
+        take_damage(frame + layout.payload, CREDIT_SIZE);
+    frame_build(frame, &layout, &path, &packet);
+    icrc_seal(&path, &(struct udp_fields){SENDER_PORT, settings()->port, 0}, frame, &layout);
+    send_cut(frame, layout.size, 0);
+}
+
 static void play_round(void)
 {
     uint8_t last[MAX_FRAME_HEAD];
 
     round_now = (struct round){.damaged = take(2)};
-    for (uint32_t left = 1 + take(MAX_BATCHES); left; left--)
+    for (uint32_t left = 1 + take(MAX_BATCHES); left; left--) {
         send_batch();
+        if (take(2))
+            send_credit();
+    }
     send_cut(last, build_frame(last, &(struct packet){.opcode = OPCODE_SEND_ONLY, .psn = LAST_PSN}, 0), 0);
     while (!round_now.ended)
         link_receive(&links, 0);
@@ -141,7 +183,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     if (!sender) {
         links_init(&links, receive);
         links_add(&links, &receiver.link, &udp_ops);
-        receiver.sockets[0] = (struct udp_socket){.fd = open_socket(settings()->port, SENDER_PORT),
+        receiver.sockets[0] = (struct udp_socket){.channel = {&receiver.link},
+                                                  .buffer_size = 1 << 18,
+                                                  .fd = open_socket(settings()->port, SENDER_PORT),
                                                   .address = path.destination,
                                                   .port = &port,
                                                   .receives = true,
@@ -149,6 +193,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         sender = open_socket(SENDER_PORT, settings()->port);
     }
     receiver.rx.count = 0;
+    receiver.accounts = (struct credit_accounts){0};
+    receiver.grants = (struct credit_grants){0};
     input = (struct input){data, size};
     for (int rounds = 0; rounds < MAX_ROUNDS && input.left; rounds++)
         play_round();

@@ -11,6 +11,7 @@
 #include "os/log.h"
 #include "os/netdev.h"
 #include "os/sys.h"
+#include "wire/run.h"
 
 /* A socket is read by polling threads for this long after its last use. Otherwise they make no system call. */
 #define POLLED_TIME MILLISECONDS(20)
@@ -114,6 +115,21 @@ static void take_frame(struct udp_link *udp, struct datagram *datagram, uint64_t
         links->receiver(links, &arrival, now);
 }
 
+/* Takes a frame, and perhaps more of the `size` bytes that start with it. Returns how many frames. */
+static uint32_t take_frames(struct udp_link *udp, struct datagram *datagram, uint32_t size, uint64_t now)
+{
+    if (datagram->size > BTH_SIZE && datagram->frame[FRAME_SLOT_OFFSET] != udp->slot &&
+        !gid_is_multicast(&datagram->path.destination)) {
+        pass_on(udp->rx.socket->port, datagram);
+        return 1;
+    }
+    uint32_t count = size > datagram->size && datagram->size > MIN_MTU ? udp_receive_run(udp, datagram, size, now) : 0;
+    if (count)
+        return count;
+    take_frame(udp, datagram, now);
+    return 1;
+}
+
 /* Returns how many frames there were. */
 static unsigned deliver_batch(struct udp_link *udp, uint64_t now)
 {
@@ -125,7 +141,6 @@ static unsigned deliver_batch(struct udp_link *udp, uint64_t now)
         struct datagram datagram;
         unsigned interface = 0;
         uint32_t frame_size = read_headers(rx, &datagram, message, &interface);
-        bool for_group = gid_is_multicast(&datagram.path.destination);
 
         if (interface > LOOPBACK_INTERFACE && interface != rx->socket->scope && frame_size) {
             drop_stray(udp, &datagram.path, interface, DIV_ROUND_UP(message->msg_len, frame_size));
@@ -133,26 +148,27 @@ static unsigned deliver_batch(struct udp_link *udp, uint64_t now)
         }
         datagram.frame = rx->bytes[i];
         take_trailing_ack(udp, datagram, message, frame_size, now);
-        for (uint32_t offset = 0; offset < message->msg_len; offset += frame_size) {
+        for (uint32_t offset = 0, count; offset < message->msg_len; offset += count * frame_size) {
             datagram.frame = rx->bytes[i] + offset;
             datagram.size = MIN(frame_size, message->msg_len - offset);
-            if (datagram.size > BTH_SIZE && datagram.frame[FRAME_SLOT_OFFSET] != udp->slot && !for_group)
-                pass_on(rx->socket->port, &datagram);
-            else
-                take_frame(udp, &datagram, now);
-            datagram.udp.ip_id++;
-            taken++;
+            count = take_frames(udp, &datagram, message->msg_len - offset, now);
+            datagram.udp.ip_id += count;
+            taken += count;
         }
     }
     return taken;
 }
 
-/* As recvmmsg, which a sandbox may refuse. */
+/* As recvmmsg, which a sandbox may refuse, and which costs more than recvmsg for one. */
 static long receive_some(int fd, struct mmsghdr *messages, unsigned wanted)
 {
-    long count = syscall(SYS_recvmmsg, fd, messages, wanted, MSG_DONTWAIT, NULL);
-    if (count >= 0 || (errno != ENOSYS && errno != EPERM))
-        return count;
+    long count;
+
+    if (wanted > 1) {
+        count = syscall(SYS_recvmmsg, fd, messages, wanted, MSG_DONTWAIT, NULL);
+        if (count >= 0 || (errno != ENOSYS && errno != EPERM))
+            return count;
+    }
     for (count = 0; count < wanted; count++) {
         ssize_t size = sys_recvmsg(fd, &messages[count].msg_hdr, MSG_DONTWAIT);
         if (size < 0)

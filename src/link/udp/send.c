@@ -96,13 +96,20 @@ static void send_unsegmented(struct tx_queue *queue, const struct gso_batch *bat
     }
 }
 
+static long send_one(int fd, const struct mmsghdr *message)
+{
+    return sys_sendmsg(fd, &message->msg_hdr, MSG_DONTWAIT) < 0 ? -1 : 1;
+}
+
 /* As sendmmsg, which a sandbox may refuse. A firewall's drop is EPERM too, but spares a call with no messages. */
 static long send_some(int fd, struct mmsghdr *messages, unsigned count)
 {
+    if (count == 1)
+        return send_one(fd, messages);
     long sent = syscall(SYS_sendmmsg, fd, messages, count, MSG_DONTWAIT);
     if (sent >= 0 || (errno != ENOSYS && errno != EPERM) || syscall(SYS_sendmmsg, fd, messages, 0, MSG_DONTWAIT) == 0)
         return sent;
-    return sys_sendmsg(fd, &messages->msg_hdr, MSG_DONTWAIT) < 0 ? -1 : 1;
+    return send_one(fd, messages);
 }
 
 static void flush(struct tx_queue *queue)
@@ -241,10 +248,16 @@ static int append(struct tx_queue *queue, struct udp_socket *socket, const struc
     uint8_t *frame = queue->bytes + queue->used;
 
     frame_build(frame, &layout, path, packet);
-    uint32_t crc = icrc_begin(path, &udp, frame, &layout);
-    if (packet->length && !span_read(payload, offset, frame + layout.payload, packet->length, &crc))
-        return EMIT_FAULT;
-    put_le32(frame + layout.icrc, crc32_update(crc, frame + layout.pad, layout.icrc - layout.pad));
+    if (packet->length <= ICRC_SHORT_PAYLOAD) {
+        if (packet->length && !span_read(payload, offset, frame + layout.payload, packet->length, NULL))
+            return EMIT_FAULT;
+        icrc_seal(path, &udp, frame, &layout);
+    } else {
+        uint32_t crc = icrc_begin(path, &udp, frame, &layout);
+        if (!span_read(payload, offset, frame + layout.payload, packet->length, &crc))
+            return EMIT_FAULT;
+        put_le32(frame + layout.icrc, crc32_update(crc, frame + layout.pad, layout.icrc - layout.pad));
+    }
     if (packet->opcode == OPCODE_FLUSH && packet->rxe_icrc)
         icrc_seal_like_rxe(path, &udp, frame, &layout);
 

@@ -77,6 +77,7 @@ struct rx_batch {
         _Alignas(struct cmsghdr) char control[3 * CMSG_SPACE(sizeof(int)) + DATAGRAM_INTERFACE_SPACE];
     } storage[RX_DATAGRAMS];
     _Alignas(64) uint8_t bytes[RX_DATAGRAMS][RX_DATAGRAM_SIZE];
+    uint8_t run_payload[RX_DATAGRAM_SIZE];
 };
 
 /* Zero to begin with, but for the slot. */
@@ -165,6 +166,14 @@ void udp_forget_ack(struct link *link, struct link_route *route);
 /* For a packet that has joined a locked queue. True if the queue must now be sent, after which comes the second. */
 bool udp_note_response(struct tx_queue *queue, const struct link_route *route, const struct packet *packet);
 void udp_note_responses_sent(struct tx_queue *queue);
+
+/* merge.c */
+
+/*
+ * Delivers a frame, and as many as continue it within `size` bytes, as one run. Returns how many that was, or 0 if it
+ * has left the frame alone. Corrects its IP ID.
+ */
+uint32_t udp_receive_run(struct udp_link *udp, struct datagram *first, uint32_t size, uint64_t now);
 
 /* receive.c */
 
