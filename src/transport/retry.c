@@ -347,14 +347,13 @@ static bool answer_may_be_queued(const struct qp *qp, uint64_t now)
 {
     const struct requester *requester = &qp->requester;
     const struct rtt *rtt = &qp->congestion->rtt;
-    uint64_t longest = rtt_with_unseen_queue(rtt, requester->silent_since);
 
-    if (!qp->congestion->adapts || !longest || requester->saw_unmatched ||
-        now >= requester->exhausted_at + MAX_WAIT_AFTER_RETRIES)
+    if (!qp->congestion->adapts || requester->saw_unmatched || now >= requester->exhausted_at + MAX_WAIT_AFTER_RETRIES)
         return false;
     if (!has_made_attempts(qp))
         return true;
-    return now < requester->attempt_at + longest && !rtt_has_overtaken(rtt, requester->attempt_at);
+    return now < requester->attempt_at + rtt_with_unseen_queue(rtt, requester->silent_since) &&
+           !rtt_has_overtaken(rtt, requester->attempt_at);
 }
 
 /* False if the QP has failed. */

@@ -85,11 +85,14 @@ static void take_sample(struct rtt *rtt, uint32_t sample)
     rtt->is_measured = true;
 }
 
+/* A run of falling samples must not wear the memory away in an instant. */
 static void note_queue(struct rtt *rtt, uint32_t delay, uint64_t now)
 {
-    if (delay < rtt_queue_delay(rtt, now) / 2)
+    uint32_t remembered = (uint32_t)rtt_queue_delay(rtt, now);
+
+    if (delay < remembered / 2)
         return;
-    rtt->queue_delay->delay = delay;
+    rtt->queue_delay->delay = MAX(delay, remembered);
     rtt->queue_delay->until = now + QUEUE_MEMORY;
 }
 
@@ -190,17 +193,16 @@ void rtt_note_probe(struct rtt *rtt, uint64_t now)
         queue->probes_queued_at = now;
 }
 
-/* Other traffic may fill the queue in one direction. Our probes and their answers may fill both. */
+/*
+ * Other traffic may fill the queue in one direction. Our probes and their answers may fill both, and so may a peer's
+ * traffic with us, which shows in no sample while we have only responded.
+ */
 uint64_t rtt_with_unseen_queue(const struct rtt *rtt, uint64_t silent_since)
 {
-    bool may_fill_both = rtt->queue_delay->probes_queued_at > silent_since;
-    uint64_t queues = may_fill_both ? 2 * MAX_UNSEEN_QUEUE : MAX_UNSEEN_QUEUE;
+    bool may_fill_both = rtt->queue_delay->probes_queued_at > silent_since || (rtt->busy_at && !rtt->is_measured);
+    uint64_t path = rtt->far_until ? FAR_ROUND_TRIP : MIN(rtt->shortest, rtt_probe_delay(rtt));
 
-    if (rtt->far_until)
-        return FAR_ROUND_TRIP + queues;
-    if (rtt->answers || rtt->answered_at)
-        return MIN(rtt->shortest, rtt_probe_delay(rtt)) + queues;
-    return may_fill_both ? queues : 0;
+    return path + (may_fill_both ? 2 * MAX_UNSEEN_QUEUE : MAX_UNSEEN_QUEUE);
 }
 
 uint64_t rtt_reserve_probe(struct rtt *rtt, bool is_first, uint32_t data, uint32_t window, uint64_t now)

@@ -146,10 +146,7 @@ static inline bool rtt_doubts(const struct rtt *rtt, uint64_t answered_at, uint6
 
 void rtt_note_probe(struct rtt *rtt, uint64_t now);
 
-/*
- * The longest that an answer may take if a queue has filled since the silence began, which no sample can have shown.
- * It is 0 for a peer on this host that has never answered, unless our own probes may be that queue.
- */
+/* The longest that an answer may take if a queue has filled since the silence began, which no sample can show. */
 uint64_t rtt_with_unseen_queue(const struct rtt *rtt, uint64_t silent_since);
 
 /* Returns when a probe may go that puts `data` bytes on a path with this window. */

@@ -20,6 +20,6 @@ foreach(seed 25491 25846 16497 22379)
     add_test(NAME sim_paths_${seed} COMMAND sim_paths ${seed} 1)
 endforeach()
 # A queue fills before any answer has shown it.
-foreach(seed 16532 40383 42446 46309 50329 50981)
+foreach(seed 16532 40383 42446 46309 50329 50981 117771 120650)
     add_test(NAME sim_paths_${seed} COMMAND sim_paths ${seed} 1)
 endforeach()

@@ -12,6 +12,13 @@ static void start_with(uint8_t timeout, uint8_t retry_cnt, uint8_t rnr_retry)
     script_connect();
 }
 
+static void start_on_short_path(void)
+{
+    start_with(14, 7, 7);
+    for (int i = 0; i < TRUSTED_ANSWERS; i++)
+        rtt_measure(&QP->congestion->rtt, script.now - MICROSECONDS(100), 0, script.now);
+}
+
 static void expect_to_give_up_after(uint64_t nanoseconds)
 {
     wait_for(nanoseconds - 1);
@@ -69,6 +76,7 @@ static void time_behind_earlier_requests_of_other_qps_costs_nothing(void **state
 
 static void no_retry_is_spent_while_no_probe_can_leave(void **state)
 {
+    start_on_short_path();
     post(IBV_WR_SEND, 1);
     script.link_room = 0;
     wait_for(100 * TIMEOUT);
@@ -98,6 +106,7 @@ static void beside_a_silent_qp_another_shows_a_sign_of_life_before_it_takes_the_
 
 static void without_one_it_fails_in_the_usual_time(void **state)
 {
+    start_on_short_path();
     post_in_doubt();
     expect_to_give_up_after(8 * TIMEOUT);
     assert_int_equal(COUNTED(RESENT_PACKETS), 0);
@@ -177,15 +186,6 @@ static void a_socket_that_overflows_costs_resends_but_no_retry(void **state)
     IGNORE_SENT();
 }
 
-static void start_on_path(uint64_t round_trip)
-{
-    start_with(14, 7, 7);
-    for (int i = 0; i < TRUSTED_ANSWERS; i++)
-        rtt_measure(&QP->congestion->rtt, script.now - round_trip, 0, script.now);
-    /* The first answers of a path are taken for a queue. */
-    script.now += MILLISECONDS(3000);
-}
-
 static void start_on_unknown_path(void)
 {
     start_with(8, 7, 7);
@@ -210,7 +210,7 @@ static void expect_failure_within(uint64_t nanoseconds)
 
 static void a_short_path_that_falls_silent_fails_in_the_usual_time(void **state)
 {
-    start_on_path(MICROSECONDS(100));
+    start_on_short_path();
     post(IBV_WR_SEND, 1);
     expect_to_give_up_after(8 * TIMEOUT);
 }
@@ -233,9 +233,35 @@ static void nothing_is_sent_after_the_last_retry(void **state)
     expect_failure_within(MILLISECONDS(300));
 }
 
+static void the_first_answer_of_a_near_peer_may_wait_in_a_queue(void **state)
+{
+    post(IBV_WR_SEND, 1);
+    expect_a_late_answer_to_count(MILLISECONDS(600));
+}
+
+static void responses_to_a_peer_may_fill_the_queue_ahead_of_our_first_request(void **state)
+{
+    GIVE(OPCODE_READ_REQUEST, 0, RETH(0, 16 * MTU));
+    post(IBV_WR_SEND, 1);
+    expect_a_late_answer_to_count(MILLISECONDS(900));
+}
+
+static void a_long_queue_is_remembered_through_many_short_samples(void **state)
+{
+    struct rtt *rtt = &QP->congestion->rtt;
+
+    start_on_short_path();
+    for (int i = 0; i < 50; i++)
+        rtt_measure(rtt, script.now - MILLISECONDS(300), 0, script.now);
+    post(IBV_WR_SEND, 1);
+    for (int i = 0; i < 50; i++)
+        rtt_measure(rtt, script.now - MILLISECONDS(1), 0, script.now);
+    expect_a_late_answer_to_count(MILLISECONDS(1900));
+}
+
 static void post_beside_probes_of_other_qps(void)
 {
-    start_on_path(MICROSECONDS(100));
+    start_on_short_path();
     post(IBV_WR_SEND, 1);
     wait_for(MILLISECONDS(10));
     for (int i = 0; i < 500; i++)
@@ -260,7 +286,7 @@ static void an_answer_to_a_later_request_shows_that_ours_is_in_no_queue(void **s
 
 static void a_late_duplicate_shows_that_the_path_delivers(void **state)
 {
-    start_on_path(MICROSECONDS(100));
+    start_on_short_path();
     post(IBV_WR_SEND, 1);
     wait_for(MILLISECONDS(400));
     GIVE_ACK(-1, PLAIN_ACK);
@@ -269,7 +295,7 @@ static void a_late_duplicate_shows_that_the_path_delivers(void **state)
 
 static void duplicates_do_not_keep_a_request_alive_for_ever(void **state)
 {
-    start_on_path(MICROSECONDS(100));
+    start_on_short_path();
     post(IBV_WR_SEND, 1);
     for (int i = 0; i < 200; i++) {
         wait_for(MILLISECONDS(10));
@@ -336,6 +362,7 @@ static void arm_alternate_path(void)
 
 static void exhausted_retries_migrate_first(void **state)
 {
+    start_on_short_path();
     arm_alternate_path();
     post(IBV_WR_SEND, 1);
     assert_false(script.sent[0].migrated);
@@ -383,6 +410,9 @@ int main(void)
         SCRIPTED(a_short_path_that_falls_silent_fails_in_the_usual_time),
         SCRIPTED(the_first_answer_of_a_far_peer_may_wait_in_a_queue),
         SCRIPTED(nothing_is_sent_after_the_last_retry),
+        SCRIPTED(the_first_answer_of_a_near_peer_may_wait_in_a_queue),
+        SCRIPTED(responses_to_a_peer_may_fill_the_queue_ahead_of_our_first_request),
+        SCRIPTED(a_long_queue_is_remembered_through_many_short_samples),
         SCRIPTED(the_probes_of_many_qps_may_fill_a_queue_each_way),
         SCRIPTED(an_answer_to_a_later_request_shows_that_ours_is_in_no_queue),
         SCRIPTED(a_late_duplicate_shows_that_the_path_delivers),
