@@ -18,6 +18,7 @@ MODES = "mixed,atomics,rnr,access-error,invalidate,uc,ud"
 RC_OPCODES = {*range(0x15), 0x16}
 UC_OPCODES = {*range(0x20, 0x2c)}
 UD_OPCODES = {0x64, 0x65}
+CREDIT_OPCODES = {0xc2, 0xc3}  # only if the pace has blocked UC or UD
 UPPER_PROTOCOLS = ["rpcordma", "smc", "smb_direct", "nvme-rdma", "lnet", "iser", "infiniband_sdp", "fcoib"]
 READ_REQUEST, READ_RESPONSE_FIRST, READ_RESPONSE_LAST, READ_RESPONSE_ONLY = 0x0c, 0x0d, 0x0f, 0x10
 RNR_NAK, REMOTE_ACCESS_NAK = 0x20 + 12, 0x62
@@ -52,7 +53,7 @@ def test_tshark_decodes_every_opcode(network, tmp_path, ipv6):
                   ["infiniband.bth.opcode", "infiniband.bth.p_key", "infiniband.aeth.syndrome", "_ws.malformed"])
     opcodes, pkeys, syndromes, malformed = map(set, zip(*rows))
     assert len(rows) == len(frames)
-    assert set(map(int, opcodes)) == RC_OPCODES | UC_OPCODES | UD_OPCODES
+    assert set(map(int, opcodes)) - CREDIT_OPCODES == RC_OPCODES | UC_OPCODES | UD_OPCODES
     assert pkeys == {"65535"}
     assert {str(RNR_NAK), str(REMOTE_ACCESS_NAK)} <= syndromes
     assert malformed == {""}
