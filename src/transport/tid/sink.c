@@ -48,7 +48,7 @@ void sink_acknowledge(struct qp *qp, const struct sink *sink, uint32_t kdeth_psn
     qp_emit_bare(qp, &ack);
 }
 
-/* The key is checked for every packet, because it may have been revoked since the grant. False if the QP has failed. */
+/* The key is checked for every run, because it may have been revoked since the grant. False if the QP has failed. */
 static bool place(struct qp *qp, const struct transfer *transfer, uint32_t offset, const void *data, uint32_t length)
 {
     if (transfer->wqe) {
@@ -75,16 +75,17 @@ static uint32_t held_bytes(const struct qp *qp, const struct transfer *transfer)
     return MIN(HELD_BYTES, (transfer->length - 1) % qp->mtu + 1);
 }
 
-static bool place_packet(struct qp *qp, struct transfer *transfer, uint32_t offset, const uint8_t *data)
+static bool place_packets(struct qp *qp, struct transfer *transfer, uint32_t offset, const uint8_t *data,
+                          uint32_t count)
 {
-    uint32_t length = MIN(qp->mtu, transfer->length - offset);
+    uint32_t length = MIN(count * qp->mtu, transfer->length - offset);
 
     if (offset + length == transfer->length) {
         length -= held_bytes(qp, transfer);
         memcpy(transfer->last_bytes, data + length, held_bytes(qp, transfer));
     }
-    assert(transfer->missing > 0);
-    transfer->missing--;
+    assert(transfer->missing >= count);
+    transfer->missing -= count;
     return place(qp, transfer, offset, data, length);
 }
 
@@ -121,7 +122,7 @@ static bool place_early(struct qp *qp, struct early *early, struct transfer *tra
         if (!early->present[count % EARLY_PACKETS])
             continue;
         early->present[count % EARLY_PACKETS] = false;
-        if (!place_packet(qp, transfer, i * qp->mtu, early_bytes(qp, early, count)))
+        if (!place_packets(qp, transfer, i * qp->mtu, early_bytes(qp, early, count), 1))
             return false;
     }
     return true;
@@ -262,16 +263,19 @@ static bool take_segment_data(struct qp *qp, struct sink *sink, struct segment *
     inbound->rtt.answered_at = now;
     sink->rounds_without_data = 0;
     note_activity(qp, sink, now);
-    for (uint32_t i = 0; i < packet_count(data); i++) {
+    for (uint32_t i = 0, count; i < packet_count(data); i += count) {
+        count = 1;
         if (!(segment->missing >> (first + i) & 1))
             continue;
         uint32_t offset = segment->offset + (first + i) * qp->mtu;
         const uint8_t *bytes = data->payload + (size_t)i * qp->mtu;
+        while (!is_early && i + count < packet_count(data) && segment->missing >> (first + i + count) & 1)
+            count++;
         if (is_early)
             keep_early(qp, sink->early, transfer, offset, bytes);
-        else if (!place_packet(qp, transfer, offset, bytes))
+        else if (!place_packets(qp, transfer, offset, bytes, count))
             return false;
-        segment->missing &= ~(1ULL << (first + i));
+        segment->missing &= ~(all_packets(count) << (first + i));
     }
     if (segment->missing)
         return true;
