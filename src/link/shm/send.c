@@ -82,13 +82,16 @@ static struct shm_news news_of(const struct link_route *route, const struct pack
     bool takes_receive =
         opcode_table[run->opcode].operation == OPERATION_SEND || opcode_has(run->opcode, HAS_IMMEDIATE);
     bool completes = is_rc && takes_receive && opcode_has(run->opcode, ENDS_MESSAGE);
+    /* Only whole messages say what they expect. */
+    uint32_t ack_psn = is_ack ? run->psn : get_be32(route->ack + BTH_SIZE - 4);
+    bool ends_message = route->ring_record.value == (SHM_DELIVERED | ack_psn);
 
     return (struct shm_news){.dest_qp = run->dest_qp,
                              .has_other = !is_ack && !completes,
                              .completes = completes,
                              .solicited = run->solicited,
                              .has_ack = is_ack || carries_ack,
-                             .interest = route->ack_interest | ACK_AWAITED};
+                             .interest = route->ack_interest | (ends_message ? 0 : ACK_AWAITED)};
 }
 
 /* Returns 1, 0 if the ring is full, or EMIT_FAULT. */
