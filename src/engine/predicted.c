@@ -16,13 +16,22 @@ void predicted_review(struct engine_qp *eqp)
 
     eqp->predicts = eqp->worker->config.predicts && eqp->qp.type == IBV_QPT_RC && peer && peer->shared &&
                     !peer->congestion.adapts && !eqp->alternate_peer && !eqp->qp.extension.ops && !eqp->offers_events;
+    eqp->admitted_source = 0;
+    if (!eqp->predicts)
+        return;
+    struct link_channel *channel = eqp->route.channels[0];
+    eqp->peer_is_own_worker = peer->slot == eqp->worker->config.slot;
+    eqp->sends_to_shm = channel->link->ops == &shm_ops;
+    eqp->mtu_and_format = link_mtu_and_format(eqp->qp.mtu, eqp->worker->config.format);
+    if (channel->link->ops->prepare_predicted)
+        channel->link->ops->prepare_predicted(channel, &eqp->route, &eqp->qp);
 }
 
 static ALWAYS_INLINE bool emit(struct engine_qp *eqp, const struct short_packet *packet)
 {
     struct link_channel *channel = eqp->route.channels[0];
 
-    if (likely(channel->link->ops == &shm_ops))
+    if (likely(eqp->sends_to_shm))
         return shm_send_predicted(channel, &eqp->route, &eqp->qp, packet);
     /* A copy, so that the other call's packet can stay in registers. */
     struct short_packet copy = *packet;
@@ -113,7 +122,7 @@ static ALWAYS_INLINE struct engine_qp *lock_qp(struct worker *worker, struct sha
     if (unlikely(!eqp || eqp->qp.number != number))
         eqp = find_qp(worker, shard, number);
     if (eqp)
-        lock_take(&eqp->lock);
+        lock_take_nested(&eqp->lock);
     return eqp;
 }
 
@@ -129,17 +138,25 @@ static ALWAYS_INLINE bool answer_and_unlock(struct engine_qp *eqp, uint64_t ack_
     }
     if (unlikely(has_work))
         ready_add(eqp);
-    lock_give(&eqp->lock);
+    lock_give_nested(&eqp->lock);
     return has_work;
 }
 
-static ALWAYS_INLINE bool admits(const struct engine_qp *eqp, const struct short_arrival *arrival)
+static NOINLINE bool admit_source(struct engine_qp *eqp, const struct short_source *source)
 {
-    return eqp->predicts && eqp->port == arrival->port && !port_is_down(eqp->port) && arrival->mtu == eqp->qp.mtu &&
-           arrival->format == eqp->worker->config.format && qp_admits_predicted(&eqp->qp, arrival->path);
+    if (!eqp->predicts || eqp->port != source->port || !qp_admits_predicted(&eqp->qp, &source->path))
+        return false;
+    eqp->admitted_source = source->id;
+    return true;
 }
 
-static ALWAYS_INLINE bool take(struct engine_qp *eqp, struct link *link, struct link_cursor *cursor,
+static ALWAYS_INLINE bool admits(struct engine_qp *eqp, const struct short_arrival *arrival)
+{
+    return (likely(eqp->admitted_source == arrival->source->id) || admit_source(eqp, arrival->source)) &&
+           arrival->mtu_and_format == eqp->mtu_and_format && !port_is_down(eqp->port);
+}
+
+static ALWAYS_INLINE bool take(struct engine_qp *eqp, bool is_shm, struct link_cursor *cursor,
                                const struct short_packet *packet, struct round *round)
 {
     struct qp *qp = &eqp->qp;
@@ -148,10 +165,9 @@ static ALWAYS_INLINE bool take(struct engine_qp *eqp, struct link *link, struct 
     if (packet->has_ack && !qp_take_predicted_ack(qp, packet))
         return false;
     if (packet->has_request) {
-        /* The ACK's completion may have overrun a queue. */
-        if ((packet->has_ack && qp->state != IBV_QPS_RTS) || !qp_place_predicted(qp, packet, &wr_id))
+        if (!qp_place_predicted(qp, packet, &wr_id))
             return false;
-        if (likely(link->ops == &shm_ops))
+        if (is_shm)
             shm_record_predicted(cursor, &eqp->route, qp, packet);
         qp_complete_predicted(qp, packet, wr_id);
         eqp->counters[COUNTER_RECEIVED_PACKETS]++;
@@ -175,36 +191,43 @@ static ALWAYS_INLINE bool take_packets(struct worker *worker, struct link *link,
 {
     struct shard *shard = &worker->shards[shard_index];
     struct link_cursor cursor = {.shard = shard_index};
-    struct short_arrival arrival = {0};
     struct engine_qp *eqp = NULL;
-    bool runs_ready_list = shard->ready.first;
-    /* After a silence one packet is likely, and the look for a second would wait for a line of the writer's. */
-    bool takes_one = atomic_load_explicit(&shard->last_poll_empty, memory_order_relaxed);
-    enum link_peek peek;
+    bool runs_ready_list = shard->ready.first, is_done = true;
 
-    while ((peek = is_shm ? shm_peek(link, &cursor, &arrival) : link->ops->peek(link, &cursor, &arrival)) ==
-           PEEK_SHORT) {
+    for (;;) {
+        struct short_arrival arrival;
+        enum link_peek peek = is_shm ? shm_peek(link, &cursor, &arrival) : link->ops->peek(link, &cursor, &arrival);
+        if (peek != PEEK_SHORT) {
+            is_done = peek == PEEK_NOTHING;
+            /* An ACK for a QP of our own goes into the ring that we are reading. */
+            if (!eqp || !is_done || !eqp->qp.responder.acks_owed || !eqp->peer_is_own_worker)
+                break;
+            runs_ready_list |= answer_and_unlock(eqp, ack_delay);
+            eqp = NULL;
+            continue;
+        }
         if (eqp && eqp->qp.number != arrival.packet.dest_qp) {
             runs_ready_list |= answer_and_unlock(eqp, ack_delay);
             eqp = NULL;
         }
         eqp = eqp ?: lock_qp(worker, shard, arrival.packet.dest_qp);
-        if (!eqp || !admits(eqp, &arrival) || !take(eqp, link, &cursor, &arrival.packet, round))
+        is_done = eqp && admits(eqp, &arrival) && take(eqp, is_shm, &cursor, &arrival.packet, round);
+        if (unlikely(!is_done))
             break;
         if (is_shm)
             shm_consume(&cursor);
         else
             link->ops->consume(&cursor);
         round->packets++;
-        peek = PEEK_NOTHING;
-        if (takes_one)
+        /* After a silence one packet is likely, and the look for a second would wait for a line of the writer's. */
+        if (atomic_load_explicit(&shard->last_poll_empty, memory_order_relaxed))
             break;
     }
     if (eqp)
         runs_ready_list |= answer_and_unlock(eqp, ack_delay);
     if (unlikely(runs_ready_list))
         run_ready_list(worker, shard, ack_delay, round);
-    return peek == PEEK_NOTHING;
+    return is_done;
 }
 
 static NOINLINE bool take_packets_of_other_link(struct worker *worker, struct link *link, unsigned shard_index,
@@ -213,7 +236,7 @@ static NOINLINE bool take_packets_of_other_link(struct worker *worker, struct li
     return take_packets(worker, link, false, shard_index, ack_delay, round);
 }
 
-bool predicted_run(struct worker *worker, unsigned shard_index, uint64_t ack_delay, struct round *round)
+__attribute__((hot)) bool predicted_run(struct worker *worker, unsigned shard_index, uint64_t ack_delay, struct round *round)
 {
     struct shard *shard = &worker->shards[shard_index];
 

@@ -51,6 +51,12 @@ struct link_route {
     enum { ACK_NOT_HELD, ACK_TO_BE_HELD, ACK_HELD } ack_state;
     uint8_t ack[ACK_SIZE];
 
+    /* For header prediction: what the link has worked out for the connection. */
+    struct {
+        void *writer;
+        uint32_t prefix;
+    } predicted;
+
     /* For link_record_ack. These also need the worker's lock to change. */
     bool ack_is_urgent; /* nobody is sure to send it if the process dies, so it must not wait for a reply */
     struct ack_record *broker_record;
@@ -79,16 +85,26 @@ struct arrival {
 /* A short packet that a shared link has yet to consume. */
 struct short_arrival {
     struct short_packet packet;
-    const struct path *path; /* only its addresses count */
-    struct port *port;
-    uint32_t mtu;
-    uint8_t format;
+    uint8_t mtu_and_format; /* as link_mtu_and_format */
+    const struct short_source *source;
 };
+
+/* Where short packets come from. */
+struct short_source {
+    uint64_t id;      /* never 0, and never used again */
+    struct path path; /* only its addresses count */
+    struct port *port;
+};
+
+static inline uint8_t link_mtu_and_format(uint32_t mtu, enum link_format format)
+{
+    return (uint8_t)(format << 4 | (mtu ? (unsigned)__builtin_ctz(mtu) : 0));
+}
 
 /* How far a walk through one shard's packets has come. All but `shard` is zero to begin with. */
 struct link_cursor {
     unsigned shard, taken;
-    void *source;
+    void *at;
 };
 
 enum link_peek { PEEK_NOTHING, PEEK_SHORT, PEEK_OTHER };
@@ -131,7 +147,8 @@ struct link_ops {
     /* Sends the batches of the TX queues in the mask, and returns whether there were any. `limit` may be NULL. */
     bool (*flush)(struct link *link, unsigned tx_queues, const struct timespec *limit);
 
-    /* For header prediction, on a shared link. The first is false if nothing has been sent. */
+    /* For header prediction, on a shared link. The first is optional, and the second is false if it has sent nothing. */
+    void (*prepare_predicted)(struct link_channel *channel, struct link_route *route, const struct qp *qp);
     bool (*send_predicted)(struct link_channel *channel, struct link_route *route, const struct qp *qp,
                            const struct short_packet *packet);
     /* These need only the shard's lock. A walk is bounded, and a packet that is not consumed is left to `receive`. */

@@ -9,6 +9,8 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 
+#include "base/util.h"
+
 enum { MAX_DEFERRED_SIGNALS = 8 };
 
 /* Only this thread and its handlers touch it, and a handler leaves `depth` as it was. */
@@ -21,13 +23,13 @@ extern _Thread_local struct deferred_signals {
 __attribute__((cold, noinline)) void deliver_deferred_signals(void);
 
 /* These nest. */
-static inline void defer_signals(void)
+static ALWAYS_INLINE void defer_signals(void)
 {
     deferred_signals.depth++;
     atomic_signal_fence(memory_order_seq_cst);
 }
 
-static inline void resume_signals(void)
+static ALWAYS_INLINE void resume_signals(void)
 {
     atomic_signal_fence(memory_order_seq_cst);
     if (--deferred_signals.depth)

@@ -12,6 +12,7 @@
 #include <stdint.h>
 #include <time.h>
 
+#include "base/util.h"
 #include "os/defer_signals.h"
 
 struct lock {
@@ -38,12 +39,12 @@ static inline bool lock_is_held(const struct lock *lock)
 
 enum { LOCK_FREE, LOCK_HELD, LOCK_AWAITED };
 
-__attribute__((cold, noinline)) void lock_wake(struct lock *lock);
+NOINLINE void lock_wake(struct lock *lock);
 /* The slow part of taking a lock. */
-__attribute__((cold, noinline)) bool lock_await(struct lock *lock, const struct timespec *limit);
+NOINLINE bool lock_await(struct lock *lock, const struct timespec *limit);
 
 /* These three are for a lock that is held while the program's own code runs. Any thread may give it. */
-static inline bool lock_try_for_program(struct lock *lock)
+static ALWAYS_INLINE bool lock_try_for_program(struct lock *lock)
 {
     uint32_t expected = LOCK_FREE;
     if (!atomic_compare_exchange_strong(&lock->state, &expected, LOCK_HELD))
@@ -52,14 +53,14 @@ static inline bool lock_try_for_program(struct lock *lock)
     return true;
 }
 
-static inline void lock_take_for_program(struct lock *lock)
+static ALWAYS_INLINE void lock_take_for_program(struct lock *lock)
 {
     if (__builtin_expect(!lock_try_for_program(lock), 0))
         lock_await(lock, NULL);
 }
 
 /* A waiter that falls asleep between the load and the store is not woken, and so lock_await never sleeps for long. */
-static inline void lock_give_for_program(struct lock *lock)
+static ALWAYS_INLINE void lock_give_for_program(struct lock *lock)
 {
     uint32_t state = atomic_load_explicit(&lock->state, memory_order_relaxed);
 
@@ -69,7 +70,19 @@ static inline void lock_give_for_program(struct lock *lock)
         lock_wake(lock);
 }
 
-static inline bool lock_try(struct lock *lock)
+/* The same, for a thread that defers signals already and will until it has given the lock. */
+static ALWAYS_INLINE void lock_take_nested(struct lock *lock)
+{
+    assert(deferred_signals.depth > 0);
+    lock_take_for_program(lock);
+}
+
+static ALWAYS_INLINE void lock_give_nested(struct lock *lock)
+{
+    lock_give_for_program(lock);
+}
+
+static ALWAYS_INLINE bool lock_try(struct lock *lock)
 {
     defer_signals();
     if (lock_try_for_program(lock))
@@ -78,7 +91,7 @@ static inline bool lock_try(struct lock *lock)
     return false;
 }
 
-static inline void lock_take(struct lock *lock)
+static ALWAYS_INLINE void lock_take(struct lock *lock)
 {
     defer_signals();
     lock_take_for_program(lock);
@@ -94,7 +107,7 @@ static inline bool lock_take_until(struct lock *lock, const struct timespec *lim
     return false;
 }
 
-static inline void lock_give(struct lock *lock)
+static ALWAYS_INLINE void lock_give(struct lock *lock)
 {
     lock_give_for_program(lock);
     resume_signals();

@@ -8,7 +8,7 @@ static bool is_undisturbed(const struct qp *qp)
     return qp->state == IBV_QPS_RTS && !qp->requester.is_disturbed;
 }
 
-static void *pin_sge(struct qp *qp, struct key_cache *cache, const struct ibv_sge *sge, uint32_t pd, uint32_t rights,
+static ALWAYS_INLINE void *pin_sge(struct qp *qp, struct key_cache *cache, const struct ibv_sge *sge, uint32_t pd, uint32_t rights,
                      struct key **key)
 {
     struct key_request request = {
@@ -86,10 +86,10 @@ ALWAYS_INLINE bool qp_predict_ack(const struct qp *qp, struct short_packet *pack
 
 ALWAYS_INLINE bool qp_admits_predicted(const struct qp *qp, const struct path *path)
 {
-    return (qp->state == IBV_QPS_RTS || qp->state == IBV_QPS_RTR) && is_reverse_path(path, &qp->path);
+    return is_reverse_path(path, &qp->path);
 }
 
-static void note_progress(struct qp *qp)
+static ALWAYS_INLINE void note_progress(struct qp *qp)
 {
     struct requester *requester = &qp->requester;
 
@@ -127,14 +127,14 @@ ALWAYS_INLINE bool qp_take_predicted_ack(struct qp *qp, const struct short_packe
 }
 
 /* A shared queue's receive cannot be put back, so it becomes the current one, where the general path finds it too. */
-static const struct receive_wqe *next_receive(struct qp *qp)
+static ALWAYS_INLINE const struct receive_wqe *next_receive(struct qp *qp)
 {
     if (qp->shares_receives)
         return message_take_receive(qp) ? NULL : &qp->responder.receive;
     return receive_queue_count(&qp->rq) && !qp->responder.has_receive ? ring_entry(&qp->rq.ring, qp->rq.oldest) : NULL;
 }
 
-static bool write_and_unpin(void *to, struct key *key, const struct short_packet *packet, unsigned placing)
+static ALWAYS_INLINE bool write_and_unpin(void *to, struct key *key, const struct short_packet *packet, unsigned placing)
 {
     if (!key)
         return false;
@@ -143,7 +143,7 @@ static bool write_and_unpin(void *to, struct key *key, const struct short_packet
     return written;
 }
 
-static bool place_send(struct qp *qp, const struct receive_wqe *receive, const struct short_packet *packet)
+static ALWAYS_INLINE bool place_send(struct qp *qp, const struct receive_wqe *receive, const struct short_packet *packet)
 {
     struct key *key;
 
@@ -156,7 +156,7 @@ static bool place_send(struct qp *qp, const struct receive_wqe *receive, const s
     return write_and_unpin(to, key, packet, PLACE_ANY_ORDER);
 }
 
-static bool place_write(struct qp *qp, const struct short_packet *packet)
+static ALWAYS_INLINE bool place_write(struct qp *qp, const struct short_packet *packet)
 {
     struct key_request request = {.key = packet->rkey,
                                   .rights = IBV_ACCESS_REMOTE_WRITE,
@@ -176,6 +176,8 @@ ALWAYS_INLINE bool qp_place_predicted(struct qp *qp, const struct short_packet *
     const struct responder *responder = &qp->responder;
     bool is_write = short_is_write(packet->opcode);
 
+    if (qp->state != IBV_QPS_RTS && qp->state != IBV_QPS_RTR)
+        return false;
     /* The first request raises an event, and the first after a NAK ends the wait for it. */
     if (packet->psn != responder->expected_psn || !responder->started || responder->awaiting_resend ||
         responder->operation != OPERATION_UNKNOWN || packet->length > qp->mtu)
@@ -191,7 +193,7 @@ ALWAYS_INLINE bool qp_place_predicted(struct qp *qp, const struct short_packet *
     return is_write ? place_write(qp, packet) : place_send(qp, receive, packet);
 }
 
-static bool complete(struct qp *qp, const struct short_packet *packet, uint64_t wr_id)
+static ALWAYS_INLINE bool complete(struct qp *qp, const struct short_packet *packet, uint64_t wr_id)
 {
     struct completion completion = {
         .wc = {.wr_id = wr_id,

@@ -218,6 +218,23 @@ void qp_post_sends(struct qp *qp, uint32_t count);
 /* Returns 0 or an errno. */
 int qp_post_receive(struct qp *qp, const struct ibv_recv_wr *wr);
 
+/* The same for one element, on an RC QP. False if it has left the request to qp_post_receive. */
+static inline bool qp_post_plain_receive(struct qp *qp, const struct ibv_recv_wr *wr)
+{
+    struct receive_queue *queue = &qp->rq;
+
+    /* A QP with an SRQ has a queue of no entries. */
+    if (qp->state == IBV_QPS_RESET || qp->state == IBV_QPS_ERR || !queue->ring.max_sge ||
+        receive_queue_count(queue) + qp->responder.has_receive >= queue->ring.max_wr)
+        return false;
+    struct receive_wqe *wqe = ring_entry(&queue->ring, queue->posted++);
+    wqe->wr_id = wr->wr_id;
+    wqe->length = MIN(wr->sg_list->length, MAX_MESSAGE_SIZE);
+    wqe->sge_count = 1;
+    wqe->sges[0] = *wr->sg_list;
+    return true;
+}
+
 /* Takes a packet or run that has passed its ICRC. With `known_opcode` false, only its BTH has been decoded. */
 void qp_receive(struct qp *qp, const struct path *path, struct packet *packet, bool known_opcode, uint64_t now);
 

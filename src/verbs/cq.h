@@ -15,6 +15,8 @@ struct cq_entry {
 
 struct engine_qp;
 
+enum cq_arming { ARMED_NOT, ARMED_SOLICITED, ARMED_ANY };
+
 struct cq {
     union {
         struct ibv_cq ibv;
@@ -27,9 +29,11 @@ struct cq {
     uint32_t first, mask, capacity;
     struct cq_entry *entries;
     struct purged_qps *purged; /* whose entries are still in the ring, or NULL */
-    enum { ARMED_NOT, ARMED_SOLICITED, ARMED_ANY } armed;
-    bool overrun, ignores_overrun, timestamps;
+    /* Side by side, so that one comparison finds all four clear. */
+    uint8_t armed; /* enum cq_arming */
+    bool overrun, timestamps;
     bool observed; /* by --check or --adapter */
+    bool ignores_overrun;
     uint8_t tx_queue;
     struct event_slot *event_slot; /* NULL, or as cq_events.h; the worker's lock is needed too to change it */
     _Atomic unsigned events_taken; /* counts only as far as matters there */

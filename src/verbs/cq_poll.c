@@ -63,7 +63,7 @@ static NOINLINE bool push_and_unlock(struct cq *cq, const struct completion *com
     }
     cq->overrun |= overruns;
     notifies = notifies && cq_take_event_slot(cq, eqp, completion->is_receive);
-    lock_give(&cq->lock);
+    lock_give_nested(&cq->lock);
 
     if (notifies)
         event_raise(&channel_of(cq->ibv.channel)->events, &cq->completion_events, 0);
@@ -72,15 +72,23 @@ static NOINLINE bool push_and_unlock(struct cq *cq, const struct completion *com
     return fits || cq->ignores_overrun;
 }
 
+static NOINLINE bool lock_and_push(struct cq *cq, const struct completion *completion, struct engine_qp *eqp)
+{
+    lock_take_nested(&cq->lock);
+    return push_and_unlock(cq, completion, eqp);
+}
+
+/* Its rare cases are tail calls, so that it needs no stack frame. */
 ALWAYS_INLINE bool cq_push(struct cq *cq, const struct completion *completion, struct engine_qp *eqp)
 {
-    lock_take(&cq->lock);
+    if (unlikely(!lock_try_for_program(&cq->lock)))
+        return lock_and_push(cq, completion, eqp);
     uint32_t count = atomic_load_explicit(&cq->count, memory_order_relaxed);
-    if (unlikely(count >= cq->capacity || cq->purged || cq->armed || cq->overrun || cq->timestamps || cq->observed))
+    if (unlikely(count >= cq->capacity || cq->purged || (cq->armed || cq->overrun || cq->timestamps || cq->observed)))
         return push_and_unlock(cq, completion, eqp);
     fill_entry(cq, count, completion, eqp);
     atomic_store_explicit(&cq->count, count + 1, memory_order_relaxed);
-    lock_give(&cq->lock);
+    lock_give_nested(&cq->lock);
     return true;
 }
 
@@ -125,6 +133,14 @@ static void write_late_bytes(struct cq *cq)
     free(late);
 }
 
+/* The program may die of an error in a way that runs no handler. */
+static NOINLINE void explain_errors(const struct ibv_wc *wc, uint32_t count)
+{
+    for (uint32_t i = 0; i < count; i++)
+        if (wc[i].status != IBV_WC_SUCCESS)
+            messages_flush();
+}
+
 /* Copies out up to `wanted` entries, as take does. Sets a bit in `sends` for each of a send. */
 static uint32_t take_some_observed(struct cq *cq, uint32_t wanted, struct ibv_wc *wc, uint64_t *time, uint64_t *sends)
 {
@@ -135,7 +151,8 @@ static uint32_t take_some_observed(struct cq *cq, uint32_t wanted, struct ibv_wc
         if (entry->has_late_bytes)
             write_late_bytes(cq);
         cq_fill_fields(cq, &wc[i], entry);
-        *time = entry->time;
+        if (time)
+            *time = entry->time;
         *sends |= (uint64_t)(entry->sq != NULL) << i;
         release_slots(entry);
     }
@@ -156,6 +173,7 @@ __attribute__((noinline)) static uint32_t take_observed(struct cq *cq, uint32_t 
         uint64_t sends = 0;
         uint32_t checked_qp = 0;
         taken = take_some_observed(cq, MIN(wanted - total, (uint32_t)BATCH), wc, time, &sends);
+        explain_errors(wc, taken);
         for (uint32_t i = 0; cq->checked && i < taken; i++) {
             if (sends >> i & 1 && wc[i].qp_num != checked_qp) {
                 checked_qp = wc[i].qp_num;
@@ -168,32 +186,35 @@ __attribute__((noinline)) static uint32_t take_observed(struct cq *cq, uint32_t 
 
 static ALWAYS_INLINE uint32_t take_plain(struct cq *cq, uint32_t wanted, struct ibv_wc *wc, uint64_t *time)
 {
-    cq_lock(cq);
+    unsigned statuses = IBV_WC_SUCCESS;
+
+    lock_take_nested(&cq->lock);
+    if (unlikely(cq->purged))
+        cq_sweep(cq, 0);
     uint32_t taken = MIN(atomic_load_explicit(&cq->count, memory_order_relaxed), wanted);
     for (uint32_t i = 0; i < taken; i++) {
         const struct cq_entry *entry = &cq->entries[(cq->first + i) & cq->mask];
+        statuses |= entry->wc.status;
         wc[i] = entry->wc;
-        *time = entry->time;
+        if (time)
+            *time = entry->time;
         release_slots(entry);
     }
     remove_first(cq, taken);
-    lock_give(&cq->lock);
+    lock_give_nested(&cq->lock);
+    if (unlikely(statuses != IBV_WC_SUCCESS))
+        explain_errors(wc, taken);
     return taken;
 }
 
-/* `time` gets the last entry's timestamp. */
+/* `time` may be NULL, or gets the last entry's timestamp. Signals must be deferred. */
 static ALWAYS_INLINE int take(struct cq *cq, uint32_t wanted, struct ibv_wc *wc, uint64_t *time)
 {
-    if (!worker_poll(adapter_worker(), atomic_load_explicit(&cq->shards, memory_order_relaxed), &cq->count,
-                     &this_caller))
-        return 0;
+    unsigned shards = atomic_load_explicit(&cq->shards, memory_order_relaxed);
 
-    uint32_t taken = cq->observed ? take_observed(cq, wanted, wc, time) : take_plain(cq, wanted, wc, time);
-    /* The program may die of an error in a way that runs no handler. */
-    for (uint32_t i = 0; i < taken; i++)
-        if (wc[i].status != IBV_WC_SUCCESS)
-            messages_flush();
-    return (int)taken;
+    if (!worker_poll(adapter_worker(), shards, &cq->count, &this_caller))
+        return 0;
+    return (int)(unlikely(cq->observed) ? take_observed(cq, wanted, wc, time) : take_plain(cq, wanted, wc, time));
 }
 
 static bool is_failed(enum verb verb, const struct cq *cq)
@@ -208,7 +229,7 @@ int cq_poll(struct ibv_cq *ibv, int count, struct ibv_wc *wc)
         return -refuse(EINVAL, "ibv_poll_cq", "num_entries is %d", count);
     if (is_failed(VERB_POLL_CQ, cq_of(ibv)))
         return -errno;
-    return take(cq_of(ibv), (uint32_t)count, wc, &(uint64_t){0});
+    return take(cq_of(ibv), (uint32_t)count, wc, NULL);
 }
 
 /* As the ConnectX does, it looks at what has come since the last event and has not been polled. */
@@ -266,6 +287,7 @@ static struct cq *cq_of_extended(struct ibv_cq_ex *extended)
 
 static NOINLINE int next_poll(struct ibv_cq_ex *extended)
 {
+    DEFER_SIGNALS_SCOPE();
     struct cq *cq = cq_of_extended(extended);
 
     if (!take(cq, 1, &cq->current.wc, &cq->current.time))

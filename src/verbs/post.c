@@ -199,12 +199,64 @@ static int post_list(struct verbs_qp *vqp, struct ibv_send_wr **wr, enum ibv_mw_
     return error;
 }
 
-int post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad_wr)
+static NOINLINE int post_any_sends(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad_wr)
 {
     int error = post_list(verbs_qp_resolve(qp), &wr, IBV_MW_TYPE_2);
     if (error && bad_wr)
         *bad_wr = wr;
     return error;
+}
+
+/* Whether nothing watches, fails or shares the posts on an RC QP. */
+static ALWAYS_INLINE bool is_plain(struct ibv_qp *qp)
+{
+    const struct verbs_qp *vqp = verbs_qp_of(qp);
+
+    return qp->qp_type == IBV_QPT_RC && !vqp->observed && !vqp->inherited &&
+           !stage_has(&adapter_worker()->links.stage, FAULT_BIT(FAULT_FAIL) | FAULT_BIT(FAULT_SEND_STATUS));
+}
+
+/* As fill, for a SEND or WRITE with one element. False if fill would refuse it. */
+static ALWAYS_INLINE bool fill_plain(struct qp *qp, const struct ibv_send_wr *wr)
+{
+    struct send_wqe *wqe = send_queue_vacancy(&qp->sq, 0);
+    bool is_inline = wr->send_flags & IBV_SEND_INLINE;
+    uint32_t length = wr->sg_list->length;
+
+    if (qp->state != IBV_QPS_RTS || !wqe || (is_inline ? length > qp->sq.max_inline : !qp->sq.ring.max_sge))
+        return false;
+    wqe->wr_id = wr->wr_id;
+    wqe->first_psn = wqe->end_psn = 0;
+    wqe->length = length;
+    wqe->immediate = wr->imm_data;
+    wqe->srq_number = 0;
+    wqe->opcode = (uint8_t)wr->opcode;
+    wqe->flags = wr->send_flags & (KNOWN_FLAGS | IBV_SEND_INLINE);
+    wqe->status = IBV_WC_SUCCESS;
+    wqe->sge_count = !is_inline;
+    wqe->remote.address = wr->wr.rdma.remote_addr;
+    wqe->remote.rkey = wr->wr.rdma.rkey;
+    if (!is_inline)
+        wqe->sges[0] = *wr->sg_list;
+    else if (length)
+        memcpy(wqe->sges, (const void *)(uintptr_t)wr->sg_list->addr, length);
+    return true;
+}
+
+int post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad_wr)
+{
+    struct verbs_qp *vqp = verbs_qp_of(qp);
+
+    if (is_plain(qp) && !vqp->building.extended && wr && !wr->next && wr->num_sge == 1 &&
+        wr->opcode <= IBV_WR_SEND_WITH_IMM) {
+        lock_take(&vqp->engine.lock);
+        if (likely(fill_plain(&vqp->engine.qp, wr))) {
+            engine_qp_post_and_unlock(&vqp->engine, 1, &this_caller);
+            return 0;
+        }
+        lock_give(&vqp->engine.lock);
+    }
+    return post_any_sends(qp, wr, bad_wr);
 }
 
 int post_bind(struct ibv_qp *qp, struct ibv_mw *mw, struct ibv_mw_bind *bind)
@@ -247,7 +299,7 @@ static int post_receives_in_reset(struct qp *qp, struct ibv_recv_wr **wr)
     return error;
 }
 
-int post_receive(struct ibv_qp *qp, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad_wr)
+static NOINLINE int post_any_receives(struct ibv_qp *qp, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad_wr)
 {
     struct verbs_qp *vqp = verbs_qp_resolve(qp);
     const struct ibv_recv_wr *first = wr;
@@ -268,4 +320,18 @@ int post_receive(struct ibv_qp *qp, struct ibv_recv_wr *wr, struct ibv_recv_wr *
     if (error && bad_wr)
         *bad_wr = wr;
     return error;
+}
+
+int post_receive(struct ibv_qp *qp, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad_wr)
+{
+    struct verbs_qp *vqp = verbs_qp_of(qp);
+
+    if (is_plain(qp) && wr && !wr->next && wr->num_sge == 1) {
+        lock_take(&vqp->engine.lock);
+        bool is_posted = qp_post_plain_receive(&vqp->engine.qp, wr);
+        lock_give(&vqp->engine.lock);
+        if (likely(is_posted))
+            return 0;
+    }
+    return post_any_receives(qp, wr, bad_wr);
 }

@@ -9,18 +9,18 @@ static struct srq *shared_queue(struct qp *qp, uint32_t srq_number)
     return vqp->xrcd ? srq_find(vqp->xrcd, srq_number) : vqp->srq;
 }
 
+static NOINLINE bool complete_for_xrc(struct qp *qp, const struct completion *completion)
+{
+    const struct srq *srq = shared_queue(qp, completion->srq_number);
+    return !srq || cq_push(srq->cq, completion, engine_qp_of(qp));
+}
+
 static bool complete(struct qp *qp, const struct completion *completion)
 {
     struct verbs_qp *vqp = verbs_qp_around(qp);
     struct cq *cq = completion->is_receive ? vqp->receive_cq : vqp->send_cq;
 
-    if (unlikely(!cq)) {
-        const struct srq *srq = shared_queue(qp, completion->srq_number);
-        if (!srq)
-            return true;
-        cq = srq->cq;
-    }
-    return cq_push(cq, completion, &vqp->engine);
+    return likely(cq) ? cq_push(cq, completion, &vqp->engine) : complete_for_xrc(qp, completion);
 }
 
 static void raise_event(struct qp *qp, enum ibv_event_type event)

@@ -32,7 +32,11 @@ struct path {
 
 static inline bool gid_equal(const struct gid *a, const struct gid *b)
 {
-    return memcmp(a, b, sizeof *a) == 0;
+    uint64_t first[2], second[2]; /* a compiler may leave memcmp as a call */
+
+    memcpy(first, a, sizeof first);
+    memcpy(second, b, sizeof second);
+    return first[0] == second[0] && first[1] == second[1];
 }
 
 static inline bool gid_is_ipv4(const struct gid *gid)

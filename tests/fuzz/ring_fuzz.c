@@ -53,11 +53,13 @@ static void compare_with_short(const uint8_t *record, uint32_t size)
     const struct short_packet *packet = &predicted.packet;
     struct arrival general = {0};
 
-    if (!shm_decode_short(&predicted, record, size) || predicted.format > LINK_OPA || predicted.mtu < 256 ||
-        predicted.mtu > MAX_MTU || packet->dest_qp > QPN_MASK)
+    if (!shm_decode_short(&predicted, record, size) || packet->dest_qp > QPN_MASK)
+        return;
+    unsigned format = predicted.mtu_and_format >> SHM_FORMAT_SHIFT, mtu = 1U << (predicted.mtu_and_format & SHM_MTU_MASK);
+    if (format > LINK_OPA || mtu < 256 || mtu > MAX_MTU)
         return;
     REQUIRE(shm_decode(&general, record, size - (packet->has_request && packet->has_ack ? ACK_SIZE : 0)));
-    REQUIRE(general.packet.dest_qp == packet->dest_qp && general.path.format == predicted.format && !general.damaged);
+    REQUIRE(general.packet.dest_qp == packet->dest_qp && general.path.format == format && !general.damaged);
     if (!packet->has_request) {
         REQUIRE(general.packet.opcode == OPCODE_ACKNOWLEDGE && general.packet.syndrome == short_syndrome(packet));
         return;

@@ -225,11 +225,10 @@ static enum link_peek peek(struct link *link, struct link_cursor *cursor, struct
         struct transfer *transfer = channel->shared && cursor->taken < RECEIVE_LIMIT ? channel_peek(channel) : NULL;
         if (!transfer || qpn_shard(get_be32(transfer->bytes + 4)) != cursor->shard)
             continue;
-        cursor->source = transfer;
-        arrival->path = &transfer->path;
-        arrival->port = &process->port;
-        arrival->mtu = transfer->mtu;
-        arrival->format = transfer->path.format;
+        cursor->at = transfer;
+        channel->source = (struct short_source){1 + (uint64_t)(channel - process->inbound), transfer->path, &process->port};
+        arrival->source = &channel->source;
+        arrival->mtu_and_format = link_mtu_and_format(transfer->mtu, transfer->path.format);
         return parse_short(transfer, &arrival->packet) ? PEEK_SHORT : PEEK_OTHER;
     }
     return PEEK_NOTHING;
@@ -237,7 +236,7 @@ static enum link_peek peek(struct link *link, struct link_cursor *cursor, struct
 
 static void consume(struct link_cursor *cursor)
 {
-    struct transfer *transfer = cursor->source;
+    struct transfer *transfer = cursor->at;
     struct channel *channel = transfer->channel;
     struct engine_qp *eqp = worker_find_qp(&channel->receiver->worker, get_be32(transfer->bytes + 4));
 

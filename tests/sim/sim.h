@@ -44,6 +44,7 @@ struct channel {
     uint64_t outage_at;     /* everything is lost for OUTAGE from then */
     bool fails_after_grant; /* its outage starts in the middle of a TID WRITE, which leads to a RESYNC */
 
+    struct short_source source;
     struct heap transfers; /* by time of arrival; they stay until they are read */
     uint32_t packets;
 };

@@ -19,6 +19,8 @@ static void discard(struct shm_inbound *inbound)
     event_loop_close_watch(shm_loop(shm), &inbound->watch);
     shared_file_unmap(inbound->segment, sizeof *inbound->segment);
     free(inbound->offered);
+    for (unsigned i = 0; i < SHARDS; i++)
+        list_remove(&shm->readers[i], &inbound->readers[i].node);
     list_remove(&shm->inbound, &inbound->node);
     free(inbound);
 }
@@ -63,18 +65,15 @@ static bool add_inbound(struct shm_link *shm, int connection, const struct shm_o
         return false;
     }
     *inbound = (struct shm_inbound){.segment = shared_file_map(file, sizeof(struct shm_segment)),
-                                    .path = {.source = offer->source,
-                                             .destination = offer->destination,
-                                             .source_lid = offer->source_lid,
-                                             .destination_lid = offer->destination_lid},
-                                    .shm = shm,
+                                    .source = {.id = ++shm->inbound_ids, .path = {.source = offer->source, .destination = offer->destination, .source_lid = offer->source_lid, .destination_lid = offer->destination_lid}},
+.shm = shm,
                                     .watch = {connection, read_wake_up}};
     if (!inbound->segment || event_loop_add(shm_loop(shm), &inbound->watch, EPOLLIN)) {
         discard(inbound);
         return false;
     }
     for (unsigned i = 0; i < SHARDS; i++)
-        inbound->readers[i].ring = (struct ring_reader){.ring = &inbound->segment->rings[i], .salt = offer->salt};
+        inbound->readers[i] = (struct shm_reader){.ring = {.ring = &inbound->segment->rings[i], .salt = offer->salt}, .inbound = inbound};
     list_append(&shm->inbound, &inbound->node);
     return true;
 }
@@ -124,12 +123,12 @@ static void take_record(struct shm_inbound *inbound, const uint8_t *record, uint
     struct links *links = inbound->shm->link.links;
     struct arrival arrival;
 
-    if (!inbound->port)
-        inbound->port = link_find_port(links, &inbound->path.destination);
-    if (!inbound->port)
+    if (!inbound->source.port)
+        inbound->source.port = link_find_port(links, &inbound->source.path.destination);
+    if (!inbound->source.port)
         return;
-    arrival.path = inbound->path;
-    arrival.port = inbound->port;
+    arrival.path = inbound->source.path;
+    arrival.port = inbound->source.port;
     if (size >= sizeof(struct shm_prefix))
         inbound->shm->interest = shm_interest(*(const volatile struct shm_prefix *)record);
     if (size > sizeof(struct shm_prefix) + ACK_SIZE &&
@@ -182,7 +181,10 @@ static unsigned read_rings(struct link *link, unsigned most_records, uint64_t mo
     LIST_EACH (struct shm_inbound, inbound, &shm_of(link)->inbound, node) {
         bool is_broken = false, has_more = false;
         for (unsigned rings = rings_in_use(inbound); rings; rings &= rings - 1) {
-            struct ring_reader *reader = &inbound->readers[__builtin_ctz(rings)].ring;
+            unsigned shard = (unsigned)__builtin_ctz(rings);
+            struct ring_reader *reader = &inbound->readers[shard].ring;
+            if (!inbound->readers[shard].node.linked)
+                list_append(&shm_of(link)->readers[shard], &inbound->readers[shard].node);
             if (!ring_has_next(reader))
                 continue;
             unsigned taken = read_ring(inbound, reader, most_records, most_bytes, now);
@@ -216,8 +218,7 @@ ALWAYS_INLINE bool shm_decode_short(struct short_arrival *arrival, const uint8_t
     size -= sizeof(struct shm_prefix);
     struct shm_prefix prefix = *(const volatile struct shm_prefix *)record;
     /* A damaged record has a format that no worker has. */
-    arrival->format = prefix.mtu_and_format >> SHM_FORMAT_SHIFT & SHM_FORMAT_MASK;
-    arrival->mtu = 1U << (prefix.mtu_and_format & SHM_MTU_MASK);
+    arrival->mtu_and_format = prefix.mtu_and_format & ~SHM_ACK_UNWATCHED;
     if ((prefix.traffic_class & ECN_MASK) == ECN_CONGESTED)
         return false;
     packet->has_request = bytes[0] != OPCODE_ACKNOWLEDGE;
@@ -233,26 +234,23 @@ ALWAYS_INLINE bool shm_decode_short(struct short_arrival *arrival, const uint8_t
     return short_parse_request(packet, bytes, size - ACK_SIZE) && packet->dest_qp == acknowledged_qp;
 }
 
-static struct shm_inbound *inbound_at(const struct link_cursor *cursor)
+static struct shm_reader *reader_at(const struct link_cursor *cursor)
 {
-    return CONTAINER_OF(cursor->source, struct shm_inbound, node);
+    return CONTAINER_OF(cursor->at, struct shm_reader, node);
 }
 
 ALWAYS_INLINE enum link_peek shm_peek(struct link *link, struct link_cursor *cursor, struct short_arrival *arrival)
 {
-    struct list_node *node = cursor->source ?: shm_of(link)->inbound.first;
+    struct list_node *node = cursor->at ?: shm_of(link)->readers[cursor->shard].first;
 
     for (; node; node = node->next, cursor->taken = 0) {
-        struct shm_inbound *inbound = CONTAINER_OF(node, struct shm_inbound, node);
+        struct shm_reader *reader = CONTAINER_OF(node, struct shm_reader, node);
         uint32_t size;
-        if (!(rings_in_use(inbound) >> cursor->shard & 1) || cursor->taken == TURN_RECORDS)
-            continue;
-        const uint8_t *record = ring_peek(&inbound->readers[cursor->shard].ring, &size);
+        const uint8_t *record = cursor->taken < TURN_RECORDS ? ring_peek(&reader->ring, &size) : NULL;
         if (!record)
             continue;
-        cursor->source = node;
-        arrival->path = &inbound->path;
-        arrival->port = inbound->port;
+        cursor->at = node;
+        arrival->source = &reader->inbound->source;
         return shm_decode_short(arrival, record, size) ? PEEK_SHORT : PEEK_OTHER;
     }
     return PEEK_NOTHING;
@@ -260,7 +258,7 @@ ALWAYS_INLINE enum link_peek shm_peek(struct link *link, struct link_cursor *cur
 
 ALWAYS_INLINE void shm_consume(struct link_cursor *cursor)
 {
-    ring_consume(&inbound_at(cursor)->readers[cursor->shard].ring);
+    ring_consume(&reader_at(cursor)->ring);
     cursor->taken++;
 }
 
@@ -314,7 +312,7 @@ bool shm_record_ack(struct link *link, struct link_route *route, const struct qp
 ALWAYS_INLINE void shm_record_predicted(struct link_cursor *cursor, struct link_route *route, const struct qp *qp,
                                         const struct short_packet *packet)
 {
-    record_delivery(inbound_at(cursor), route, qp, packet->psn, packet->interest);
+    record_delivery(reader_at(cursor)->inbound, route, qp, packet->psn, packet->interest);
 }
 
 /* The entry may be another QP's by now, if the writer's has been connected anew. */

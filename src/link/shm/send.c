@@ -43,8 +43,7 @@ enum silence_cause shm_explain_silence(struct link_channel *channel, const struc
 
 static struct shm_prefix prefix_of(const struct path *path, uint32_t mtu)
 {
-    return (struct shm_prefix){.mtu_and_format =
-                                   (uint8_t)(path->format << SHM_FORMAT_SHIFT | (mtu ? __builtin_ctz(mtu) : 0)),
+    return (struct shm_prefix){.mtu_and_format = link_mtu_and_format(mtu, path->format),
                                .traffic_class = path->traffic_class,
                                .hop_limit = path->hop_limit,
                                .service_level = path->service_level | (path->global ? SHM_GLOBAL : 0)};
@@ -190,19 +189,27 @@ static NOINLINE struct ring_record *reserve_slowly(struct shm_sender *sender, st
     return writer->segment ? reserve(sender, writer, size) : NULL;
 }
 
-static ALWAYS_INLINE bool build_short(struct ring_record *record, const struct qp *qp,
-                                      const struct short_packet *packet)
+void shm_prepare_predicted(struct link_channel *channel, struct link_route *route, const struct qp *qp)
 {
     struct shm_prefix prefix = prefix_of(&qp->path, qp->mtu);
-    uint8_t *at = record->bytes + sizeof prefix;
+
+    route->predicted.writer = &shm_sender_of(channel)->writers[route->shard];
+    route->predicted.prefix = get_le32((const uint8_t *)&prefix);
+}
+
+static ALWAYS_INLINE bool build_short(struct ring_record *record, uint32_t prefix, const struct short_packet *packet)
+{
+    enum { SERVICE_LEVEL_SHIFT = 8 * offsetof(struct shm_prefix, service_level) };
+    uint8_t *at = record->bytes + sizeof(struct shm_prefix);
 
     if (packet->has_request) {
-        prefix.mtu_and_format |= packet->interest == ACK_UNWATCHED ? SHM_ACK_UNWATCHED : 0;
-        prefix.service_level |=
-            (packet->interest == ACK_COMPLETES ? SHM_ACK_COMPLETES : 0) | (packet->has_ack ? SHM_WITH_ACK : 0);
+        if (packet->interest != ACK_AWAITED)
+            prefix |= packet->interest == ACK_UNWATCHED ? SHM_ACK_UNWATCHED : SHM_ACK_COMPLETES << SERVICE_LEVEL_SHIFT;
+        if (packet->has_ack)
+            prefix |= SHM_WITH_ACK << SERVICE_LEVEL_SHIFT;
         at = short_build_request(at, packet);
     }
-    memcpy(record->bytes, &prefix, sizeof prefix);
+    put_le32(record->bytes, prefix);
     if (packet->has_ack)
         short_build_ack(packet->has_request ? at + packet->length : at, packet);
     return !packet->has_request || memory_read(at, packet->payload, packet->length);
@@ -224,15 +231,16 @@ ALWAYS_INLINE bool shm_send_predicted(struct link_channel *channel, struct link_
                                       const struct short_packet *packet)
 {
     struct shm_sender *sender = shm_sender_of(channel);
-    struct shm_writer *writer = lock_writer(sender, route->shard);
+    struct shm_writer *writer = route->predicted.writer;
     struct ring_writer *ring = &writer->ring;
     uint32_t size = sizeof(struct shm_prefix) + (packet->has_ack ? ACK_SIZE : 0);
 
     if (packet->has_request)
         size += short_header_size(packet->opcode) + packet->length;
+    lock_take_nested(&writer->lock);
     struct ring_record *record = ring_fits_at_once(ring, size) ? ring_record_at(ring->ring, ring->position)
                                                                : reserve_slowly(sender, writer, size);
-    bool is_sent = record && build_short(record, qp, packet);
+    bool is_sent = record && build_short(record, route->predicted.prefix, packet);
     if (likely(is_sent)) {
         ring_commit(ring, record, size);
         route->position = ring->position;
@@ -241,7 +249,7 @@ ALWAYS_INLINE bool shm_send_predicted(struct link_channel *channel, struct link_
         if (packet->has_ack)
             route->ack_interest = ACK_UNWATCHED;
     }
-    lock_give(&writer->lock);
+    lock_give_nested(&writer->lock);
     return is_sent;
 }
 

@@ -42,6 +42,7 @@ const struct link_ops shm_ops = {
     .send = shm_send,
     .admit_staged = shm_admit_staged,
     .send_staged = shm_send_staged,
+    .prepare_predicted = shm_prepare_predicted,
     .send_predicted = shm_send_predicted,
     .peek = shm_peek,
     .consume = shm_consume,

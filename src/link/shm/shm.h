@@ -102,15 +102,16 @@ struct shm_sender {
 /* One ring of a segment that we read. Its shard's lock covers it. */
 struct shm_reader {
     _Alignas(128) struct ring_reader ring;
+    struct shm_inbound *inbound;
+    struct list_node node; /* in its shard's list, once a round has seen that the ring is in use */
 };
 
 struct shm_inbound {
     struct shm_reader readers[SHARDS];
     struct shm_segment *segment;
 
-    struct path path;
+    struct short_source source; /* its port is that of the destination address */
     struct shm_link *shm;
-    struct port *port;  /* of the destination address */
     struct watch watch; /* closed once the writer has gone; what it wrote is still read */
     struct list_node node;
     uint32_t *offered; /* NULL, or the generation of each event slot that the writer has been offered */
@@ -131,7 +132,8 @@ struct shm_link {
     /* The receiver's. */
     control_handler *serve_offer;
     bool refuses_offers;
-    struct list inbound;
+    struct list inbound, readers[SHARDS];
+    uint64_t inbound_ids;
     struct shm_inbound *reading; /* whose record is being delivered, or NULL */
     enum ack_interest interest;  /* of that record */
     unsigned notice_fds;         /* of all the senders' `events` */
@@ -178,6 +180,7 @@ uint64_t shm_tidy(struct link *link, uint64_t now);
 
 int shm_send(struct link_channel *channel, struct link_route *route, const struct path *path, const struct packet *run,
              const struct span *payload);
+void shm_prepare_predicted(struct link_channel *channel, struct link_route *route, const struct qp *qp);
 bool shm_send_predicted(struct link_channel *channel, struct link_route *route, const struct qp *qp,
                         const struct short_packet *packet);
 bool shm_admit_staged(struct link_channel *channel, const struct packet *packet);

@@ -2,10 +2,12 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include "../support/calls.h"
-#include "traffic.h"
+#include "sleeping.h"
 
 enum { STRETCH = 200, BURST = 1000, CALLS_PER_BURST = 50, MANY_QPS = 300 };
 
@@ -72,18 +74,36 @@ CASE(a_burst_for_another_process_takes_no_system_call_for_each_message)
     peer_join(child);
 }
 
-static size_t ring_bytes(void)
+static size_t committed_part(uintptr_t start, size_t size)
+{
+    size_t page = (size_t)getpagesize(), pages = size / page, total = 0;
+    unsigned char *present = MUST(malloc(pages));
+
+    CHECK_OK(mincore((void *)start, size, present));
+    for (size_t i = 0; i < pages; i++)
+        total += present[i] & 1 ? page : 0;
+    free(present);
+    return total;
+}
+
+static size_t measure_rings(bool only_committed)
 {
     FILE *maps = MUST(fopen("/proc/self/maps", "r"));
     size_t total = 0;
 
     for (char line[256], *rest; fgets(line, sizeof line, maps);) {
         uintptr_t start = strtoull(line, &rest, 16);
+        size_t size = strtoull(rest + 1, NULL, 16) - start;
         if (strstr(line, "uroce-ring"))
-            total += strtoull(rest + 1, NULL, 16) - start;
+            total += only_committed ? committed_part(start, size) : size;
     }
     fclose(maps);
     return total;
+}
+
+static size_t ring_bytes(void)
+{
+    return measure_rings(false);
 }
 
 static void be_target_of_many(int peer)
@@ -114,4 +134,53 @@ CASE(rings_grow_with_peer_processes_and_not_with_qps)
     kill_child(second);
     for (double deadline = now() + TIMEOUT_SECONDS; ring_bytes(); usleep(1000))
         CHECK(now() < deadline);
+}
+
+CASE(a_pair_commits_few_pages_unless_it_has_just_carried_much)
+{
+    /* For each direction: the first pages of a ring, and one of the table of delivered messages. */
+    const size_t few = 2 * ((24 << 10) + 3 * (size_t)getpagesize());
+    pid_t child;
+    int peer = start_child(&child, sleep_as_target);
+    struct end end = end_across(peer);
+
+    for (int i = 0; i < 20 * BURST; i++)
+        perform(&end, IBV_WR_RDMA_WRITE);
+    CHECK(measure_rings(true) <= few);
+    for (int i = 0; i < 20; i++) {
+        PERFORM(&end, IBV_WR_RDMA_WRITE, REGION_SIZE, IBV_WC_SUCCESS);
+        PERFORM(&end, IBV_WR_RDMA_READ, REGION_SIZE, IBV_WC_SUCCESS);
+    }
+    for (double deadline = now() + TIMEOUT_SECONDS; measure_rings(true) > few; usleep(10000))
+        CHECK(now() < deadline);
+    use_target(&end);
+    peer_barrier(peer);
+    peer_join(child);
+}
+
+/* How often the process's threads but this one have slept. */
+static long other_threads_sleeps(void)
+{
+    struct rusage all, own;
+
+    CHECK_OK(getrusage(RUSAGE_SELF, &all));
+    CHECK_OK(getrusage(RUSAGE_THREAD, &own));
+    return all.ru_nvcsw - own.ru_nvcsw;
+}
+
+/* The background thread also wakes by its timer, so this looks for a stretch in which messages came faster than that. */
+CASE(a_message_wakes_a_sleeping_program_and_not_its_background_thread)
+{
+    enum { MESSAGES = 8 };
+    struct sleeper sleeper = sleeper_start();
+    double deadline = now() + TIMEOUT_SECONDS;
+
+    for (long sleeps = MESSAGES; sleeps > 1;) {
+        CHECK(now() < deadline);
+        sleeps = -other_threads_sleeps();
+        for (int i = 0; i < MESSAGES; i++)
+            sleeper_take_message(&sleeper, false);
+        sleeps += other_threads_sleeps();
+    }
+    sleeper_stop(&sleeper);
 }
