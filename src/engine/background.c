@@ -7,7 +7,7 @@
 /* This thread's deferred ACK waits longer than a poller's, since the program has yet to get the core back. */
 #define ACK_DELAY MICROSECONDS(60)
 
-/* A program that left a batch behind and then did not poll for this long may leave none for a while. */
+/* A program that left a batch behind and then did not poll or post for this long may leave none for a while. */
 #define BATCH_ABANDONED MICROSECONDS(125)
 #define BATCH_BAN MILLISECONDS(20)
 
@@ -63,7 +63,7 @@ struct idle_decision background_run(struct worker *worker)
 
     /* This comes after the store to `standing_by`, to catch the packets of a poster that saw it true. */
     if (input.polls.standing_by && link_flush_all(&worker->links, NULL) &&
-        input.started >= input.polls.last_poll + BATCH_ABANDONED)
+        input.started >= MAX(input.polls.last_poll, LOAD(last_batch)) + BATCH_ABANDONED)
         background->batches_banned_until = input.started + BATCH_BAN;
     return decision;
 }

@@ -34,8 +34,11 @@ static bool may_stay_batched(struct worker *worker, struct caller *caller, uint6
         caller->posts_in_burst = 0;
     caller->posts_in_burst++;
     caller->last_post = now;
-    return caller->posts_in_burst > UNBATCHED_POSTS && qp_was_busy && now < caller->batch_started + MAX_BATCH_DELAY &&
-           background_covers_batches(worker, now);
+    if (caller->posts_in_burst <= UNBATCHED_POSTS || !qp_was_busy || now >= caller->batch_started + MAX_BATCH_DELAY)
+        return false;
+    if (now == caller->batch_started)
+        atomic_store_explicit(&worker->background.last_batch, now, memory_order_relaxed);
+    return background_covers_batches(worker, now);
 }
 
 static NOINLINE void send_and_unlock(struct engine_qp *eqp, uint32_t count, struct caller *caller)

@@ -236,7 +236,8 @@ static NOINLINE bool take_packets_of_other_link(struct worker *worker, struct li
     return take_packets(worker, link, false, shard_index, ack_delay, round);
 }
 
-__attribute__((hot)) bool predicted_run(struct worker *worker, unsigned shard_index, uint64_t ack_delay, struct round *round)
+__attribute__((hot)) bool predicted_run(struct worker *worker, unsigned shard_index, uint64_t ack_delay,
+                                        struct round *round)
 {
     struct shard *shard = &worker->shards[shard_index];
 

@@ -33,8 +33,8 @@ struct engine_qp {
     uint64_t armed_for;       /* the timers hold the QP for this time or earlier; NEVER if they do not */
     uint64_t timers_start_at; /* while it equals `armed_for`, that is soon enough for deferred timers to start */
     bool predicts, sends_to_shm, peer_is_own_worker;
-    uint8_t mtu_and_format;   /* that its short packets must have */
-    uint64_t admitted_source; /* the id of one that has its peer's addresses, or 0 */
+    uint8_t mtu_and_format;            /* that its short packets must have */
+    uint64_t admitted_source;          /* the id of one that has its peer's addresses, or 0 */
     bool offers_events;                /* the next packet's sender is to be offered these */
     struct event_slot *event_slots[2]; /* as link_offer_events takes them */
     bool has_been_reset;

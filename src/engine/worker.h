@@ -63,6 +63,7 @@ struct background {
     _Atomic bool posted, took_event;
     _Atomic unsigned hits, hits_needed;
     _Atomic uint64_t batches_banned_until;
+    _Atomic uint64_t last_batch;   /* when the latest batch that a post left behind was begun */
     _Atomic uint32_t someone_naps; /* a futex; a wake-up that is missed costs one nap */
 
     _Alignas(64) struct idle_state idle; /* the background thread's own */

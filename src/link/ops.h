@@ -147,7 +147,8 @@ struct link_ops {
     /* Sends the batches of the TX queues in the mask, and returns whether there were any. `limit` may be NULL. */
     bool (*flush)(struct link *link, unsigned tx_queues, const struct timespec *limit);
 
-    /* For header prediction, on a shared link. The first is optional, and the second is false if it has sent nothing. */
+    /* For header prediction, on a shared link. The first is optional, and the second is false if it has sent nothing.
+     */
     void (*prepare_predicted)(struct link_channel *channel, struct link_route *route, const struct qp *qp);
     bool (*send_predicted)(struct link_channel *channel, struct link_route *route, const struct qp *qp,
                            const struct short_packet *packet);

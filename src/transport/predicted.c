@@ -8,8 +8,8 @@ static bool is_undisturbed(const struct qp *qp)
     return qp->state == IBV_QPS_RTS && !qp->requester.is_disturbed;
 }
 
-static ALWAYS_INLINE void *pin_sge(struct qp *qp, struct key_cache *cache, const struct ibv_sge *sge, uint32_t pd, uint32_t rights,
-                     struct key **key)
+static ALWAYS_INLINE void *pin_sge(struct qp *qp, struct key_cache *cache, const struct ibv_sge *sge, uint32_t pd,
+                                   uint32_t rights, struct key **key)
 {
     struct key_request request = {
         .key = sge->lkey, .rights = rights, .pd = pd, .address = sge->addr, .length = sge->length};
@@ -134,7 +134,8 @@ static ALWAYS_INLINE const struct receive_wqe *next_receive(struct qp *qp)
     return receive_queue_count(&qp->rq) && !qp->responder.has_receive ? ring_entry(&qp->rq.ring, qp->rq.oldest) : NULL;
 }
 
-static ALWAYS_INLINE bool write_and_unpin(void *to, struct key *key, const struct short_packet *packet, unsigned placing)
+static ALWAYS_INLINE bool write_and_unpin(void *to, struct key *key, const struct short_packet *packet,
+                                          unsigned placing)
 {
     if (!key)
         return false;
@@ -143,7 +144,8 @@ static ALWAYS_INLINE bool write_and_unpin(void *to, struct key *key, const struc
     return written;
 }
 
-static ALWAYS_INLINE bool place_send(struct qp *qp, const struct receive_wqe *receive, const struct short_packet *packet)
+static ALWAYS_INLINE bool place_send(struct qp *qp, const struct receive_wqe *receive,
+                                     const struct short_packet *packet)
 {
     struct key *key;
 

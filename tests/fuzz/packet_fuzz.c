@@ -304,7 +304,8 @@ static bool take_predicted(struct qp *qp, const struct path *path, const uint8_t
     const struct short_packet *packet = &arrival.packet;
     uint64_t wr_id = 0;
 
-    if (!shm_decode_short(&arrival, bytes, size) || arrival.mtu_and_format != link_mtu_and_format(qp->mtu, qp->path.format) || !qp_admits_predicted(qp, path) ||
+    if (!shm_decode_short(&arrival, bytes, size) ||
+        arrival.mtu_and_format != link_mtu_and_format(qp->mtu, qp->path.format) || !qp_admits_predicted(qp, path) ||
         (packet->has_ack && !qp_take_predicted_ack(qp, packet)))
         return false;
     if (!packet->has_request)

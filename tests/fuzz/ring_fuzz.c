@@ -55,7 +55,8 @@ static void compare_with_short(const uint8_t *record, uint32_t size)
 
     if (!shm_decode_short(&predicted, record, size) || packet->dest_qp > QPN_MASK)
         return;
-    unsigned format = predicted.mtu_and_format >> SHM_FORMAT_SHIFT, mtu = 1U << (predicted.mtu_and_format & SHM_MTU_MASK);
+    unsigned format = predicted.mtu_and_format >> SHM_FORMAT_SHIFT,
+             mtu = 1U << (predicted.mtu_and_format & SHM_MTU_MASK);
     if (format > LINK_OPA || mtu < 256 || mtu > MAX_MTU)
         return;
     REQUIRE(shm_decode(&general, record, size - (packet->has_request && packet->has_ack ? ACK_SIZE : 0)));

@@ -226,7 +226,8 @@ static enum link_peek peek(struct link *link, struct link_cursor *cursor, struct
         if (!transfer || qpn_shard(get_be32(transfer->bytes + 4)) != cursor->shard)
             continue;
         cursor->at = transfer;
-        channel->source = (struct short_source){1 + (uint64_t)(channel - process->inbound), transfer->path, &process->port};
+        channel->source =
+            (struct short_source){1 + (uint64_t)(channel - process->inbound), transfer->path, &process->port};
         arrival->source = &channel->source;
         arrival->mtu_and_format = link_mtu_and_format(transfer->mtu, transfer->path.format);
         return parse_short(transfer, &arrival->packet) ? PEEK_SHORT : PEEK_OTHER;

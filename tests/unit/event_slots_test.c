@@ -89,7 +89,8 @@ static void the_receiver_sends_the_notice_of_a_sender_that_stopped(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test_setup_teardown(only_the_first_packet_that_raises_the_event_sends_a_notice, open_slot, close_slot),
+        cmocka_unit_test_setup_teardown(only_the_first_packet_that_raises_the_event_sends_a_notice, open_slot,
+                                        close_slot),
         cmocka_unit_test_setup_teardown(a_sender_cannot_claim_the_next_cq_in_a_slot, open_slot, close_slot),
         cmocka_unit_test_setup_teardown(the_receiver_sends_the_notice_of_a_sender_that_stopped, open_slot, close_slot),
     };

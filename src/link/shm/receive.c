@@ -65,15 +65,20 @@ static bool add_inbound(struct shm_link *shm, int connection, const struct shm_o
         return false;
     }
     *inbound = (struct shm_inbound){.segment = shared_file_map(file, sizeof(struct shm_segment)),
-                                    .source = {.id = ++shm->inbound_ids, .path = {.source = offer->source, .destination = offer->destination, .source_lid = offer->source_lid, .destination_lid = offer->destination_lid}},
-.shm = shm,
+                                    .source = {.id = ++shm->inbound_ids,
+                                               .path = {.source = offer->source,
+                                                        .destination = offer->destination,
+                                                        .source_lid = offer->source_lid,
+                                                        .destination_lid = offer->destination_lid}},
+                                    .shm = shm,
                                     .watch = {connection, read_wake_up}};
     if (!inbound->segment || event_loop_add(shm_loop(shm), &inbound->watch, EPOLLIN)) {
         discard(inbound);
         return false;
     }
     for (unsigned i = 0; i < SHARDS; i++)
-        inbound->readers[i] = (struct shm_reader){.ring = {.ring = &inbound->segment->rings[i], .salt = offer->salt}, .inbound = inbound};
+        inbound->readers[i] =
+            (struct shm_reader){.ring = {.ring = &inbound->segment->rings[i], .salt = offer->salt}, .inbound = inbound};
     list_append(&shm->inbound, &inbound->node);
     return true;
 }

@@ -168,7 +168,8 @@ static long other_threads_sleeps(void)
     return all.ru_nvcsw - own.ru_nvcsw;
 }
 
-/* The background thread also wakes by its timer, so this looks for a stretch in which messages came faster than that. */
+/* The background thread also wakes by its timer, so this looks for a stretch in which messages came faster than that.
+ */
 CASE(a_message_wakes_a_sleeping_program_and_not_its_background_thread)
 {
     enum { MESSAGES = 8 };

@@ -38,7 +38,8 @@ CASE(short_messages_of_every_size_and_alignment_arrive_whole)
             enum ibv_wr_opcode opcode = (size + offset / 2) % 4;
             bool takes_receive = opcode != IBV_WR_RDMA_WRITE;
             struct ibv_sge source = region_sge(from.mr, offset % 3, size);
-            struct ibv_send_wr request = make_request(opcode, 1, &source, from.remote.address + offset, from.remote.rkey);
+            struct ibv_send_wr request =
+                make_request(opcode, 1, &source, from.remote.address + offset, from.remote.rkey);
             request.imm_data = (uint32_t)size;
             request.send_flags |= size <= 64 && offset % 2 ? IBV_SEND_INLINE : 0;
             pattern_fill(region_at(from.mr, offset % 3), size, size + offset);
@@ -107,7 +108,8 @@ CASE(a_warm_connection_still_checks_lengths_ranges_and_rights)
     PERFORM(&from, IBV_WR_RDMA_WRITE, SHORT_SIZE, IBV_WC_REM_ACCESS_ERR);
 
     warm_up();
-    CHECK_OK(ibv_modify_qp(to.qp, &(struct ibv_qp_attr){.qp_access_flags = IBV_ACCESS_REMOTE_READ}, IBV_QP_ACCESS_FLAGS));
+    CHECK_OK(
+        ibv_modify_qp(to.qp, &(struct ibv_qp_attr){.qp_access_flags = IBV_ACCESS_REMOTE_READ}, IBV_QP_ACCESS_FLAGS));
     CHECK_OK(end_post(&from, IBV_WR_RDMA_WRITE, 1, SHORT_SIZE));
     CHECK(next_completion(from.cq).status != IBV_WC_SUCCESS);
 
