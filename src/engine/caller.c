@@ -4,6 +4,7 @@
 #include "engine/ready.h"
 #include "engine/scheduler.h"
 #include "engine/timers.h"
+#include "engine/write_turns.h"
 #include "os/guard.h"
 
 /* How long an ACK waits for a reply to carry it, if the program goes on polling. */
@@ -19,6 +20,10 @@ enum { SHORT_ROUND = 4 };
 
 /* One poll in this many looks at the clock and the other shards, even if each finds a completion at once. */
 enum { SHORT_POLLS = 32 };
+
+/* Long enough for a peer that has to be woken. The count ends a wait in the simulator, whose clock stands still. */
+#define MAX_WRITE_WAIT MICROSECONDS(50)
+enum { MAX_WRITE_WAIT_POLLS = 1000, MAX_WAIT_SKIPS = 256 };
 
 /* Most calls find the flag set, and so leave its cache line shared. */
 static void raise_flag(_Atomic bool *flag)
@@ -69,6 +74,7 @@ ALWAYS_INLINE void engine_qp_post_and_unlock(struct engine_qp *eqp, uint32_t cou
     assert(lock_is_held(&eqp->lock) && count > 0);
     guard_thread();
     raise_flag(&eqp->worker->background.posted);
+    write_turns_note_post(eqp);
     qp_post_sends(&eqp->qp, count);
     if (!qp_has_requests(&eqp->qp) || !predicted_send(eqp)) {
         send_and_unlock(eqp, count, caller);
@@ -176,8 +182,8 @@ static NOINLINE void flush_old_batch(struct worker *worker, const struct caller 
         link_flush(&worker->links);
 }
 
-ALWAYS_INLINE bool worker_poll(struct worker *worker, unsigned shards, const _Atomic uint32_t *completions,
-                               struct caller *caller)
+static ALWAYS_INLINE bool poll_queue(struct worker *worker, unsigned shards, const _Atomic uint32_t *completions,
+                                     struct caller *caller)
 {
     unsigned first = (unsigned)__builtin_ctz(shards);
     struct round round = EMPTY_ROUND;
@@ -202,6 +208,46 @@ ALWAYS_INLINE bool worker_poll(struct worker *worker, unsigned shards, const _At
     finish_poll(worker, shards, completions, caller, &round);
     /* Read again, since a yield may have been long. With a stale "empty", a program could see a later event first. */
     return has_any(completions);
+}
+
+static bool poll_until_write(struct worker *worker, unsigned shards, struct caller *caller)
+{
+    static const _Atomic uint32_t none;
+    uint64_t until = worker->ops->recent(worker) + MAX_WRITE_WAIT;
+
+    for (unsigned i = 0; i < MAX_WRITE_WAIT_POLLS && worker->ops->recent(worker) < until; i++) {
+        caller->idle.idle_since = 0;
+        poll_queue(worker, shards, &none, caller);
+        if (!write_turns_await_reply(worker, shards))
+            return true;
+    }
+    return false;
+}
+
+/* Waits that get no reply back off exponentially. */
+static NOINLINE void await_write(struct worker *worker, unsigned shards, struct caller *caller)
+{
+    if (caller->wait_skips) {
+        caller->wait_skips--;
+    } else if (poll_until_write(worker, shards, caller)) {
+        caller->wait_penalty = 0;
+        return;
+    } else {
+        caller->wait_skips = caller->wait_penalty;
+        caller->wait_penalty = MIN(caller->wait_penalty * 2 + 1, MAX_WAIT_SKIPS);
+        background_listen(worker);
+    }
+    worker->shards_awaiting_write &= ~shards;
+}
+
+ALWAYS_INLINE bool worker_poll(struct worker *worker, unsigned shards, const _Atomic uint32_t *completions,
+                               struct caller *caller)
+{
+    if (!poll_queue(worker, shards, completions, caller))
+        return false;
+    if (write_turns_await_reply(worker, shards))
+        await_write(worker, shards, caller);
+    return true;
 }
 
 void worker_catch_up(struct worker *worker)

@@ -4,6 +4,7 @@
 #include "engine/peer.h"
 #include "engine/ready.h"
 #include "engine/timers.h"
+#include "engine/write_turns.h"
 #include "link/shm/shm.h"
 #include "transport/predicted.h"
 
@@ -172,8 +173,12 @@ static ALWAYS_INLINE bool take(struct engine_qp *eqp, bool is_shm, struct link_c
         qp_complete_predicted(qp, packet, wr_id);
         eqp->counters[COUNTER_RECEIVED_PACKETS]++;
         eqp->counters[COUNTER_RECEIVED_BYTES] += packet->length;
-        if (packet->opcode == OPCODE_WRITE_ONLY)
+        if (packet->opcode == OPCODE_WRITE_ONLY) {
             round_note_write(round, packet->length);
+            write_turns_note_write(eqp);
+        }
+    } else {
+        write_turns_note_ack(eqp);
     }
     if (packet->has_ack)
         eqp->counters[COUNTER_RECEIVED_PACKETS]++;

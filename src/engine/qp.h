@@ -44,6 +44,7 @@ struct engine_qp {
         bool posted; /* since the last ACK was deferred or sent */
         uint8_t skips, penalty;
     } replies;
+    uint32_t write_turns;
     uint64_t counters[COUNTER_COUNT];
     struct qp qp;
 

@@ -6,6 +6,7 @@
 #include "engine/ready.h"
 #include "engine/scheduler.h"
 #include "engine/timers.h"
+#include "engine/write_turns.h"
 #include "link/capture/recorder.h"
 #include "link/fault/stage.h"
 
@@ -45,6 +46,10 @@ void receive_locked(struct engine_qp *eqp, struct arrival *arrival, uint64_t now
     if (is_first_request(eqp, packet))
         link_prepare_ack(&eqp->route, qp);
     qp_receive(qp, &arrival->path, packet, arrival->known_opcode, now);
+    if (packet->opcode == OPCODE_WRITE_ONLY)
+        write_turns_note_write(eqp);
+    else if (packet->opcode == OPCODE_ACKNOWLEDGE)
+        write_turns_note_ack(eqp);
     if (unlikely(eqp->offers_events))
         offer_events(eqp);
 

@@ -75,10 +75,11 @@ struct worker {
     struct links links;
 
     struct shard shards[SHARDS];
-    /* These four change seldom while only shards are polled. */
+    /* These change seldom while only shards are polled. */
     _Atomic unsigned shards_in_use; /* a mask, which has the first and grows only under the lock */
     /* Threads that take a lock over and over give way to these, which would otherwise never find it free. */
     _Atomic unsigned lock_waiters;
+    _Atomic unsigned shards_awaiting_write;       /* write_turns.h */
     _Atomic bool needs_rounds;                    /* polling a shard is not enough */
     const struct caller *_Atomic pollers[SHARDS]; /* who has been polling each, or NULL; only compared */
 
@@ -104,6 +105,7 @@ struct caller {
     struct idle_state idle;
     uint64_t last_post, batch_started;
     unsigned posts_in_burst, short_polls;
+    unsigned wait_skips, wait_penalty; /* of waits for a WRITE */
     bool wants_round;
 };
 
