@@ -27,13 +27,18 @@ void *shared_file_map(int fd, size_t size)
 
     if (seals < 0 || !(seals & F_SEAL_SHRINK) || (size_t)syscall(SYS_lseek, fd, 0L, SEEK_END) != size)
         return NULL;
-    void *memory = (void *)syscall(SYS_mmap, NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0L);
+    /* Most of it is never used. mlockall, huge pages and a core dump would each commit it all. */
+    void *memory = (void *)syscall(SYS_mmap, NULL, size, PROT_NONE, MAP_SHARED, fd, 0L);
     if (memory == MAP_FAILED)
         return NULL;
-    syscall(SYS_madvise, memory, size, MADV_DONTFORK);
-    /* Where shared memory has huge pages, the first byte would commit one. */
+    syscall(SYS_munlock, memory, size);
     syscall(SYS_madvise, memory, size, MADV_NOHUGEPAGE);
-    return memory;
+    syscall(SYS_madvise, memory, size, MADV_DONTDUMP);
+    syscall(SYS_madvise, memory, size, MADV_DONTFORK);
+    if (syscall(SYS_mprotect, memory, size, PROT_READ | PROT_WRITE) == 0)
+        return memory;
+    shared_file_unmap(memory, size);
+    return NULL;
 }
 
 void shared_file_unmap(void *memory, size_t size)

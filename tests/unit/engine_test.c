@@ -7,6 +7,7 @@
 #include "engine/hold.h"
 #include "engine/multicast.h"
 #include "engine/peer.h"
+#include "engine/write_turns.h"
 #include "engine_fixture.h"
 #include "os/clock.h"
 #include "os/control.h"
@@ -59,7 +60,7 @@ static void qp_numbers_carry_the_slot_and_skip_those_in_use(void **state)
 {
     struct test_qp *first = test_qp_create(IBV_QPT_RC);
 
-    /* As after all 65,536 have had their turn. */
+    /* As after all of them have had their turn. */
     WORKER->shards[0].next_serial = 0;
     struct test_qp *second = test_qp_create(IBV_QPT_RC);
     assert_int_not_equal(first->eqp.qp.number, second->eqp.qp.number);
@@ -278,6 +279,37 @@ static void destroying_a_qp_sends_its_deferred_ack(void **state)
     assert_int_equal(LAST_SENT.packet.opcode, OPCODE_ACKNOWLEDGE);
     assert_null(WORKER->shards[0].ready.first);
     assert_int_equal(WORKER->timers.earliest, NEVER);
+}
+
+/* Posts a request, takes its ACK alone, and polls while the reply is on its way. Returns whether the poll took that. */
+static bool poll_takes_reply(struct test_qp *qp, uint32_t psn, struct caller *caller)
+{
+    test_qp_post_send(qp);
+    deliver(arrival_for(qp, OPCODE_ACKNOWLEDGE, psn));
+    fixture_arrive(arrival_for(qp, OPCODE_WRITE_ONLY, psn));
+    assert_true(worker_poll(WORKER, 1, &qp->completions, caller));
+    return run_round(0).packets == 0;
+}
+
+static void a_poll_waits_for_the_reply_only_of_a_peer_that_takes_turns(void **state)
+{
+    struct test_qp *qp = test_qp_connect(IBV_QPT_RC, 2);
+    struct caller caller = {0};
+    uint32_t psn = 0;
+
+    for (; psn < MIN_WRITE_TURNS; psn++) {
+        assert_int_equal(poll_takes_reply(qp, psn, &caller), psn >= MIN_WRITE_TURNS / 2);
+        qp->eqp.qp.sq.released++;
+    }
+    /* With no reply the poll still returns, and two posts in a row end the turns. */
+    for (int i = 0; i < 2; i++, psn++) {
+        test_qp_post_send(qp);
+        deliver(arrival_for(qp, OPCODE_ACKNOWLEDGE, psn));
+        assert_int_equal(write_turns_await_reply(WORKER, 1), i == 0);
+        assert_true(worker_poll(WORKER, 1, &qp->completions, &caller));
+        assert_false(write_turns_await_reply(WORKER, 1));
+    }
+    test_qp_destroy(qp);
 }
 
 static void qps_to_one_peer_share_it_until_they_are_reset(void **state)
@@ -586,6 +618,7 @@ int main(void)
         WITH_WORKER(a_flush_sends_a_deferred_ack_unless_a_lock_stays_taken),
         WITH_WORKER(destroying_a_qp_sends_its_deferred_ack),
         WITH_WORKER(qps_to_one_peer_share_it_until_they_are_reset),
+        WITH_WORKER(a_poll_waits_for_the_reply_only_of_a_peer_that_takes_turns),
         WITH_WORKER(a_path_from_a_foreign_address_changes_nothing),
         WITH_WORKER(a_qp_that_gets_no_answer_migrates_to_its_other_peer),
         WITH_WORKER(migration_moves_the_charge_to_the_new_window),

@@ -142,8 +142,10 @@ CASE(a_pair_commits_few_pages_unless_it_has_just_carried_much)
     const size_t few = 2 * ((24 << 10) + 3 * (size_t)getpagesize());
     pid_t child;
     int peer = start_child(&child, sleep_as_target);
-    struct end end = end_across(peer);
 
+    CHECK_OK(mlockall(MCL_FUTURE));
+    struct end end = end_across(peer);
+    CHECK_OK(munlockall());
     for (int i = 0; i < 20 * BURST; i++)
         perform(&end, IBV_WR_RDMA_WRITE);
     CHECK(measure_rings(true) <= few);
