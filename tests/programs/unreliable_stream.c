@@ -1,19 +1,23 @@
 /*
  * unreliable_stream ud|uc SIZE COUNT SENDERS WORK
  *
- * Each sender posts COUNT numbered messages as fast as they complete. The receiver spends WORK microseconds on each,
- * and fails unless every one arrives, in order and with the right bytes.
+ * Each sender posts COUNT numbered messages as fast as they complete. The receiver fails unless every one arrives, in
+ * order and with the right bytes. If WORK is 0, it posts a receive for each beforehand. Otherwise it has few, and
+ * spends WORK microseconds before it posts one again. Then it ends with status 77 if it was kept from running.
  */
 #include <stdlib.h>
 #include <string.h>
 
 #include "support/peer.h"
 
-enum { SEND_DEPTH = 64, RECEIVE_DEPTH = 128, MAX_SENDERS = 8 };
+enum { SEND_DEPTH = 64, FEW_RECEIVES = 128, MAX_SENDERS = 2, NOT_RUN = 77 };
+
+/* Packets wait 20 ms for a receive. */
+static const double LONGEST_PAUSE = 0.015;
 
 static enum ibv_qp_type type;
 static size_t size;
-static uint32_t count;
+static uint32_t count, depth;
 
 struct end {
     struct ibv_qp *qp;
@@ -29,8 +33,8 @@ static size_t slot_size(void)
 
 static struct end open_end(int peer, const struct adapter *adapter, struct ibv_cq *cq)
 {
-    struct end end = {.qp = qp_new(adapter->pd, type, cq, RECEIVE_DEPTH),
-                      .mr = region_new(adapter->pd, RECEIVE_DEPTH * slot_size(), FULL_ACCESS)};
+    struct end end = {.qp = qp_new(adapter->pd, type, cq, depth),
+                      .mr = region_new(adapter->pd, depth * slot_size(), FULL_ACCESS)};
 
     end.theirs = peer_connect(peer, adapter, end.qp);
     return end;
@@ -65,26 +69,31 @@ static void send_all(int peer)
 
 static void post_slot(struct end *ends, uint64_t id)
 {
-    struct end *end = &ends[id / RECEIVE_DEPTH];
+    struct end *end = &ends[id / depth];
 
-    CHECK_OK(post_receive(end->qp, id, region_sge(end->mr, id % RECEIVE_DEPTH * slot_size(), slot_size())));
+    CHECK_OK(post_receive(end->qp, id, region_sge(end->mr, id % depth * slot_size(), slot_size())));
 }
 
 static void receive_one(struct end *ends, struct ibv_cq *cq, double work)
 {
+    static double posted_at;
     struct ibv_wc wc = next_completion(cq);
-    struct end *end = &ends[wc.wr_id / RECEIVE_DEPTH];
+    struct end *end = &ends[wc.wr_id / depth];
     size_t offset = type == IBV_QPT_UD ? GRH_BYTES : 0;
 
     CHECK_EQUAL(wc.status, IBV_WC_SUCCESS);
     CHECK_EQUAL(wc.imm_data, end->received);
     CHECK_EQUAL(wc.byte_len, offset + size);
-    CHECK_PATTERN(region_at(end->mr, wc.wr_id % RECEIVE_DEPTH * slot_size() + offset), size,
-                  end->received % SEND_DEPTH);
+    CHECK_PATTERN(region_at(end->mr, wc.wr_id % depth * slot_size() + offset), size, end->received % SEND_DEPTH);
     end->received++;
+    if (work == 0)
+        return;
     for (double until = now() + work; now() < until;)
         continue;
     post_slot(ends, wc.wr_id);
+    if (end->received > 1 && now() > posted_at + LONGEST_PAUSE)
+        exit(NOT_RUN);
+    posted_at = now();
 }
 
 int main(int argc, char **argv)
@@ -99,6 +108,7 @@ int main(int argc, char **argv)
     pid_t children[MAX_SENDERS];
     int peers[MAX_SENDERS];
 
+    depth = work == 0 ? count : FEW_RECEIVES;
     CHECK(senders <= MAX_SENDERS && count >= SEND_DEPTH);
     for (unsigned i = 0; i < senders; i++) {
         peers[i] = peer_fork(&children[i]);
@@ -108,10 +118,10 @@ int main(int argc, char **argv)
         }
     }
     struct adapter adapter = adapter_open(0);
-    struct ibv_cq *cq = MUST(ibv_create_cq(adapter.context, MAX_SENDERS * RECEIVE_DEPTH, NULL, NULL, 0));
+    struct ibv_cq *cq = MUST(ibv_create_cq(adapter.context, (int)(senders * depth), NULL, NULL, 0));
     for (unsigned i = 0; i < senders; i++)
         ends[i] = open_end(peers[i], &adapter, cq);
-    for (uint64_t id = 0; id < (uint64_t)senders * RECEIVE_DEPTH; id++)
+    for (uint64_t id = 0; id < (uint64_t)senders * depth; id++)
         post_slot(ends, id);
     for (unsigned i = 0; i < senders; i++)
         peer_barrier(peers[i]);

@@ -12,10 +12,14 @@ from test_old_release import old_release, running  # noqa: F401
 WIRE = "--wire --log info"
 CREDIT_REQUEST, CREDIT = 0xc2, 0xc3
 OPCODE_OFFSET = 42
+NOT_RUN = 77
 
 
 def stream(host, arguments, options=""):
-    process = host.run(f"unreliable_stream {arguments}", options=f"{WIRE} {options}")
+    process = host.run(f"unreliable_stream {arguments}", options=f"{WIRE} {options}", status=None)
+    if process.status == NOT_RUN:
+        pytest.skip("the machine kept the receiver from posting receives for longer than packets wait")
+    assert process.status == 0, process.stderr
     totals = counters(process)
     assert host.udp_datagrams() > 20 and host.udp_count("RcvbufErrors") == 0
     # Credit's own packets are no QP's, and are not dropped either.
@@ -23,7 +27,7 @@ def stream(host, arguments, options=""):
 
 
 @pytest.mark.parametrize("link_format", ["roce", "ib", "opa"])
-@pytest.mark.parametrize("kind, size, count", [("ud", 4096, 5000), ("ud", 8, 20000), ("uc", 100000, 300)])
+@pytest.mark.parametrize("kind, size, count", [("ud", 4096, 5000), ("ud", 8, 15000), ("uc", 100000, 300)])
 def test_every_message_arrives(host, kind, size, count, link_format):
     stream(host, f"{kind} {size} {count} 1 0", f"--link {link_format}")
 

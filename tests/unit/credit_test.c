@@ -100,6 +100,21 @@ static void lost_request_is_repeated(void **state)
     assert_int_equal(take(PLENTY), 30);
 }
 
+static void window_of_a_late_answer_is_short(void **state)
+{
+    start();
+    assert_int_equal(take(PLENTY), 30);
+    assert_true(ask(true));
+    use.now += MILLISECONDS(50);
+    answer(request, WINDOW);
+    assert_int_equal(take(1), 1);
+    use.now += MILLISECONDS(10);
+    assert_int_equal(take(1), 0);
+    use.now += MILLISECONDS(50);
+    assert_int_equal(take(1), NO_CREDIT);
+    assert_false(ask(false));
+}
+
 static void silent_peer_is_paced_and_seldom_asked(void **state)
 {
     unsigned requests = 0;
@@ -107,7 +122,7 @@ static void silent_peer_is_paced_and_seldom_asked(void **state)
     start();
     assert_int_equal(take(PLENTY), 30);
     for (uint64_t began = use.now; use.now < began + MILLISECONDS(10000); use.now += MICROSECONDS(100)) {
-        assert_int_equal(take(1), use.now < began + CREDIT_LIFETIME ? 0 : NO_CREDIT);
+        assert_int_equal(take(1), use.now < began + CREDIT_WAIT ? 0 : NO_CREDIT);
         requests += ask(true);
     }
     assert_in_range(requests, 10, 25);
@@ -167,6 +182,7 @@ int main(void)
                                        cmocka_unit_test_setup(at_most_a_window_follows_the_last_answer, reset),
                                        cmocka_unit_test_setup(answers_to_nothing_are_ignored, reset),
                                        cmocka_unit_test_setup(lost_request_is_repeated, reset),
+                                       cmocka_unit_test_setup(window_of_a_late_answer_is_short, reset),
                                        cmocka_unit_test_setup(silent_peer_is_paced_and_seldom_asked, reset),
                                        cmocka_unit_test_setup(other_host_is_paced_until_it_has_answered, reset),
                                        cmocka_unit_test_setup(long_path_keeps_the_pace, reset),

@@ -6,7 +6,8 @@
 #define MIN_ASK_INTERVAL MICROSECONDS(200)
 #define MAX_ASK_INTERVAL MILLISECONDS(1000)
 
-/* A sender that has not asked for this long has no share of the room. */
+/* A window lasts this long from its request. The receiver counts it for longer, and from a later time. */
+#define WINDOW_TIME MILLISECONDS(40)
 #define SHARE_TIME MILLISECONDS(50)
 
 enum {
@@ -33,9 +34,9 @@ static bool is_valid(const struct credit_account *account, uint64_t now)
     return now < atomic_load_explicit(&account->valid_until, memory_order_relaxed);
 }
 
-static void renew(struct credit_account *account, uint64_t now)
+static void keep_valid(struct credit_account *account, uint64_t until)
 {
-    atomic_store_explicit(&account->valid_until, now + CREDIT_LIFETIME, memory_order_relaxed);
+    atomic_store_explicit(&account->valid_until, until, memory_order_relaxed);
 }
 
 static uint32_t microseconds(uint64_t time)
@@ -59,7 +60,7 @@ int credit_take(struct credit_accounts *accounts, const struct credit_use *use, 
         return NO_CREDIT;
     lock_take(&accounts->lock);
     if (is_for(account, use->address, qpn_slot(use->qp))) {
-        count = MIN(count, datagrams_allowed(account, use->charge));
+        count = use->now < account->window_until ? MIN(count, datagrams_allowed(account, use->charge)) : 0;
         account->sent += count * use->charge;
         taken = (int)count;
     }
@@ -88,7 +89,7 @@ static void open_account(struct credit_account *account, uint64_t now)
     account->window = 0;
     account->ask_again_at = 0;
     account->ask_interval = MIN_ASK_INTERVAL;
-    renew(account, now);
+    keep_valid(account, now + CREDIT_WAIT);
 }
 
 /* False if another destination is still using the place. */
@@ -125,9 +126,9 @@ bool credit_ask(struct credit_accounts *accounts, const struct credit_use *use, 
     bool is_known = is_for(account, use->address, qpn_slot(use->qp)) || (is_blocked && claim(accounts, account, use));
     bool is_due = is_known && is_request_due(account, is_blocked, use->now);
     if (is_due) {
-        /* The receiver has the whole lifetime to answer, however old the credit is. */
+        /* The receiver has the whole wait to answer its first request, however old the credit is. */
         if (account->answers && is_valid(account, use->now))
-            renew(account, use->now);
+            keep_valid(account, use->now + CREDIT_WAIT);
         account->answers = false;
         account->asked = account->sent;
         account->ask_again_at = use->now + account->ask_interval;
@@ -140,15 +141,17 @@ bool credit_ask(struct credit_accounts *accounts, const struct credit_use *use, 
 static void take_answer(struct credit_account *account, const struct credit_message *answer, uint64_t now)
 {
     /* The receiver's reading of the clock may be older than the sender's. */
-    int32_t round_trip = (int32_t)(microseconds(now) - answer->time);
+    uint32_t round_trip = (uint32_t)MAX((int32_t)(microseconds(now) - answer->time), 0);
 
-    account->round_trip = MIN(account->round_trip, (uint32_t)MAX(round_trip, 0));
+    account->round_trip = MIN(account->round_trip, round_trip);
     if (account->round_trip > MAX_ROUND_TRIP)
         return;
     account->answers = true;
     if (!is_valid(account, now))
         return;
-    renew(account, now);
+    keep_valid(account, now + (answer->position == account->asked ? WINDOW_TIME : CREDIT_WAIT));
+    /* Even a late answer's window can be used, or a standing queue would stop the sender for good. */
+    account->window_until = now + WINDOW_TIME - MIN(round_trip * MICROSECONDS(1), WINDOW_TIME / 4 * 3);
     account->answered = answer->position;
     account->window = MIN(answer->window, MAX_CREDIT_WINDOW);
     account->ask_interval = MIN_ASK_INTERVAL;

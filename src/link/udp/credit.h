@@ -10,8 +10,8 @@
 #include "wire/credit.h"
 #include "wire/path.h"
 
-/* A sender waits this long for a receiver that has been answering, and keeps unused credit as long. */
-#define CREDIT_LIFETIME MILLISECONDS(200)
+/* A sender waits this long for a receiver that has been answering. */
+#define CREDIT_WAIT MILLISECONDS(200)
 
 enum { CREDIT_ACCOUNTS = 256, CREDIT_GRANTS = 64, MAX_CREDIT_WINDOW = 2 << 20 };
 
@@ -24,7 +24,7 @@ struct credit_account {
     uint32_t sent, asked, answered; /* positions, which wrap */
     uint32_t window;
     uint32_t round_trip; /* the least seen, in microseconds */
-    uint64_t ask_again_at, ask_interval;
+    uint64_t window_until, ask_again_at, ask_interval;
 };
 
 /* The sending side. Zero to begin with, but for `secret`. Any thread may use it. */

@@ -282,7 +282,7 @@ bool udp_admit_staged(struct link_channel *channel, const struct packet *packet)
     if (packet->dest_qp == QPN_GSI)
         return true;
     expect_answer(socket);
-    return !opcode_is_unreliable(packet->opcode) || udp_pace(socket, packet, clock_now());
+    return !opcode_is_unreliable(packet->opcode) || udp_pace_staged(socket, packet);
 }
 
 bool udp_send_staged(struct link_channel *channel, struct link_route *route, const struct staged_packet *staged)

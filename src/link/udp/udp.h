@@ -149,8 +149,8 @@ void udp_send_own(struct udp_socket *socket, unsigned tx_queue, const struct pat
 
 /* unreliable.c */
 
-/* How many of a UC or UD run's packets may go now without credit. */
-uint32_t udp_pace(struct udp_socket *socket, const struct packet *run, uint64_t now);
+/* Whether a UC or UD packet from the fault stage may go now. */
+bool udp_pace_staged(struct udp_socket *socket, const struct packet *packet);
 int udp_send_unreliable(struct udp_socket *socket, struct link_route *route, const struct path *path,
                         const struct packet *run, const struct span *payload);
 /* Takes a request for credit, or an answer. */

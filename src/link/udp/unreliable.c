@@ -7,18 +7,26 @@
 /* Without credit, a socket buffer is sent no faster than a receiver's usual pause. */
 #define BUFFER_TIME MILLISECONDS(16)
 
+/* The parts of a buffer that may go at once. A receiver keeps the second free, for a sender that has yet to ask. */
+enum { BURST_PART = 2, BURST_PART_BEFORE_ASKING = 4 };
+
 /* Threads that race here only make the rate a little inexact. */
-uint32_t udp_pace(struct udp_socket *socket, const struct packet *run, uint64_t now)
+static uint32_t pace(struct udp_socket *socket, const struct packet *run, unsigned burst_part, uint64_t now)
 {
     uint32_t count = packet_count(run);
     uint64_t cost = BUFFER_TIME * (run->length / count + 512) * 2 / socket->buffer_size + 1;
-    uint64_t from = MAX(socket->paced_until, now), horizon = now + BUFFER_TIME / 2;
+    uint64_t from = MAX(socket->paced_until, now), horizon = now + BUFFER_TIME / burst_part;
 
     if (from >= horizon)
         return 0;
     count = (uint32_t)MIN(count, (horizon - from) / cost + 1);
     socket->paced_until = from + count * cost;
     return count;
+}
+
+bool udp_pace_staged(struct udp_socket *socket, const struct packet *packet)
+{
+    return pace(socket, packet, BURST_PART, clock_now());
 }
 
 /* Credit's packets pass neither faults nor the capture, so a process that has one of those does without. */
@@ -57,7 +65,8 @@ int udp_send_unreliable(struct udp_socket *socket, struct link_route *route, con
                              .now = clock_recent()};
     bool may_ask = slot != 0 && slot != qpn_slot(QPN_MULTICAST) && uses_credit(socket);
     int credit = may_ask ? credit_take(accounts, &use, wanted) : NO_CREDIT;
-    uint32_t count = credit == NO_CREDIT ? udp_pace(socket, run, use.now) : (uint32_t)credit;
+    unsigned burst_part = may_ask ? BURST_PART_BEFORE_ASKING : BURST_PART;
+    uint32_t count = credit == NO_CREDIT ? pace(socket, run, burst_part, use.now) : (uint32_t)credit;
     int taken = udp_queue_run(socket, route, path, run, payload, count);
     bool is_blocked = count < wanted;
     struct credit_message request;
@@ -77,6 +86,7 @@ enum { ANSWER_HOP_LIMIT = 64 };
 
 static void answer(struct udp_socket *socket, const struct path *from, struct credit_message *message, uint64_t now)
 {
+    uint32_t room = receive_buffer_room(socket->buffer_size) - socket->buffer_size / BURST_PART_BEFORE_ASKING;
     struct path back = *from;
 
     back.source = from->destination;
@@ -84,8 +94,7 @@ static void answer(struct udp_socket *socket, const struct path *from, struct cr
     back.source_lid = from->destination_lid;
     back.destination_lid = from->source_lid;
     back.hop_limit = ANSWER_HOP_LIMIT;
-    message->window = credit_grant(&udp_of(socket->channel.link)->grants, &from->source, message,
-                                   receive_buffer_room(socket->buffer_size), now);
+    message->window = credit_grant(&udp_of(socket->channel.link)->grants, &from->source, message, room, now);
     send_message(socket, 0, &back, OPCODE_CREDIT, message->slot, message);
 }
 
