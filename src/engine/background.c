@@ -109,7 +109,7 @@ void background_wake_for_work(struct worker *worker)
 
 void background_take_over(struct worker *worker, struct round round)
 {
-    if (round.unsent || round.again_at != NEVER)
+    if (round_leaves_work(&round))
         background_wake_for_work(worker);
 }
 

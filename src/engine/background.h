@@ -30,6 +30,13 @@ static inline bool background_stands_by(const struct worker *worker)
     return atomic_load_explicit(&worker->background.standing_by, memory_order_relaxed);
 }
 
+/* Whether the thread stands by, or has been asked to. */
+static inline bool background_has_enough_hits(const struct worker *worker)
+{
+    return atomic_load_explicit(&worker->background.hits, memory_order_relaxed) >=
+           atomic_load_explicit(&worker->background.hits_needed, memory_order_relaxed);
+}
+
 /* These see that a round is run: by about the time of a timer, or soon. */
 void background_wake_by(struct worker *worker, uint64_t deadline);
 void background_wake_for_work(struct worker *worker);

@@ -126,6 +126,12 @@ static bool needs_rounds(const struct worker *worker)
     return atomic_load_explicit(&worker->needs_rounds, memory_order_relaxed) || !scheduler_is_empty(&worker->scheduler);
 }
 
+/* One copy of predicted_run, for the callers that are in no hurry. */
+static NOINLINE bool run_shard(struct worker *worker, unsigned shard, uint64_t ack_delay, struct round *round)
+{
+    return predicted_run(worker, shard, ack_delay, round);
+}
+
 /* A program may be waiting for a QP of another CQ, so a poll also serves the shards that no other thread polls. */
 static bool run_other_shards(struct worker *worker, unsigned own, const struct caller *caller, struct round *round)
 {
@@ -138,16 +144,16 @@ static bool run_other_shards(struct worker *worker, unsigned own, const struct c
         else if (poller && poller != caller)
             continue;
         if (i != (unsigned)__builtin_ctz(own))
-            is_done &= predicted_run(worker, i, ACK_DELAY, round);
+            is_done &= run_shard(worker, i, ACK_DELAY, round);
     }
     return is_done;
 }
 
 /* `round` has what the first of the shards gave. */
 static NOINLINE void finish_poll(struct worker *worker, unsigned shards, const _Atomic uint32_t *completions,
-                                 struct caller *caller, const struct round *round)
+                                 struct caller *caller, struct round round)
 {
-    struct idle_input input = {.event = IDLE_POLL, .now = worker->ops->recent(worker), .round = *round};
+    struct idle_input input = {.event = IDLE_POLL, .now = worker->ops->recent(worker), .round = round};
 
     link_flush(&worker->links);
     bool wants_round = caller->wants_round || needs_rounds(worker) || input.now >= worker->timers.earliest ||
@@ -197,7 +203,7 @@ static ALWAYS_INLINE bool poll_queue(struct worker *worker, unsigned shards, con
     guard_thread();
     if (!predicted_run(worker, first, ACK_DELAY, &round)) {
         caller->wants_round = true;
-    } else if (has_any(completions) && background_stands_by(worker) && !needs_rounds(worker) &&
+    } else if (has_any(completions) && background_has_enough_hits(worker) && !round_leaves_work(&round) && !needs_rounds(worker) &&
                ++caller->short_polls % SHORT_POLLS) {
         /* This is all that the idle policy would make of such a poll. */
         atomic_store_explicit(&worker->shards[first].polled, true, memory_order_relaxed);
@@ -205,7 +211,7 @@ static ALWAYS_INLINE bool poll_queue(struct worker *worker, unsigned shards, con
         caller->idle.idle_since = 0;
         return true;
     }
-    finish_poll(worker, shards, completions, caller, &round);
+    finish_poll(worker, shards, completions, caller, round);
     /* Read again, since a yield may have been long. With a stale "empty", a program could see a later event first. */
     return has_any(completions);
 }
@@ -215,9 +221,12 @@ static bool poll_until_write(struct worker *worker, unsigned shards, struct call
     static const _Atomic uint32_t none;
     uint64_t until = worker->ops->recent(worker) + MAX_WRITE_WAIT;
 
+    guard_thread();
     for (unsigned i = 0; i < MAX_WRITE_WAIT_POLLS && worker->ops->recent(worker) < until; i++) {
         caller->idle.idle_since = 0;
-        poll_queue(worker, shards, &none, caller);
+        struct round round = EMPTY_ROUND;
+        caller->wants_round |= !run_shard(worker, (unsigned)__builtin_ctz(shards), ACK_DELAY, &round);
+        finish_poll(worker, shards, &none, caller, round);
         if (!write_turns_await_reply(worker, shards))
             return true;
     }
@@ -259,7 +268,7 @@ void worker_catch_up(struct worker *worker)
     EACH_SHARD (i, worker->shards_in_use) {
         /* There may be more than one packet. */
         atomic_store_explicit(&worker->shards[i].last_poll_empty, false, memory_order_relaxed);
-        is_done &= predicted_run(worker, i, 0, &round);
+        is_done &= run_shard(worker, i, 0, &round);
     }
     if ((!is_done || !scheduler_is_empty(&worker->scheduler)) && worker_try_lock(worker)) {
         round_add(&round, worker_run(worker, worker->ops->recent(worker), 0));

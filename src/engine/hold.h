@@ -8,7 +8,7 @@
 #include "engine/worker.h"
 
 enum {
-    /* For all of a worker's QPs: as much as the largest socket buffer, which UDP's senders fill in 16 ms at most. */
+    /* For all of a worker's QPs: as much as the largest socket buffer, which a paced sender fills in 16 ms. */
     MAX_HELD_BYTES = 8 << 20,
     /* A QP that holds this much asks its senders to pause. */
     PAUSE_HELD_BYTES = 256 << 10,

@@ -138,7 +138,7 @@ static void after_poll(struct idle_decision *decision, struct idle_state *state,
 
     if (!polls->standing_by) {
         bool earns_stand_by = round->packets && ++polls->hits == polls->hits_needed;
-        decision->wake_thread = earns_stand_by || round->unsent || round->again_at != NEVER;
+        decision->wake_thread = earns_stand_by || round_leaves_work(round);
     }
 
     /* A poller that finds nothing gives up the core now and then, in case whoever it waits for needs it. */

@@ -11,6 +11,9 @@
 /* A request that has had no ACK starts its timers within this time. They are that much late at worst. */
 #define TIMER_START_DELAY MILLISECONDS(8)
 
+/* A walk that has taken this many does not start again. */
+enum { MAX_OWN_PACKETS = 64 };
+
 void predicted_review(struct engine_qp *eqp)
 {
     const struct peer *peer = eqp->peer;
@@ -54,13 +57,13 @@ static NOINLINE void arm_for_timer_start(struct engine_qp *eqp)
     eqp->timers_start_at = eqp->armed_for;
 }
 
-static ALWAYS_INLINE bool send_request(struct engine_qp *eqp)
+static ALWAYS_INLINE bool send_with_opcode(struct engine_qp *eqp, unsigned wr_opcode)
 {
     struct qp *qp = &eqp->qp;
     struct short_packet packet = {.has_request = true, .has_ack = qp->responder.acks_owed};
     struct key *key;
 
-    if ((packet.has_ack && !qp_predict_ack(qp, &packet)) || !qp_predict_request(qp, &packet, &key))
+    if ((packet.has_ack && !qp_predict_ack(qp, &packet)) || !qp_predict_request(qp, wr_opcode, &packet, &key))
         return false;
     bool is_sent = emit(eqp, &packet);
     if (key)
@@ -81,6 +84,16 @@ static ALWAYS_INLINE bool send_request(struct engine_qp *eqp)
         qp_defer_timers(qp, eqp->armed_for);
     }
     return true;
+}
+
+/* The common opcodes each get code of their own. */
+static ALWAYS_INLINE bool send_request(struct engine_qp *eqp)
+{
+    unsigned wr_opcode = qp_next_request(&eqp->qp)->opcode;
+
+    if (wr_opcode == IBV_WR_SEND)
+        return send_with_opcode(eqp, IBV_WR_SEND);
+    return wr_opcode == IBV_WR_RDMA_WRITE ? send_with_opcode(eqp, IBV_WR_RDMA_WRITE) : send_with_opcode(eqp, wr_opcode);
 }
 
 ALWAYS_INLINE bool predicted_send(struct engine_qp *eqp)
@@ -185,53 +198,87 @@ static ALWAYS_INLINE bool take(struct engine_qp *eqp, bool is_shm, struct link_c
     return true;
 }
 
-static NOINLINE void run_ready_list(struct worker *worker, struct shard *shard, uint64_t ack_delay, struct round *round)
+/* It returns a round of its own, so that the caller's can stay in registers. */
+static NOINLINE struct round run_ready_list(struct worker *worker, struct shard *shard, uint64_t ack_delay)
 {
-    ready_run(shard, worker->ops->recent(worker), background_stands_by(worker) ? ack_delay : 0, round);
+    struct round round = EMPTY_ROUND;
+
+    ready_run(shard, worker->ops->recent(worker), background_stands_by(worker) ? ack_delay : 0, &round);
     link_flush(&worker->links);
+    return round;
+}
+
+/* A walk through one shard's packets. */
+struct walk {
+    struct worker *worker;
+    struct link *link;
+    struct link_cursor cursor;
+    struct engine_qp *eqp; /* locked, while its packets come in a row; or NULL */
+    uint64_t ack_delay;
+    struct round *round;
+    bool runs_ready_list;
+};
+
+static ALWAYS_INLINE void leave_qp(struct walk *walk)
+{
+    if (unlikely(answer_and_unlock(walk->eqp, walk->ack_delay)))
+        walk->runs_ready_list = true;
+    walk->eqp = NULL;
+}
+
+static ALWAYS_INLINE bool take_with_opcode(struct walk *walk, bool is_shm, struct shard *shard, uint8_t opcode)
+{
+    struct short_arrival arrival = {0};
+
+    if (unlikely(is_shm ? !shm_parse(&walk->cursor, opcode, &arrival) : !walk->link->ops->parse(&walk->cursor, opcode, &arrival)))
+        return false;
+    if (walk->eqp && walk->eqp->qp.number != arrival.packet.dest_qp)
+        leave_qp(walk);
+    walk->eqp = walk->eqp ?: lock_qp(walk->worker, shard, arrival.packet.dest_qp);
+    return likely(walk->eqp && admits(walk->eqp, &arrival) && take(walk->eqp, is_shm, &walk->cursor, &arrival.packet, walk->round));
+}
+
+/* The common opcodes each get code of their own. */
+static ALWAYS_INLINE bool take_next(struct walk *walk, bool is_shm, struct shard *shard)
+{
+    if (walk->cursor.opcode == OPCODE_ACKNOWLEDGE)
+        return take_with_opcode(walk, is_shm, shard, OPCODE_ACKNOWLEDGE);
+    if (walk->cursor.opcode == OPCODE_SEND_ONLY)
+        return take_with_opcode(walk, is_shm, shard, OPCODE_SEND_ONLY);
+    return take_with_opcode(walk, is_shm, shard, walk->cursor.opcode);
 }
 
 static ALWAYS_INLINE bool take_packets(struct worker *worker, struct link *link, bool is_shm, unsigned shard_index,
                                        uint64_t ack_delay, struct round *round)
 {
     struct shard *shard = &worker->shards[shard_index];
-    struct link_cursor cursor = {.shard = shard_index};
-    struct engine_qp *eqp = NULL;
-    bool runs_ready_list = shard->ready.first, is_done = true;
+    struct walk walk = {worker, link, {.shard = shard_index}, NULL, ack_delay, round, shard->ready.first};
+    bool is_done = true;
 
     for (;;) {
-        struct short_arrival arrival;
-        enum link_peek peek = is_shm ? shm_peek(link, &cursor, &arrival) : link->ops->peek(link, &cursor, &arrival);
-        if (peek != PEEK_SHORT) {
-            is_done = peek == PEEK_NOTHING;
-            /* An ACK for a QP of our own goes into the ring that we are reading. */
-            if (!eqp || !is_done || !eqp->qp.responder.acks_owed || !eqp->peer_is_own_worker)
+        if (is_shm ? !shm_peek(link, &walk.cursor) : !link->ops->peek(link, &walk.cursor)) {
+            /* An ACK for a QP of our own goes into a ring that we read. */
+            if (!walk.eqp || !walk.eqp->qp.responder.acks_owed || !walk.eqp->peer_is_own_worker || round->packets >= MAX_OWN_PACKETS)
                 break;
-            runs_ready_list |= answer_and_unlock(eqp, ack_delay);
-            eqp = NULL;
+            leave_qp(&walk);
             continue;
         }
-        if (eqp && eqp->qp.number != arrival.packet.dest_qp) {
-            runs_ready_list |= answer_and_unlock(eqp, ack_delay);
-            eqp = NULL;
-        }
-        eqp = eqp ?: lock_qp(worker, shard, arrival.packet.dest_qp);
-        is_done = eqp && admits(eqp, &arrival) && take(eqp, is_shm, &cursor, &arrival.packet, round);
+        is_done = take_next(&walk, is_shm, shard);
         if (unlikely(!is_done))
             break;
         if (is_shm)
-            shm_consume(&cursor);
+            shm_consume(&walk.cursor);
         else
-            link->ops->consume(&cursor);
+            link->ops->consume(&walk.cursor);
         round->packets++;
         /* After a silence one packet is likely, and the look for a second would wait for a line of the writer's. */
         if (atomic_load_explicit(&shard->last_poll_empty, memory_order_relaxed))
             break;
     }
-    if (eqp)
-        runs_ready_list |= answer_and_unlock(eqp, ack_delay);
-    if (unlikely(runs_ready_list))
-        run_ready_list(worker, shard, ack_delay, round);
+    if (walk.eqp)
+        leave_qp(&walk);
+    if (unlikely(walk.runs_ready_list))
+        round_add(round, run_ready_list(worker, shard, ack_delay));
     return is_done;
 }
 
@@ -241,20 +288,23 @@ static NOINLINE bool take_packets_of_other_link(struct worker *worker, struct li
     return take_packets(worker, link, false, shard_index, ack_delay, round);
 }
 
-__attribute__((hot)) bool predicted_run(struct worker *worker, unsigned shard_index, uint64_t ack_delay,
+ALWAYS_INLINE bool predicted_run(struct worker *worker, unsigned shard_index, uint64_t ack_delay,
                                         struct round *round)
 {
     struct shard *shard = &worker->shards[shard_index];
 
-    if (atomic_load_explicit(&worker->lock_waiters, memory_order_relaxed) || !lock_try(&shard->lock))
+    if (atomic_load_explicit(&worker->lock_waiters, memory_order_relaxed) || !lock_try_nested(&shard->lock))
         return true;
     struct link *link = worker->links.list[0];
     bool is_done = worker->config.predicts && !stage_is_on(&worker->links);
     /* Shared memory's operations are called directly, so that they become part of this function. */
-    if (likely(is_done && link->ops == &shm_ops))
+    if (likely(is_done && link->ops == &shm_ops)) {
         is_done = take_packets(worker, link, true, shard_index, ack_delay, round);
-    else if (is_done)
-        is_done = take_packets_of_other_link(worker, link, shard_index, ack_delay, round);
-    lock_give(&shard->lock);
+    } else if (is_done) {
+        struct round other = EMPTY_ROUND;
+        is_done = take_packets_of_other_link(worker, link, shard_index, ack_delay, &other);
+        round_add(round, other);
+    }
+    lock_give_nested(&shard->lock);
     return is_done;
 }

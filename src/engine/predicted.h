@@ -14,6 +14,6 @@ bool predicted_send(struct engine_qp *eqp);
 
 /*
  * Takes a shard's short packets, if its lock is free, and adds to the round. An ACK may wait `ack_delay` during a
- * stand-by. False if a whole round is needed.
+ * stand-by. Signals must be deferred. False if a whole round is needed.
  */
 bool predicted_run(struct worker *worker, unsigned shard_index, uint64_t ack_delay, struct round *round);

@@ -30,6 +30,11 @@ static inline void round_repeat_by(struct round *round, uint64_t time)
     round->again_at = MIN(round->again_at, time);
 }
 
+static inline bool round_leaves_work(const struct round *round)
+{
+    return round->unsent || round->again_at != NEVER;
+}
+
 static inline void round_note_write(struct round *round, uint32_t length)
 {
     enum { SMALL_WRITE = 512 };

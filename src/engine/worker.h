@@ -183,7 +183,7 @@ void worker_flush(struct worker *worker, const struct timespec *limit);
 
 /*
  * A poll of a completion queue with this count, whose QPs are in this mask of shards: makes progress if it is empty,
- * and returns whether it is not.
+ * and returns whether it is not. This and the next need signals to be deferred.
  */
 bool worker_poll(struct worker *worker, unsigned shards, const _Atomic uint32_t *completions, struct caller *caller);
 

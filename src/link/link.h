@@ -129,7 +129,7 @@ unsigned link_receive(struct links *links, uint64_t now);
 /* Receiver. Takes all that was in any ring or socket before the call. It ends even if more keeps coming. */
 unsigned link_drain(struct links *links, uint64_t now);
 
-/* Receiver. Asks those who send to a UC or UD QP to wait, or lets them go on. Only shared memory can ask. */
+/* Receiver. Asks those who send to a UC or UD QP to wait, or lets them go on. Over UDP it needs credit. */
 void link_pause(struct links *links, uint32_t qp_number, bool paused);
 
 /*

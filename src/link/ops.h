@@ -105,9 +105,11 @@ static inline uint8_t link_mtu_and_format(uint32_t mtu, enum link_format format)
 struct link_cursor {
     unsigned shard, taken;
     void *at;
+    /* The packet that has been peeked at. Its bytes may be changing, so the opcode is only what to expect. */
+    const uint8_t *bytes;
+    uint32_t size;
+    uint8_t opcode;
 };
-
-enum link_peek { PEEK_NOTHING, PEEK_SHORT, PEEK_OTHER };
 
 /* One packet that has been through the fault stage. */
 struct staged_packet {
@@ -153,7 +155,8 @@ struct link_ops {
     bool (*send_predicted)(struct link_channel *channel, struct link_route *route, const struct qp *qp,
                            const struct short_packet *packet);
     /* These need only the shard's lock. A walk is bounded, and a packet that is not consumed is left to `receive`. */
-    enum link_peek (*peek)(struct link *link, struct link_cursor *cursor, struct short_arrival *arrival);
+    bool (*peek)(struct link *link, struct link_cursor *cursor);
+    bool (*parse)(const struct link_cursor *cursor, uint8_t opcode, struct short_arrival *arrival);
     void (*consume)(struct link_cursor *cursor);
 
     /*

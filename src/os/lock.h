@@ -71,6 +71,12 @@ static ALWAYS_INLINE void lock_give_for_program(struct lock *lock)
 }
 
 /* The same, for a thread that defers signals already and will until it has given the lock. */
+static ALWAYS_INLINE bool lock_try_nested(struct lock *lock)
+{
+    assert(deferred_signals.depth > 0);
+    return lock_try_for_program(lock);
+}
+
 static ALWAYS_INLINE void lock_take_nested(struct lock *lock)
 {
     assert(deferred_signals.depth > 0);

@@ -180,7 +180,7 @@ static enum cause check_identity(const struct key *key, enum key_state state, co
 {
     if (state == KEY_CHANGING)
         return CAUSE_KEY_REVOKED;
-    if (key->value != request->key || key->value == 0)
+    if (key->value != request->key || request->key == 0)
         return CAUSE_KEY_UNKNOWN;
     if (state != KEY_VALID)
         return CAUSE_KEY_REVOKED;

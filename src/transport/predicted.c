@@ -18,18 +18,18 @@ static ALWAYS_INLINE void *pin_sge(struct qp *qp, struct key_cache *cache, const
     return *key ? key_memory(*key, sge->addr) : NULL;
 }
 
-ALWAYS_INLINE bool qp_predict_request(struct qp *qp, struct short_packet *packet, struct key **key)
+ALWAYS_INLINE bool qp_predict_request(struct qp *qp, unsigned wr_opcode, struct short_packet *packet, struct key **key)
 {
     const struct requester *requester = &qp->requester;
-    const struct send_wqe *wqe = send_queue_at(&qp->sq, qp->sq.cursor);
+    const struct send_wqe *wqe = qp_next_request(qp);
 
     /* Until the peer has answered, it may be rxe. */
     if (!is_undisturbed(qp) || qp->sq.cursor != qp->sq.fresh || !requester->rxe.ruled_out)
         return false;
-    if (wqe->opcode > IBV_WR_SEND_WITH_IMM || wqe->length > qp->mtu || wqe->status != IBV_WC_SUCCESS ||
+    if (wr_opcode > IBV_WR_SEND_WITH_IMM || wqe->length > qp->mtu || wqe->status != IBV_WC_SUCCESS ||
         wqe->flags & ~(IBV_SEND_SIGNALED | IBV_SEND_SOLICITED | IBV_SEND_INLINE))
         return false;
-    packet->opcode = wr_table[wqe->opcode].opcode;
+    packet->opcode = wr_table[wr_opcode].opcode;
     packet->interest = wqe_is_signaled(qp, wqe) ? ACK_COMPLETES : ACK_UNWATCHED;
     packet->solicited = false;
     if (short_takes_receive(packet->opcode)) {
@@ -61,7 +61,7 @@ ALWAYS_INLINE bool qp_predict_request(struct qp *qp, struct short_packet *packet
 ALWAYS_INLINE void qp_sent_predicted(struct qp *qp, const struct short_packet *packet)
 {
     struct requester *requester = &qp->requester;
-    struct send_wqe *wqe = send_queue_at(&qp->sq, qp->sq.cursor);
+    struct send_wqe *wqe = qp_next_request(qp);
 
     wqe->first_psn = requester->next;
     wqe->end_psn = requester->highest = requester->assigned = ++requester->next;

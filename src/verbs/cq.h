@@ -29,10 +29,14 @@ struct cq {
     uint32_t first, mask, capacity;
     struct cq_entry *entries;
     struct purged_qps *purged; /* whose entries are still in the ring, or NULL */
-    /* Side by side, so that one comparison finds all four clear. */
-    uint8_t armed; /* enum cq_arming */
-    bool overrun, timestamps;
-    bool observed; /* by --check or --adapter */
+    union {
+        struct {
+            uint8_t armed; /* enum cq_arming */
+            bool overrun, timestamps;
+            bool observed; /* by --check or --adapter */
+        };
+        uint32_t needs_care; /* any of those four */
+    };
     bool ignores_overrun;
     uint8_t tx_queue;
     struct event_slot *event_slot; /* NULL, or as cq_events.h; the worker's lock is needed too to change it */

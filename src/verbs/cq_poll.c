@@ -81,10 +81,10 @@ static NOINLINE bool lock_and_push(struct cq *cq, const struct completion *compl
 /* Its rare cases are tail calls, so that it needs no stack frame. */
 ALWAYS_INLINE bool cq_push(struct cq *cq, const struct completion *completion, struct engine_qp *eqp)
 {
-    if (unlikely(!lock_try_for_program(&cq->lock)))
+    if (unlikely(!lock_try_nested(&cq->lock)))
         return lock_and_push(cq, completion, eqp);
     uint32_t count = atomic_load_explicit(&cq->count, memory_order_relaxed);
-    if (unlikely(count >= cq->capacity || cq->purged || (cq->armed || cq->overrun || cq->timestamps || cq->observed)))
+    if (unlikely(count >= cq->capacity || cq->purged || cq->needs_care))
         return push_and_unlock(cq, completion, eqp);
     fill_entry(cq, count, completion, eqp);
     atomic_store_explicit(&cq->count, count + 1, memory_order_relaxed);
@@ -214,10 +214,12 @@ static ALWAYS_INLINE int take(struct cq *cq, uint32_t wanted, struct ibv_wc *wc,
 
     if (!worker_poll(adapter_worker(), shards, &cq->count, &this_caller))
         return 0;
-    return (int)(unlikely(cq->observed) ? take_observed(cq, wanted, wc, time) : take_plain(cq, wanted, wc, time));
+    if (unlikely(cq->observed))
+        return (int)take_observed(cq, wanted, wc, time);
+    return (int)(wanted == 1 ? take_plain(cq, 1, wc, time) : take_plain(cq, wanted, wc, time));
 }
 
-static bool is_failed(enum verb verb, const struct cq *cq)
+static ALWAYS_INLINE bool is_failed(enum verb verb, const struct cq *cq)
 {
     return faults_strike(adapter_worker(), FAULT_FAIL) && fault_in_queue(verb, &cq->object);
 }

@@ -326,12 +326,13 @@ int post_receive(struct ibv_qp *qp, struct ibv_recv_wr *wr, struct ibv_recv_wr *
 {
     struct verbs_qp *vqp = verbs_qp_of(qp);
 
-    if (is_plain(qp) && wr && !wr->next && wr->num_sge == 1) {
+    if (likely(is_plain(qp)) && likely(wr) && !wr->next && wr->num_sge == 1) {
         lock_take(&vqp->engine.lock);
-        bool is_posted = qp_post_plain_receive(&vqp->engine.qp, wr);
-        lock_give(&vqp->engine.lock);
-        if (likely(is_posted))
+        if (likely(qp_post_plain_receive(&vqp->engine.qp, wr))) {
+            lock_give(&vqp->engine.lock);
             return 0;
+        }
+        lock_give(&vqp->engine.lock);
     }
     return post_any_receives(qp, wr, bad_wr);
 }

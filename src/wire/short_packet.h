@@ -5,6 +5,7 @@
 #pragma once
 
 #include "base/bytes.h"
+#include "base/util.h"
 #include "wire/aeth.h"
 #include "wire/packet.h"
 
@@ -90,17 +91,16 @@ static inline uint32_t short_read_once(const uint8_t *at)
     return word;
 }
 
-/* These two are false for any other packet. The first needs at least a BTH. */
-static inline bool short_parse_request(struct short_packet *packet, const uint8_t *bytes, uint32_t size)
+/* These two are false for any other packet. The first needs at least a BTH, and is told the opcode to expect. */
+static ALWAYS_INLINE bool short_parse_request(struct short_packet *packet, uint8_t opcode, const uint8_t *bytes, uint32_t size)
 {
-    const uint32_t opcodes = 1 << OPCODE_SEND_ONLY | 1 << OPCODE_SEND_ONLY_IMMEDIATE | 1 << OPCODE_WRITE_ONLY |
-                             1 << OPCODE_WRITE_ONLY_IMMEDIATE;
-    uint32_t first = short_read_once(bytes), opcode = first >> 24;
+    uint32_t first = short_read_once(bytes), header_size = short_header_size(opcode);
 
-    if ((first & ~(0xfU << 24 | SHORT_SOLICITED)) != SHORT_FIXED_BITS || !(opcodes >> opcode & 1))
+    if ((opcode & ~1) != OPCODE_SEND_ONLY && (opcode & ~1) != OPCODE_WRITE_ONLY)
         return false;
-    uint32_t header_size = short_header_size((uint8_t)opcode);
-    packet->opcode = (uint8_t)opcode;
+    if ((first & ~SHORT_SOLICITED) != ((uint32_t)opcode << 24 | SHORT_FIXED_BITS))
+        return false;
+    packet->opcode = opcode;
     packet->solicited = first & SHORT_SOLICITED;
     packet->dest_qp = short_read_once(bytes + 4);
     packet->psn = short_read_once(bytes + 8) ^ SHORT_ACK_REQUEST;
@@ -108,8 +108,8 @@ static inline bool short_parse_request(struct short_packet *packet, const uint8_
         return false;
     packet->length = size - header_size;
     packet->payload = bytes + header_size;
-    packet->immediate = htobe32(short_read_once(packet->payload - IMMEDIATE_SIZE));
-    if (!short_is_write(packet->opcode))
+    packet->immediate = short_has_immediate(opcode) ? htobe32(short_read_once(packet->payload - IMMEDIATE_SIZE)) : 0;
+    if (!short_is_write(opcode))
         return true;
     packet->address = (uint64_t)short_read_once(bytes + BTH_SIZE) << 32 | short_read_once(bytes + BTH_SIZE + 4);
     packet->rkey = short_read_once(bytes + BTH_SIZE + 8);

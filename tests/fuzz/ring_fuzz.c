@@ -53,7 +53,7 @@ static void compare_with_short(const uint8_t *record, uint32_t size)
     const struct short_packet *packet = &predicted.packet;
     struct arrival general = {0};
 
-    if (!shm_decode_short(&predicted, record, size) || packet->dest_qp > QPN_MASK)
+    if (!shm_decode_short(&predicted, record[sizeof(struct shm_prefix)], record, size) || packet->dest_qp > QPN_MASK)
         return;
     unsigned format = predicted.mtu_and_format >> SHM_FORMAT_SHIFT,
              mtu = 1U << (predicted.mtu_and_format & SHM_MTU_MASK);
@@ -121,7 +121,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     ring = ring ? ring : aligned_alloc(_Alignof(struct ring), sizeof *ring);
     memset(ring, 0, sizeof *ring);
     writer = (struct ring_writer){.ring = ring, .salt = SALT};
-    reader = (struct ring_reader){.ring = ring, .salt = SALT};
+    reader = ring_reader_of(ring, SALT);
     is_intact = true;
     written = read_count = 0;
 

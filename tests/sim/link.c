@@ -206,18 +206,8 @@ static bool send_predicted(struct link_channel *base, struct link_route *route, 
     return true;
 }
 
-static bool parse_short(const struct transfer *transfer, struct short_packet *packet)
-{
-    packet->has_ack = transfer->opcode == OPCODE_ACKNOWLEDGE;
-    packet->has_request = !packet->has_ack;
-    if ((transfer->path.traffic_class & ECN_MASK) == ECN_CONGESTED)
-        return false;
-    return packet->has_ack ? short_parse_ack(packet, transfer->bytes)
-                           : short_parse_request(packet, transfer->bytes, transfer->size);
-}
-
 /* All shards share a channel here, so one waits while another's packet is first. */
-static enum link_peek peek(struct link *link, struct link_cursor *cursor, struct short_arrival *arrival)
+static bool peek(struct link *link, struct link_cursor *cursor)
 {
     struct process *process = process_of_link(link);
 
@@ -225,14 +215,27 @@ static enum link_peek peek(struct link *link, struct link_cursor *cursor, struct
         struct transfer *transfer = channel->shared && cursor->taken < RECEIVE_LIMIT ? channel_peek(channel) : NULL;
         if (!transfer || qpn_shard(get_be32(transfer->bytes + 4)) != cursor->shard)
             continue;
+        channel->source = (struct short_source){1 + (uint64_t)(channel - process->inbound), transfer->path, &process->port};
         cursor->at = transfer;
-        channel->source =
-            (struct short_source){1 + (uint64_t)(channel - process->inbound), transfer->path, &process->port};
-        arrival->source = &channel->source;
-        arrival->mtu_and_format = link_mtu_and_format(transfer->mtu, transfer->path.format);
-        return parse_short(transfer, &arrival->packet) ? PEEK_SHORT : PEEK_OTHER;
+        cursor->opcode = transfer->opcode;
+        return true;
     }
-    return PEEK_NOTHING;
+    return false;
+}
+
+static bool parse(const struct link_cursor *cursor, uint8_t opcode, struct short_arrival *arrival)
+{
+    const struct transfer *transfer = cursor->at;
+    struct short_packet *packet = &arrival->packet;
+
+    arrival->source = &transfer->channel->source;
+    arrival->mtu_and_format = link_mtu_and_format(transfer->mtu, transfer->path.format);
+    packet->has_ack = opcode == OPCODE_ACKNOWLEDGE;
+    packet->has_request = !packet->has_ack;
+    if ((transfer->path.traffic_class & ECN_MASK) == ECN_CONGESTED)
+        return false;
+    return packet->has_ack ? short_parse_ack(packet, transfer->bytes)
+                           : short_parse_request(packet, opcode, transfer->bytes, transfer->size);
 }
 
 static void consume(struct link_cursor *cursor)
@@ -263,7 +266,7 @@ static bool is_polled(struct link *link, uint64_t now)
     .find_channel = find_channel, .capacity = capacity, .send = send_run, .explain_silence = explain_silence,          \
     .receive = receive
 
-static const struct link_ops shared_ops = {COMMON_OPS, .shared = true, .send_predicted = send_predicted, .peek = peek,
+static const struct link_ops shared_ops = {COMMON_OPS, .shared = true, .send_predicted = send_predicted, .peek = peek, .parse = parse,
                                            .consume = consume};
 static const struct link_ops network_ops = {COMMON_OPS, .flush = flush, .is_polled = is_polled};
 

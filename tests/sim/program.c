@@ -53,6 +53,7 @@ void program_nap(struct worker *worker, uint64_t length)
 /* Takes some of the completions, and returns whether there were any. */
 static bool poll_cq(struct process *process)
 {
+    DEFER_SIGNALS_SCOPE();
     struct program *program = &process->program;
 
     if (!worker_poll(&process->worker, process->worker.shards_in_use & program->shards ?: 1, &program->cq_count,

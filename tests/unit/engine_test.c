@@ -284,6 +284,7 @@ static void destroying_a_qp_sends_its_deferred_ack(void **state)
 /* Posts a request, takes its ACK alone, and polls while the reply is on its way. Returns whether the poll took that. */
 static bool poll_takes_reply(struct test_qp *qp, uint32_t psn, struct caller *caller)
 {
+    DEFER_SIGNALS_SCOPE();
     test_qp_post_send(qp);
     deliver(arrival_for(qp, OPCODE_ACKNOWLEDGE, psn));
     fixture_arrive(arrival_for(qp, OPCODE_WRITE_ONLY, psn));
@@ -293,6 +294,7 @@ static bool poll_takes_reply(struct test_qp *qp, uint32_t psn, struct caller *ca
 
 static void a_poll_waits_for_the_reply_only_of_a_peer_that_takes_turns(void **state)
 {
+    DEFER_SIGNALS_SCOPE();
     struct test_qp *qp = test_qp_connect(IBV_QPT_RC, 2);
     struct caller caller = {0};
     uint32_t psn = 0;

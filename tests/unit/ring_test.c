@@ -20,7 +20,7 @@ static int open_ring(void **state)
 {
     memset(&ring, 0, sizeof ring);
     writer = (struct ring_writer){.ring = &ring, .salt = SALT};
-    reader = (struct ring_reader){.ring = &ring, .salt = SALT};
+    reader = ring_reader_of(&ring, SALT);
     written = read_count = 0;
     return 0;
 }

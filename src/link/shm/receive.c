@@ -78,7 +78,7 @@ static bool add_inbound(struct shm_link *shm, int connection, const struct shm_o
     }
     for (unsigned i = 0; i < SHARDS; i++)
         inbound->readers[i] =
-            (struct shm_reader){.ring = {.ring = &inbound->segment->rings[i], .salt = offer->salt}, .inbound = inbound};
+            (struct shm_reader){.ring = ring_reader_of(&inbound->segment->rings[i], offer->salt), .inbound = inbound};
     list_append(&shm->inbound, &inbound->node);
     return true;
 }
@@ -213,7 +213,7 @@ unsigned shm_drain(struct link *link, uint64_t now)
     return read_rings(link, UINT_MAX, RING_SIZE, now);
 }
 
-ALWAYS_INLINE bool shm_decode_short(struct short_arrival *arrival, const uint8_t *record, uint32_t size)
+ALWAYS_INLINE bool shm_decode_short(struct short_arrival *arrival, uint8_t opcode, const uint8_t *record, uint32_t size)
 {
     const uint8_t *bytes = record + sizeof(struct shm_prefix);
     struct short_packet *packet = &arrival->packet;
@@ -226,17 +226,17 @@ ALWAYS_INLINE bool shm_decode_short(struct short_arrival *arrival, const uint8_t
     arrival->mtu_and_format = prefix.mtu_and_format & ~SHM_ACK_UNWATCHED;
     if ((prefix.traffic_class & ECN_MASK) == ECN_CONGESTED)
         return false;
-    packet->has_request = bytes[0] != OPCODE_ACKNOWLEDGE;
+    packet->has_request = opcode != OPCODE_ACKNOWLEDGE;
     packet->has_ack = !packet->has_request || prefix.service_level & SHM_WITH_ACK;
     if (!packet->has_request)
         return size == ACK_SIZE && !(prefix.service_level & SHM_WITH_ACK) && short_parse_ack(packet, bytes);
     packet->interest = shm_interest(prefix);
     if (!packet->has_ack)
-        return short_parse_request(packet, bytes, size);
+        return short_parse_request(packet, opcode, bytes, size);
     if (size < BTH_SIZE + ACK_SIZE || !short_parse_ack(packet, bytes + size - ACK_SIZE))
         return false;
     uint32_t acknowledged_qp = packet->dest_qp;
-    return short_parse_request(packet, bytes, size - ACK_SIZE) && packet->dest_qp == acknowledged_qp;
+    return short_parse_request(packet, opcode, bytes, size - ACK_SIZE) && packet->dest_qp == acknowledged_qp;
 }
 
 static struct shm_reader *reader_at(const struct link_cursor *cursor)
@@ -244,21 +244,33 @@ static struct shm_reader *reader_at(const struct link_cursor *cursor)
     return CONTAINER_OF(cursor->at, struct shm_reader, node);
 }
 
-ALWAYS_INLINE enum link_peek shm_peek(struct link *link, struct link_cursor *cursor, struct short_arrival *arrival)
+static void next_reader(struct link_cursor *cursor)
 {
-    struct list_node *node = cursor->at ?: shm_of(link)->readers[cursor->shard].first;
+    cursor->at = reader_at(cursor)->node.next;
+    cursor->taken = 0;
+}
 
-    for (; node; node = node->next, cursor->taken = 0) {
-        struct shm_reader *reader = CONTAINER_OF(node, struct shm_reader, node);
-        uint32_t size;
-        const uint8_t *record = cursor->taken < TURN_RECORDS ? ring_peek(&reader->ring, &size) : NULL;
-        if (!record)
-            continue;
-        cursor->at = node;
-        arrival->source = &reader->inbound->source;
-        return shm_decode_short(arrival, record, size) ? PEEK_SHORT : PEEK_OTHER;
+ALWAYS_INLINE bool shm_peek(struct link *link, struct link_cursor *cursor)
+{
+    if (!cursor->at)
+        cursor->at = shm_of(link)->readers[cursor->shard].first;
+    else if (unlikely(cursor->taken == TURN_RECORDS))
+        next_reader(cursor);
+    for (; cursor->at; next_reader(cursor)) {
+        cursor->bytes = ring_peek(&reader_at(cursor)->ring, &cursor->size);
+        if (cursor->bytes) {
+            /* Even the shortest record has a cache line. */
+            cursor->opcode = cursor->bytes[sizeof(struct shm_prefix)];
+            return true;
+        }
     }
-    return PEEK_NOTHING;
+    return false;
+}
+
+ALWAYS_INLINE bool shm_parse(const struct link_cursor *cursor, uint8_t opcode, struct short_arrival *arrival)
+{
+    arrival->source = &reader_at(cursor)->inbound->source;
+    return shm_decode_short(arrival, opcode, cursor->bytes, cursor->size);
 }
 
 ALWAYS_INLINE void shm_consume(struct link_cursor *cursor)

@@ -109,7 +109,7 @@ const uint8_t *ring_peek_past_gaps(struct ring_reader *reader, uint32_t *size)
 {
     /* A correct writer leaves few gaps in a row. Bounding them bounds the time that any writer can cost us. */
     for (unsigned gaps = 0; gaps < RING_SIZE / RING_ALIGNMENT && !reader->broken && ring_has_next(reader); gaps++) {
-        struct ring_record *record = ring_record_at(reader->ring, reader->position);
+        const struct ring_record *record = reader->record;
         uint32_t word = atomic_load_explicit(&record->size, memory_order_relaxed);
         *size = word & ~RING_GAP;
         reader->next_position = reader->position + ring_footprint(*size);

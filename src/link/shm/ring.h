@@ -96,39 +96,48 @@ void ring_restart(struct ring_writer *writer);
 struct ring_reader {
     struct ring *ring;
     uint64_t salt, position, next_position;
+    /* These two follow from the position. Every empty poll needs them. */
+    const struct ring_record *record;
+    uint64_t stamp;
     bool broken; /* the writer has stored an impossible size; nothing more is read */
 };
+
+static inline struct ring_reader ring_reader_of(struct ring *ring, uint64_t salt)
+{
+    return (struct ring_reader){.ring = ring, .salt = salt, .record = ring_record_at(ring, 0), .stamp = salt};
+}
 
 /* Whether there is a record or a gap. */
 static inline bool ring_has_next(const struct ring_reader *reader)
 {
-    return atomic_load_explicit(&ring_record_at(reader->ring, reader->position)->stamp, memory_order_acquire) ==
-           reader->position + reader->salt;
+    return atomic_load_explicit(&reader->record->stamp, memory_order_acquire) == reader->stamp;
 }
 
 /* The slow part of ring_peek. */
 NOINLINE const uint8_t *ring_peek_past_gaps(struct ring_reader *reader, uint32_t *size);
 
 /* The next record's bytes, or NULL. The writer could still change them. */
-static inline const uint8_t *ring_peek(struct ring_reader *reader, uint32_t *size)
+static ALWAYS_INLINE const uint8_t *ring_peek(struct ring_reader *reader, uint32_t *size)
 {
     if (!ring_has_next(reader))
         return NULL;
-    const struct ring_record *record = ring_record_at(reader->ring, reader->position);
-    uint32_t word = atomic_load_explicit(&record->size, memory_order_relaxed);
-    if (unlikely(reader->position % RING_SIZE + ring_footprint(word) > RING_SIZE)) {
-        const uint8_t *bytes = ring_peek_past_gaps(reader, &word);
-        *size = word;
+    *size = atomic_load_explicit(&reader->record->size, memory_order_relaxed);
+    if (unlikely(reader->position % RING_SIZE + ring_footprint(*size) > RING_SIZE)) {
+        uint32_t found_size = 0;
+        const uint8_t *bytes = ring_peek_past_gaps(reader, &found_size);
+        *size = found_size;
         return bytes;
     }
-    *size = word;
-    reader->next_position = reader->position + ring_footprint(word);
-    return record->bytes;
+    reader->next_position = reader->position + ring_footprint(*size);
+    return reader->record->bytes;
 }
 
 static inline void ring_consume(struct ring_reader *reader)
 {
-    reader->position = reader->next_position;
+    uint64_t position = reader->position = reader->next_position;
+
+    reader->record = ring_record_at(reader->ring, position);
+    reader->stamp = position + reader->salt;
     /* Release: our reads of the record come before its reuse. */
-    atomic_store_explicit(&reader->ring->consumed, reader->position, memory_order_release);
+    atomic_store_explicit(&reader->ring->consumed, position, memory_order_release);
 }

@@ -45,6 +45,7 @@ const struct link_ops shm_ops = {
     .prepare_predicted = shm_prepare_predicted,
     .send_predicted = shm_send_predicted,
     .peek = shm_peek,
+    .parse = shm_parse,
     .consume = shm_consume,
     .offer_events = shm_offer_events,
     .tidy = shm_tidy,

@@ -214,7 +214,8 @@ void shm_serve(struct link *link, int connection, const void *body, size_t size,
 void shm_resume_offers(struct shm_link *shm);
 unsigned shm_receive(struct link *link, uint64_t now);
 unsigned shm_drain(struct link *link, uint64_t now);
-enum link_peek shm_peek(struct link *link, struct link_cursor *cursor, struct short_arrival *arrival);
+bool shm_peek(struct link *link, struct link_cursor *cursor);
+bool shm_parse(const struct link_cursor *cursor, uint8_t opcode, struct short_arrival *arrival);
 void shm_record_predicted(struct link_cursor *cursor, struct link_route *route, const struct qp *qp,
                           const struct short_packet *packet);
 void shm_consume(struct link_cursor *cursor);
@@ -225,6 +226,6 @@ bool shm_record_ack(struct link *link, struct link_route *route, const struct qp
 void shm_forget_ack(struct link *link, struct link_route *route);
 /* These two decode a record whose bytes may be changing. `arrival->path` already has the ring's addresses. */
 bool shm_decode(struct arrival *arrival, const uint8_t *record, uint32_t size);
-bool shm_decode_short(struct short_arrival *arrival, const uint8_t *record, uint32_t size);
+bool shm_decode_short(struct short_arrival *arrival, uint8_t opcode, const uint8_t *record, uint32_t size);
 int shm_prepare_sleep(struct link *link, struct pollfd *fds, bool listening, uint64_t until);
 void shm_wake(struct link *link, const struct pollfd *fds, int count, uint64_t now);
