@@ -203,8 +203,8 @@ static ALWAYS_INLINE bool poll_queue(struct worker *worker, unsigned shards, con
     guard_thread();
     if (!predicted_run(worker, first, ACK_DELAY, &round)) {
         caller->wants_round = true;
-    } else if (has_any(completions) && background_has_enough_hits(worker) && !round_leaves_work(&round) && !needs_rounds(worker) &&
-               ++caller->short_polls % SHORT_POLLS) {
+    } else if (has_any(completions) && background_has_enough_hits(worker) && !round_leaves_work(&round) &&
+               !needs_rounds(worker) && ++caller->short_polls % SHORT_POLLS) {
         /* This is all that the idle policy would make of such a poll. */
         atomic_store_explicit(&worker->shards[first].polled, true, memory_order_relaxed);
         atomic_store_explicit(&worker->shards[first].last_poll_empty, false, memory_order_relaxed);

@@ -230,12 +230,14 @@ static ALWAYS_INLINE bool take_with_opcode(struct walk *walk, bool is_shm, struc
 {
     struct short_arrival arrival = {0};
 
-    if (unlikely(is_shm ? !shm_parse(&walk->cursor, opcode, &arrival) : !walk->link->ops->parse(&walk->cursor, opcode, &arrival)))
+    if (unlikely(is_shm ? !shm_parse(&walk->cursor, opcode, &arrival)
+                        : !walk->link->ops->parse(&walk->cursor, opcode, &arrival)))
         return false;
     if (walk->eqp && walk->eqp->qp.number != arrival.packet.dest_qp)
         leave_qp(walk);
     walk->eqp = walk->eqp ?: lock_qp(walk->worker, shard, arrival.packet.dest_qp);
-    return likely(walk->eqp && admits(walk->eqp, &arrival) && take(walk->eqp, is_shm, &walk->cursor, &arrival.packet, walk->round));
+    return likely(walk->eqp && admits(walk->eqp, &arrival) &&
+                  take(walk->eqp, is_shm, &walk->cursor, &arrival.packet, walk->round));
 }
 
 /* The common opcodes each get code of their own. */
@@ -258,7 +260,8 @@ static ALWAYS_INLINE bool take_packets(struct worker *worker, struct link *link,
     for (;;) {
         if (is_shm ? !shm_peek(link, &walk.cursor) : !link->ops->peek(link, &walk.cursor)) {
             /* An ACK for a QP of our own goes into a ring that we read. */
-            if (!walk.eqp || !walk.eqp->qp.responder.acks_owed || !walk.eqp->peer_is_own_worker || round->packets >= MAX_OWN_PACKETS)
+            if (!walk.eqp || !walk.eqp->qp.responder.acks_owed || !walk.eqp->peer_is_own_worker ||
+                round->packets >= MAX_OWN_PACKETS)
                 break;
             leave_qp(&walk);
             continue;
@@ -288,8 +291,7 @@ static NOINLINE bool take_packets_of_other_link(struct worker *worker, struct li
     return take_packets(worker, link, false, shard_index, ack_delay, round);
 }
 
-ALWAYS_INLINE bool predicted_run(struct worker *worker, unsigned shard_index, uint64_t ack_delay,
-                                        struct round *round)
+ALWAYS_INLINE bool predicted_run(struct worker *worker, unsigned shard_index, uint64_t ack_delay, struct round *round)
 {
     struct shard *shard = &worker->shards[shard_index];
 

@@ -17,8 +17,8 @@ static inline struct send_wqe *qp_next_request(const struct qp *qp)
 }
 
 /*
- * Describes the next request, whose opcode this is, if it may go at once. Its payload may fault, and stays pinned by `*key` unless that is
- * NULL. The caller unpins it.
+ * Describes the next request, whose opcode this is, if it may go at once. Its payload may fault, and stays pinned by
+ * `*key` unless that is NULL. The caller unpins it.
  */
 bool qp_predict_request(struct qp *qp, unsigned wr_opcode, struct short_packet *packet, struct key **key);
 

@@ -92,7 +92,8 @@ static inline uint32_t short_read_once(const uint8_t *at)
 }
 
 /* These two are false for any other packet. The first needs at least a BTH, and is told the opcode to expect. */
-static ALWAYS_INLINE bool short_parse_request(struct short_packet *packet, uint8_t opcode, const uint8_t *bytes, uint32_t size)
+static ALWAYS_INLINE bool short_parse_request(struct short_packet *packet, uint8_t opcode, const uint8_t *bytes,
+                                              uint32_t size)
 {
     uint32_t first = short_read_once(bytes), header_size = short_header_size(opcode);
 

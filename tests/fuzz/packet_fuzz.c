@@ -304,7 +304,8 @@ static bool take_predicted(struct qp *qp, const struct path *path, const uint8_t
     const struct short_packet *packet = &arrival.packet;
     uint64_t wr_id = 0;
 
-    if (!shm_decode_short(&arrival, size > sizeof(struct shm_prefix) ? bytes[sizeof(struct shm_prefix)] : 0, bytes, size) ||
+    if (!shm_decode_short(&arrival, size > sizeof(struct shm_prefix) ? bytes[sizeof(struct shm_prefix)] : 0, bytes,
+                          size) ||
         arrival.mtu_and_format != link_mtu_and_format(qp->mtu, qp->path.format) || !qp_admits_predicted(qp, path) ||
         (packet->has_ack && !qp_take_predicted_ack(qp, packet)))
         return false;
@@ -323,7 +324,8 @@ static bool send_predicted(struct side *side)
     struct flight *flight = &side->outbox[side->newest % QUEUE_SIZE];
     struct key *key;
 
-    if (!qp_has_requests(qp) || side->newest - side->oldest == QUEUE_SIZE || !qp_predict_request(qp, qp_next_request(qp)->opcode, &packet, &key))
+    if (!qp_has_requests(qp) || side->newest - side->oldest == QUEUE_SIZE ||
+        !qp_predict_request(qp, qp_next_request(qp)->opcode, &packet, &key))
         return false;
     if (packet.length)
         require_readable(side, &(struct span_part){(uint8_t *)packet.payload, packet.length, key});

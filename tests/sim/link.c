@@ -215,7 +215,8 @@ static bool peek(struct link *link, struct link_cursor *cursor)
         struct transfer *transfer = channel->shared && cursor->taken < RECEIVE_LIMIT ? channel_peek(channel) : NULL;
         if (!transfer || qpn_shard(get_be32(transfer->bytes + 4)) != cursor->shard)
             continue;
-        channel->source = (struct short_source){1 + (uint64_t)(channel - process->inbound), transfer->path, &process->port};
+        channel->source =
+            (struct short_source){1 + (uint64_t)(channel - process->inbound), transfer->path, &process->port};
         cursor->at = transfer;
         cursor->opcode = transfer->opcode;
         return true;
@@ -266,8 +267,8 @@ static bool is_polled(struct link *link, uint64_t now)
     .find_channel = find_channel, .capacity = capacity, .send = send_run, .explain_silence = explain_silence,          \
     .receive = receive
 
-static const struct link_ops shared_ops = {COMMON_OPS, .shared = true, .send_predicted = send_predicted, .peek = peek, .parse = parse,
-                                           .consume = consume};
+static const struct link_ops shared_ops = {COMMON_OPS,   .shared = true, .send_predicted = send_predicted,
+                                           .peek = peek, .parse = parse, .consume = consume};
 static const struct link_ops network_ops = {COMMON_OPS, .flush = flush, .is_polled = is_polled};
 
 void link_attach(struct process *process)

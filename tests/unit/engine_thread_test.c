@@ -129,6 +129,7 @@ static void a_failure_to_start_names_the_call(void **state)
 /* Each empty poll is made to yield or to nap, by a state that says that the poller has long been idle. */
 static void a_poller_that_gives_up_its_core_gets_its_completion(void **state)
 {
+    DEFER_SIGNALS_SCOPE();
     struct test_qp *qp = test_qp_connect(IBV_QPT_RC, 2);
     struct caller yields = {.idle = {.idle_since = 1}}, naps = {.idle = {.idle_since = 1, .naps_until = NEVER}};
 
