@@ -126,10 +126,33 @@ static bool needs_rounds(const struct worker *worker)
     return atomic_load_explicit(&worker->needs_rounds, memory_order_relaxed) || !scheduler_is_empty(&worker->scheduler);
 }
 
-/* One copy of predicted_run, for the callers that are in no hurry. */
-static NOINLINE bool run_shard(struct worker *worker, unsigned shard, uint64_t ack_delay, struct round *round)
+/* Takes a shard's packets if its lock is free, and adds to the round. False if the worker's round is needed. */
+static ALWAYS_INLINE bool poll_shard(struct worker *worker, unsigned index, uint64_t ack_delay, struct round *round)
 {
-    return predicted_run(worker, shard, ack_delay, round);
+    struct shard *shard = &worker->shards[index];
+    unsigned packets = round->packets;
+
+    if (atomic_load_explicit(&worker->lock_waiters, memory_order_relaxed) || !lock_try_nested(&shard->lock))
+        return true;
+    bool is_done = worker->config.predicts && !stage_is_on(&worker->links);
+    if (likely(is_done)) {
+        /* What an earlier poll has left in the ready list waits for a reply, and may have waited long enough. */
+        bool has_work = shard->ready.first || !scheduler_is_empty(&shard->scheduler);
+        if (unlikely(!predicted_receive(worker, index, ack_delay, round) || has_work)) {
+            bool needs_worker = false;
+            round_add(round, shard_run(worker, index, background_stands_by(worker) ? ack_delay : 0, &needs_worker));
+            is_done = !needs_worker;
+        }
+        shard->was_idle = round->packets == packets;
+    }
+    lock_give_nested(&shard->lock);
+    return is_done;
+}
+
+/* One copy of that, for the callers that are in no hurry. */
+static NOINLINE bool run_shard(struct worker *worker, unsigned index, uint64_t ack_delay, struct round *round)
+{
+    return poll_shard(worker, index, ack_delay, round);
 }
 
 /* A program may be waiting for a QP of another CQ, so a poll also serves the shards that no other thread polls. */
@@ -169,7 +192,8 @@ static NOINLINE void finish_poll(struct worker *worker, unsigned shards, const _
     publish_poll(worker, &worker->shards[__builtin_ctz(shards)], &input, found);
     input.polls = background_poll_state(worker);
     input.polls.last_poll_empty = !found;
-    input.qps_are_waiting = !scheduler_is_empty(&worker->scheduler);
+    input.qps_are_waiting = !scheduler_is_empty(&worker->scheduler) ||
+                            !scheduler_is_empty(&worker->shards[__builtin_ctz(shards)].scheduler);
     struct idle_decision decision = idle_decide(&caller->idle, &input);
     background_store_hits(worker, input.polls.hits, decision.polls.hits);
     if (decision.wake_thread)
@@ -201,11 +225,11 @@ static ALWAYS_INLINE bool poll_queue(struct worker *worker, unsigned shards, con
         return true;
     }
     guard_thread();
-    if (!predicted_run(worker, first, ACK_DELAY, &round)) {
+    if (!poll_shard(worker, first, ACK_DELAY, &round)) {
         caller->wants_round = true;
     } else if (has_any(completions) && background_has_enough_hits(worker) && !round_leaves_work(&round) &&
                !needs_rounds(worker) && ++caller->short_polls % SHORT_POLLS) {
-        /* This is all that the idle policy would make of such a poll. */
+        /* The idle policy would decide nothing for such a poll, and would note only this. */
         atomic_store_explicit(&worker->shards[first].polled, true, memory_order_relaxed);
         atomic_store_explicit(&worker->shards[first].last_poll_empty, false, memory_order_relaxed);
         caller->idle.idle_since = 0;
@@ -266,9 +290,11 @@ void worker_catch_up(struct worker *worker)
 
     guard_thread();
     EACH_SHARD (i, worker->shards_in_use) {
-        /* There may be more than one packet. */
-        atomic_store_explicit(&worker->shards[i].last_poll_empty, false, memory_order_relaxed);
+        unsigned packets = round.packets;
         is_done &= run_shard(worker, i, 0, &round);
+        /* The first poll after a silence takes only one. */
+        if (round.packets > packets)
+            is_done &= run_shard(worker, i, 0, &round);
     }
     if ((!is_done || !scheduler_is_empty(&worker->scheduler)) && worker_try_lock(worker)) {
         round_add(&round, worker_run(worker, worker->ops->recent(worker), 0));

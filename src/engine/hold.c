@@ -54,6 +54,7 @@ static bool add_copy(struct engine_qp *eqp, const struct arrival *arrival)
     size_t size = size_to_hold(&arrival->packet);
     struct held_packet *copy = worker->held_bytes + size <= MAX_HELD_BYTES ? malloc(size) : NULL;
 
+    assert(worker_is_locked(worker));
     if (!copy)
         return false;
     copy->node = (struct list_node){0};
@@ -89,7 +90,7 @@ bool hold_packet(struct engine_qp *eqp, const struct arrival *arrival, uint64_t 
 {
     const struct packet *packet = &arrival->packet;
 
-    assert(worker_is_locked(eqp->worker) && lock_is_held(&eqp->lock));
+    assert(lock_is_held(&eqp->shard->lock) && lock_is_held(&eqp->lock));
     if (!arrival->known_opcode || packet->dest_qp == QPN_MULTICAST)
         return false;
     /* No packet overtakes one that waits. */

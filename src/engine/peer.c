@@ -18,10 +18,10 @@ static struct path_traits traits_of(struct worker *worker, const struct peer *pe
     return (struct path_traits){.capacity = link_capacity(&peer->route),
                                 .is_lossless = peer->shared && !is_slowed,
                                 .may_be_far = is_slowed || !link_find_port(&worker->links, &peer->path.destination),
-                                .queue_delay = &worker->scheduler.queue_delay};
+                                .queue_delay = &worker->queue_delay};
 }
 
-int peer_get(struct worker *worker, const struct path *path, uint32_t dest_qp, struct peer **found)
+int peer_get(struct worker *worker, struct shard *shard, const struct path *path, uint32_t dest_qp, struct peer **found)
 {
     uint8_t slot = qpn_slot(dest_qp);
     uint64_t key = key_of(&path->destination, slot);
@@ -31,8 +31,9 @@ int peer_get(struct worker *worker, const struct path *path, uint32_t dest_qp, s
     if (!link_find_route(&worker->links, &route, path, dest_qp))
         return EADDRNOTAVAIL;
     bool shared = link_is_shared(&route);
+    struct scheduler *scheduler = shared ? &shard->scheduler : &worker->scheduler;
     TABLE_EACH (struct peer, peer, &worker->peers, key, node) {
-        if (peer->slot == slot && peer->shared == shared && gid_equal(&peer->path.source, &path->source) &&
+        if (peer->slot == slot && peer->queues.scheduler == scheduler && gid_equal(&peer->path.source, &path->source) &&
             gid_equal(&peer->path.destination, &path->destination)) {
             peer->users++;
             *found = peer;
@@ -43,7 +44,8 @@ int peer_get(struct worker *worker, const struct path *path, uint32_t dest_qp, s
     struct peer *peer = malloc(sizeof *peer);
     if (!peer)
         return ENOMEM;
-    *peer = (struct peer){.route = route, .path = *path, .slot = slot, .shared = shared, .users = 1};
+    *peer = (struct peer){
+        .queues.scheduler = scheduler, .route = route, .path = *path, .slot = slot, .shared = shared, .users = 1};
     struct path_traits traits = traits_of(worker, peer);
     congestion_init(&peer->congestion, &traits);
     tid_peer_init(&peer->tid, &traits);

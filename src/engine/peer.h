@@ -1,5 +1,5 @@
-/* The workers that connected QPs send to. All QPs to one of them share a window and wait queues. Needs the worker's
- * lock. */
+/* The workers that connected QPs send to. All QPs to one of them share a window and wait queues; on shared memory, all
+ * those of one shard. Needs the worker's lock. */
 #pragma once
 
 #include "engine/worker.h"
@@ -17,7 +17,8 @@ struct peer {
 };
 
 /* Finds the peer at the end of a prepared path, and gives it one more user. Returns as engine_qp_set_peers. */
-int peer_get(struct worker *worker, const struct path *path, uint32_t dest_qp, struct peer **found);
+int peer_get(struct worker *worker, struct shard *shard, const struct path *path, uint32_t dest_qp,
+             struct peer **found);
 
 /* Does nothing to NULL. */
 void peer_put(struct worker *worker, struct peer *peer);

@@ -145,9 +145,9 @@ static ALWAYS_INLINE bool answer_and_unlock(struct engine_qp *eqp, uint64_t ack_
 {
     bool has_work = qp_has_requests(&eqp->qp);
 
-    if (eqp->qp.responder.acks_owed && eqp->predicts) {
+    if (eqp->qp.responder.acks_owed) {
         bool may_wait = eqp->replies.posted && background_stands_by(eqp->worker);
-        if (!(may_wait && ready_defer_ack(eqp, ack_delay)) && !send_ack(eqp))
+        if (!eqp->predicts || (!(may_wait && ready_defer_ack(eqp, ack_delay)) && !send_ack(eqp)))
             has_work = true;
     }
     if (unlikely(has_work))
@@ -198,16 +198,6 @@ static ALWAYS_INLINE bool take(struct engine_qp *eqp, bool is_shm, struct link_c
     return true;
 }
 
-/* It returns a round of its own, so that the caller's can stay in registers. */
-static NOINLINE struct round run_ready_list(struct worker *worker, struct shard *shard, uint64_t ack_delay)
-{
-    struct round round = EMPTY_ROUND;
-
-    ready_run(shard, worker->ops->recent(worker), background_stands_by(worker) ? ack_delay : 0, &round);
-    link_flush(&worker->links);
-    return round;
-}
-
 /* A walk through one shard's packets. */
 struct walk {
     struct worker *worker;
@@ -250,11 +240,12 @@ static ALWAYS_INLINE bool take_next(struct walk *walk, bool is_shm, struct shard
     return take_with_opcode(walk, is_shm, shard, walk->cursor.opcode);
 }
 
+/* False if it has left anything to do. */
 static ALWAYS_INLINE bool take_packets(struct worker *worker, struct link *link, bool is_shm, unsigned shard_index,
                                        uint64_t ack_delay, struct round *round)
 {
     struct shard *shard = &worker->shards[shard_index];
-    struct walk walk = {worker, link, {.shard = shard_index}, NULL, ack_delay, round, shard->ready.first};
+    struct walk walk = {worker, link, {.shard = shard_index}, NULL, ack_delay, round, false};
     bool is_done = true;
 
     for (;;) {
@@ -275,14 +266,12 @@ static ALWAYS_INLINE bool take_packets(struct worker *worker, struct link *link,
             link->ops->consume(&walk.cursor);
         round->packets++;
         /* After a silence one packet is likely, and the look for a second would wait for a line of the writer's. */
-        if (atomic_load_explicit(&shard->last_poll_empty, memory_order_relaxed))
+        if (shard->was_idle)
             break;
     }
     if (walk.eqp)
         leave_qp(&walk);
-    if (unlikely(walk.runs_ready_list))
-        round_add(round, run_ready_list(worker, shard, ack_delay));
-    return is_done;
+    return is_done && !walk.runs_ready_list;
 }
 
 static NOINLINE bool take_packets_of_other_link(struct worker *worker, struct link *link, unsigned shard_index,
@@ -291,22 +280,16 @@ static NOINLINE bool take_packets_of_other_link(struct worker *worker, struct li
     return take_packets(worker, link, false, shard_index, ack_delay, round);
 }
 
-ALWAYS_INLINE bool predicted_run(struct worker *worker, unsigned shard_index, uint64_t ack_delay, struct round *round)
+ALWAYS_INLINE bool predicted_receive(struct worker *worker, unsigned shard_index, uint64_t ack_delay,
+                                     struct round *round)
 {
-    struct shard *shard = &worker->shards[shard_index];
-
-    if (atomic_load_explicit(&worker->lock_waiters, memory_order_relaxed) || !lock_try_nested(&shard->lock))
-        return true;
     struct link *link = worker->links.list[0];
-    bool is_done = worker->config.predicts && !stage_is_on(&worker->links);
-    /* Shared memory's operations are called directly, so that they become part of this function. */
-    if (likely(is_done && link->ops == &shm_ops)) {
-        is_done = take_packets(worker, link, true, shard_index, ack_delay, round);
-    } else if (is_done) {
-        struct round other = EMPTY_ROUND;
-        is_done = take_packets_of_other_link(worker, link, shard_index, ack_delay, &other);
-        round_add(round, other);
-    }
-    lock_give_nested(&shard->lock);
+
+    /* Shared memory's operations are called directly, so that they become part of the caller. */
+    if (likely(link->ops == &shm_ops))
+        return take_packets(worker, link, true, shard_index, ack_delay, round);
+    struct round other = EMPTY_ROUND;
+    bool is_done = take_packets_of_other_link(worker, link, shard_index, ack_delay, &other);
+    round_add(round, other);
     return is_done;
 }

@@ -13,7 +13,7 @@ void predicted_review(struct engine_qp *eqp);
 bool predicted_send(struct engine_qp *eqp);
 
 /*
- * Takes a shard's short packets, if its lock is free, and adds to the round. An ACK may wait `ack_delay` during a
- * stand-by. Signals must be deferred. False if a whole round is needed.
+ * Takes a locked shard's short packets, and adds to the round. An ACK may wait `ack_delay` during a stand-by. Signals
+ * must be deferred. False if it has left work for shard_run.
  */
-bool predicted_run(struct worker *worker, unsigned shard_index, uint64_t ack_delay, struct round *round);
+bool predicted_receive(struct worker *worker, unsigned shard_index, uint64_t ack_delay, struct round *round);

@@ -45,6 +45,7 @@ int engine_qp_add(struct engine_qp *eqp, struct worker *worker, unsigned shard)
     if (has_room) {
         eqp->shard = worker_use_shard(worker, shard);
         eqp->shard->qp_count++;
+        eqp->own_queues.scheduler = &eqp->shard->scheduler;
         do
             eqp->qp.number = next_number(worker, eqp->shard);
         while (&worker->shards[qpn_shard(eqp->qp.number)] != eqp->shard || worker_find_qp(worker, eqp->qp.number));
@@ -124,9 +125,9 @@ int engine_qp_set_peers(struct engine_qp *eqp, const struct path *path, const st
     struct worker *worker = eqp->worker;
     struct peer *peer = NULL, *alternate_peer = NULL;
 
-    int error = path ? peer_get(worker, path, dest_qp, &peer) : 0;
+    int error = path ? peer_get(worker, eqp->shard, path, dest_qp, &peer) : 0;
     if (!error && alternate)
-        error = peer_get(worker, alternate, dest_qp, &alternate_peer);
+        error = peer_get(worker, eqp->shard, alternate, dest_qp, &alternate_peer);
     if (error) {
         peer_put(worker, peer);
         return error;
@@ -262,6 +263,6 @@ void engine_qp_record_ack(struct qp *qp, uint32_t psn, const struct packet *exte
 {
     struct engine_qp *eqp = engine_qp_of(qp);
 
-    assert(worker_is_locked(eqp->worker) && lock_is_held(&eqp->lock));
+    assert(lock_is_held(&eqp->shard->lock) && lock_is_held(&eqp->lock));
     link_record_ack(&eqp->route, qp, psn, extension_ack);
 }

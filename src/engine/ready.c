@@ -57,8 +57,10 @@ bool ready_defer_ack(struct engine_qp *eqp, uint64_t delay)
     return false;
 }
 
-void ready_run(struct shard *shard, uint64_t now, uint64_t ack_delay, struct round *round)
+void ready_run(struct shard *shard, uint64_t now, uint64_t ack_delay)
 {
+    struct round *round = &shard->round;
+
     LIST_EACH (struct engine_qp, eqp, &shard->ready, ready) {
         lock_take(&eqp->lock);
         round_note_unsent(round, scheduler_request(eqp, now));

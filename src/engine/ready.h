@@ -10,7 +10,7 @@ void ready_add(struct engine_qp *eqp);
 void ready_remove(struct engine_qp *eqp);
 
 /* Lets each send. An ACK may wait `ack_delay` for a reply, and its QP then stays in the list. */
-void ready_run(struct shard *shard, uint64_t now, uint64_t ack_delay, struct round *round);
+void ready_run(struct shard *shard, uint64_t now, uint64_t ack_delay);
 
 /* Makes only that choice, for a locked QP. It is in the list afterwards if its ACK waits. */
 bool ready_defer_ack(struct engine_qp *eqp, uint64_t delay);

@@ -1,7 +1,8 @@
-/* Takes an arriving packet to its QP. All of it runs under the worker's lock. */
+/* Takes an arriving packet to its QP. It runs under the worker's lock, or from shard_receive under one shard's. */
 #include "engine/faults.h"
 #include "engine/hold.h"
 #include "engine/multicast.h"
+#include "engine/peer.h"
 #include "engine/predicted.h"
 #include "engine/ready.h"
 #include "engine/scheduler.h"
@@ -12,7 +13,7 @@
 
 static void count_packet(struct engine_qp *eqp, const struct packet *packet)
 {
-    struct round *round = &eqp->worker->round;
+    struct round *round = &eqp->shard->round;
     bool is_send = opcode_table[packet->opcode].operation == OPERATION_SEND;
 
     eqp->counters[COUNTER_RECEIVED_PACKETS] += packet_count(packet);
@@ -50,24 +51,29 @@ void receive_locked(struct engine_qp *eqp, struct arrival *arrival, uint64_t now
         write_turns_note_write(eqp);
     else if (packet->opcode == OPCODE_ACKNOWLEDGE)
         write_turns_note_ack(eqp);
-    if (unlikely(eqp->offers_events))
+    if (unlikely(eqp->offers_events) && !eqp->shard->runs_alone)
         offer_events(eqp);
 
     /* A READ is answered at once, so that a WRITE behind it seldom changes what it returns. */
     if (qp_owes_response(qp))
-        round_note_unsent(&eqp->worker->round, scheduler_respond(eqp));
+        round_note_unsent(&eqp->shard->round, scheduler_respond(eqp));
     if (qp->responder.acks_owed || qp_has_requests(qp) || qp_has_grants(qp))
         ready_add(eqp);
     timers_update(eqp);
 }
 
-static void deliver(struct engine_qp *eqp, struct arrival *arrival, uint64_t now)
+static void deliver_locked(struct engine_qp *eqp, struct arrival *arrival, uint64_t now)
 {
     bool is_unreliable = eqp->qp.type == IBV_QPT_UD || eqp->qp.type == IBV_QPT_UC;
 
-    lock_take(&eqp->lock);
     if (!is_unreliable || !hold_packet(eqp, arrival, now))
         receive_locked(eqp, arrival, now);
+}
+
+static void deliver(struct engine_qp *eqp, struct arrival *arrival, uint64_t now)
+{
+    lock_take(&eqp->lock);
+    deliver_locked(eqp, arrival, now);
     lock_give(&eqp->lock);
 }
 
@@ -149,4 +155,33 @@ void worker_receive(struct links *links, struct arrival *arrival, uint64_t now)
         dispatch_through_stage(worker, arrival, now);
     else
         dispatch(worker, arrival, now);
+}
+
+/* Whether taking a packet touches nothing beyond the locked QP's shard. */
+static bool stays_in_shard(const struct engine_qp *eqp)
+{
+    const struct qp *qp = &eqp->qp;
+
+    if (eqp->offers_events || eqp->alternate_peer || (qp->type != IBV_QPT_UD && !(eqp->peer && eqp->peer->shared)))
+        return false;
+    /* The others' packets may have to be held. */
+    return (qp->type != IBV_QPT_UD && qp->type != IBV_QPT_UC) ||
+           (!eqp->held.packets.first && receive_queue_count(&qp->rq));
+}
+
+bool shard_receive(struct links *links, struct arrival *arrival, uint64_t now)
+{
+    struct worker *worker = worker_of(links);
+    struct engine_qp *eqp = worker_find_qp(worker, packet_qpn(&arrival->packet));
+
+    if (!eqp || eqp->port != arrival->port || port_is_down(eqp->port) ||
+        arrival->path.format != worker->config.format || gid_is_multicast(&arrival->path.destination))
+        return false;
+    assert(lock_is_held(&eqp->shard->lock));
+    lock_take(&eqp->lock);
+    bool is_taken = stays_in_shard(eqp);
+    if (is_taken)
+        deliver_locked(eqp, arrival, now);
+    lock_give(&eqp->lock);
+    return is_taken;
 }

@@ -15,6 +15,19 @@ static bool timers_are_due(const struct worker *worker, uint64_t now)
     return now >= earliest && (!worker->round.packets || now >= earliest + MAX_TIMER_DELAY);
 }
 
+static void run_scheduler(struct scheduler *scheduler, struct round *round, uint64_t now)
+{
+    if (!scheduler_is_empty(scheduler))
+        round_note_unsent(round, scheduler_run(scheduler, now));
+}
+
+static void start_round(struct worker *worker)
+{
+    worker->round = EMPTY_ROUND;
+    EACH_SHARD (i, worker->shards_in_use)
+        worker->shards[i].round = EMPTY_ROUND;
+}
+
 static struct round finish_round(struct worker *worker, uint64_t now, uint64_t ack_delay)
 {
     struct round *round = &worker->round;
@@ -22,11 +35,14 @@ static struct round finish_round(struct worker *worker, uint64_t now, uint64_t a
     if (worker->last_acks.first)
         last_acks_deliver(worker, now);
     EACH_SHARD (i, worker->shards_in_use)
-        ready_run(&worker->shards[i], now, ack_delay, round);
+        ready_run(&worker->shards[i], now, ack_delay);
     if (timers_are_due(worker, now))
         timers_run(worker, now);
-    if (!scheduler_is_empty(&worker->scheduler))
-        round_note_unsent(round, scheduler_run(&worker->scheduler, now));
+    run_scheduler(&worker->scheduler, round, now);
+    EACH_SHARD (i, worker->shards_in_use) {
+        run_scheduler(&worker->shards[i].scheduler, round, now);
+        round_add(round, worker->shards[i].round);
+    }
     link_flush(&worker->links);
     if (round->packets)
         background_end_naps(worker);
@@ -39,11 +55,27 @@ static struct round finish_round(struct worker *worker, uint64_t now, uint64_t a
 struct round worker_run(struct worker *worker, uint64_t now, uint64_t ack_delay)
 {
     assert(worker_is_locked(worker));
-    worker->round = EMPTY_ROUND;
+    start_round(worker);
     if (worker->holders.first)
         hold_run(worker, now);
     worker->round.packets += link_receive(&worker->links, now);
     return finish_round(worker, now, ack_delay);
+}
+
+struct round shard_run(struct worker *worker, unsigned index, uint64_t ack_delay, bool *needs_worker)
+{
+    struct shard *shard = &worker->shards[index];
+    uint64_t now = worker->ops->recent(worker);
+
+    assert(lock_is_held(&shard->lock) && !stage_is_on(&worker->links));
+    shard->round = EMPTY_ROUND;
+    shard->runs_alone = true;
+    shard->round.packets = link_receive_shard(&worker->links, index, needs_worker, now);
+    shard->runs_alone = false;
+    ready_run(shard, now, ack_delay);
+    run_scheduler(&shard->scheduler, &shard->round, now);
+    link_flush(&worker->links);
+    return shard->round;
 }
 
 void worker_drain(struct worker *worker)
@@ -52,7 +84,7 @@ void worker_drain(struct worker *worker)
 
     assert(worker_is_locked(worker));
     link_flush_all(&worker->links, NULL);
-    worker->round = EMPTY_ROUND;
+    start_round(worker);
     hold_run(worker, now);
     worker->round.packets += link_drain(&worker->links, now);
     background_take_over(worker, finish_round(worker, now, 0));

@@ -8,7 +8,7 @@ enum { TURNS_PER_VISIT = 4 };
 
 static struct scheduler *scheduler_of(const struct engine_qp *eqp)
 {
-    return &eqp->worker->scheduler;
+    return eqp->queues->scheduler;
 }
 
 /* A run that the link took only part of draws no ACK until its last packet goes. On shared memory each part does. */
@@ -188,7 +188,7 @@ static enum transmit_result give_turn(struct engine_qp *eqp, enum wait_kind kind
     enum transmit_result result = transmit(&eqp->qp, kind, now);
     bool has_sent = bytes_sent(eqp) != before;
 
-    eqp->worker->round.queues_moved |= has_sent;
+    eqp->shard->round.queues_moved |= has_sent;
     visit->has_sent |= has_sent;
     visit->met_full_link |= result == TRANSMIT_LINK_FULL;
     if (has_sent)
@@ -248,8 +248,8 @@ static bool has_had_turn(const struct wait_queues *queues, const struct visit *v
 }
 
 /*
- * Queues leave the list and are freed only under the worker's lock, so the next ones stay valid while these are served
- * without the scheduler's.
+ * Queues leave the list and are freed only under the lock that this runs under, so the next ones stay valid while these
+ * are served without the scheduler's.
  */
 enum unsent scheduler_run(struct scheduler *scheduler, uint64_t now)
 {
@@ -279,6 +279,6 @@ void scheduler_move(struct engine_qp *eqp, struct wait_queues *queues)
     lock_take(&scheduler_of(eqp)->lock);
     for (enum wait_kind kind = 0; kind < WAIT_KINDS; kind++)
         dequeue(eqp, kind);
-    eqp->queues = queues;
     lock_give(&scheduler_of(eqp)->lock);
+    eqp->queues = queues;
 }

@@ -14,7 +14,7 @@ enum unsent scheduler_respond(struct engine_qp *eqp);
 enum unsent scheduler_probe(struct engine_qp *eqp);
 enum unsent scheduler_request(struct engine_qp *eqp, uint64_t now);
 
-/* Gives waiting QPs a bounded number of turns. Needs the worker's lock. */
+/* Gives waiting QPs a bounded number of turns. Needs the worker's lock, or for a shard's scheduler the shard's. */
 enum unsent scheduler_run(struct scheduler *scheduler, uint64_t now);
 
 static inline bool scheduler_is_empty(const struct scheduler *scheduler)

@@ -1,19 +1,24 @@
 /*
  * A worker's QPs are divided into shards, and a QP's number says which is its own (qpn_shard). Shared memory has a ring
- * for each. A shard's lock alone is the right to take the packets that header prediction knows from those rings, so
- * threads that poll different shards share no lock and no cache line. Everything else needs the worker's lock, which is
- * the locks of all the shards in use, taken in order.
+ * for each, and the windows and queues of its peers are for one shard each. So a shard's lock alone is the right to
+ * take its QPs' packets from shared memory, and threads that poll different shards share no lock and no cache line.
+ * UDP, timers and the rare packets that touch more need the worker's lock, which is the locks of all the shards in use,
+ * in order.
  */
 #pragma once
 
-#include "base/list.h"
-#include "os/lock.h"
+#include "engine/round.h"
+#include "engine/wait_queues.h"
 
 enum { RECENT_QPS = 64 };
 
 struct shard {
     _Alignas(128) struct lock lock;
-    struct list ready; /* QPs that have received something, and may have something to send */
+    struct list ready;  /* QPs that have received something, and may have something to send */
+    struct round round; /* its QPs' part of the one in progress */
+    bool was_idle;      /* its last poll took no packet */
+    bool runs_alone;    /* the round is this shard's, and the other shards are not locked */
+    struct scheduler scheduler;
 
     /* As in struct poll_state. A stale value costs only time. */
     _Atomic uint64_t last_poll;

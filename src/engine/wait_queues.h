@@ -3,12 +3,12 @@
 
 #include "base/list.h"
 #include "os/lock.h"
-#include "transport/rtt.h"
 
 enum wait_kind { WAIT_TO_RESPOND, WAIT_TO_PROBE, WAIT_TO_REQUEST, WAIT_TO_GRANT, WAIT_KINDS };
 
 /* Where the QPs of one peer wait their turn to send. */
 struct wait_queues {
+    struct scheduler *scheduler;
     struct list_node node;
     struct list queues[WAIT_KINDS];
     _Atomic unsigned lengths[WAIT_KINDS]; /* also read without the scheduler's lock */
@@ -20,8 +20,7 @@ struct wait_queues {
 
 struct scheduler {
     struct lock lock;
-    struct list busy;               /* the wait_queues in which someone waits */
-    _Atomic unsigned busy_count;    /* also read without the lock, to skip an empty scheduler */
-    _Atomic unsigned granters;      /* QPs that wait to grant, whoever their peers are; likewise */
-    struct queue_delay queue_delay; /* needs no lock */
+    struct list busy;            /* the wait_queues in which someone waits */
+    _Atomic unsigned busy_count; /* also read without the lock, to skip an empty scheduler */
+    _Atomic unsigned granters;   /* QPs that wait to grant, whoever their peers are; likewise */
 };

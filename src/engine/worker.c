@@ -30,6 +30,7 @@ void worker_configure(struct worker *worker, const struct worker_config *config)
     assert(worker_is_locked(worker) && !worker->qps.count);
     worker->config = *config;
     worker->config.predicts &= worker->links.count && worker->links.list[0]->ops->peek;
+    worker->links.shard_receiver = shard_receive;
     worker->links.before_disconnect = last_acks_collect;
 }
 
@@ -109,7 +110,7 @@ bool worker_try_lock(struct worker *worker)
     if (atomic_load_explicit(&worker->lock_waiters, memory_order_relaxed) || !lock_try(&worker->shards[0].lock))
         return false;
     EACH_SHARD (i, later_shards(worker)) {
-        /* Its holder has only short packets to take. It must not come straight back for more. */
+        /* Its holder takes a bounded number of packets, and must not come straight back for more. */
         if (!lock_try(&worker->shards[i].lock)) {
             if (!waits++)
                 worker->lock_waiters++;
@@ -134,11 +135,19 @@ void worker_release(struct worker *worker)
     release_shards(worker, later_shards(worker));
 }
 
+bool worker_has_waiting_qps(const struct worker *worker)
+{
+    EACH_SHARD (i, worker->shards_in_use)
+        if (!scheduler_is_empty(&worker->shards[i].scheduler))
+            return true;
+    return !scheduler_is_empty(&worker->scheduler);
+}
+
 void worker_unlock(struct worker *worker)
 {
     worker_release(worker);
     link_flush(&worker->links);
-    if (!scheduler_is_empty(&worker->scheduler))
+    if (worker_has_waiting_qps(worker))
         background_wake_for_work(worker);
 }
 

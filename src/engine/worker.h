@@ -1,7 +1,7 @@
 /*
  * A worker drives a set of QPs over its links. It is one slot of the fabric, and owns all of the engine's state.
  *
- * A thread that posts sends for itself, under its QP's lock alone. A thread that polls takes its shard's short
+ * A thread that posts sends for itself, under its QP's lock alone. A thread that polls takes its shard's
  * packets, and runs a round if there is more to do and it can get the worker's lock. That lock is the right to receive;
  * QPs and peers come and go only under it. The background thread runs rounds for a program that makes no calls.
  */
@@ -95,7 +95,8 @@ struct worker {
     struct tid_context tid; /* but posting threads charge its budget, which is atomic */
     uint32_t qps_made;
 
-    _Alignas(64) struct scheduler scheduler;
+    _Alignas(64) struct scheduler scheduler; /* for the peers over UDP, which all shards share */
+    struct queue_delay queue_delay;
     struct timers timers;
     struct background background;
 };
@@ -140,6 +141,9 @@ void worker_unlock_and_wake(struct worker *worker);
 /* Needs the lock. Returns the shard for a new QP, which is the first if the one that is wanted has too many. */
 struct shard *worker_use_shard(struct worker *worker, unsigned wanted);
 
+/* Whether any QP waits its turn to send. */
+bool worker_has_waiting_qps(const struct worker *worker);
+
 /* Whether senders on this host may wake the program themselves. */
 bool worker_may_share_events(const struct worker *worker);
 
@@ -164,6 +168,9 @@ static inline struct worker *worker_of(struct links *links)
 /* The links' receiver. */
 void worker_receive(struct links *links, struct arrival *arrival, uint64_t now);
 
+/* The same under one shard's lock. False if the packet needs the worker's, and has been left alone. */
+bool shard_receive(struct links *links, struct arrival *arrival, uint64_t now);
+
 /* Gives a packet to a locked QP, without holding it. */
 void receive_locked(struct engine_qp *eqp, struct arrival *arrival, uint64_t now);
 
@@ -172,6 +179,10 @@ void receive_locked(struct engine_qp *eqp, struct arrival *arrival, uint64_t now
 /* Needs the lock. An ACK may wait `ack_delay` for a reply; with more than 0, somebody must be sure to run another
  * round. */
 struct round worker_run(struct worker *worker, uint64_t now, uint64_t ack_delay);
+
+/* The same for one shard, whose lock it needs, on shared memory and with no timers. Sets `needs_worker` if it left a
+ * packet. */
+struct round shard_run(struct worker *worker, unsigned index, uint64_t ack_delay, bool *needs_worker);
 
 /* Needs the lock. A round that takes every packet which had reached this host, or lay in a batch, before the call. */
 void worker_drain(struct worker *worker);

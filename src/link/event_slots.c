@@ -45,17 +45,31 @@ void event_slot_close(struct event_slot *slot)
     slot->owner = NULL;
 }
 
+static void note_sent(_Atomic uint64_t *shared, uint32_t generation)
+{
+    union event_word word = load(shared), sent;
+
+    do {
+        if (word.generation != generation || !word.unsent)
+            return;
+        sent = word;
+        sent.unsent--;
+    } while (!atomic_compare_exchange_weak(shared, &word.whole, sent.whole));
+}
+
 /* Returns whether a notice is still on its way. */
 static bool check(struct event_slot *slot)
 {
-    union event_word word = load(slot->word), seen = {slot->seen}, sent = word;
+    union event_word word = load(slot->word), seen = {slot->seen};
 
     slot->seen = word.whole;
     if (!word.unsent || !seen.unsent || word.claims != seen.claims)
         return word.unsent;
-    sent.unsent--;
-    if (atomic_compare_exchange_strong(slot->word, &word.whole, sent.whole) && event_socket_notify(slot->notice_fd))
+    /* With a full socket, the next check tries again. */
+    if (event_socket_notify(slot->notice_fd)) {
+        note_sent(slot->word, slot->generation);
         slot->repeated++;
+    }
     return true;
 }
 
@@ -99,18 +113,6 @@ union event_word event_slot_take(struct event_slot *slot, enum event_state next)
 bool event_slot_is_claimed(const struct event_slot *slot)
 {
     return load(slot->word).state == EVENT_CLAIMED;
-}
-
-static void note_sent(_Atomic uint64_t *shared, uint32_t generation)
-{
-    union event_word word = load(shared), sent;
-
-    do {
-        if (word.generation != generation || !word.unsent)
-            return;
-        sent = word;
-        sent.unsent--;
-    } while (!atomic_compare_exchange_weak(shared, &word.whole, sent.whole));
 }
 
 bool event_slot_notify(_Atomic uint64_t *shared, uint32_t generation, int notice_fd, bool solicited)

@@ -4,8 +4,8 @@
  * this host. One whose packet will raise the event claims it, and sends the channel's notice itself. The program then
  * takes the packet in ibv_get_cq_event.
  *
- * Each arming gets one notice, from whoever changes the slot's word first. Nothing in the table is trusted: a wrong
- * value costs an event with no completion, or a delay.
+ * Each arming gets one notice, from whoever changes the slot's word first. A wrong value in the table can
+ * cost events of these CQs, or add empty ones, and nothing else.
  */
 #pragma once
 

@@ -331,6 +331,11 @@ unsigned link_receive(struct links *links, uint64_t now)
     return taken;
 }
 
+unsigned link_receive_shard(struct links *links, unsigned shard, bool *needs_worker, uint64_t now)
+{
+    return links->list[0]->ops->receive_shard(links->list[0], shard, needs_worker, now);
+}
+
 unsigned link_drain(struct links *links, uint64_t now)
 {
     unsigned taken = 0;

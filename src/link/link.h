@@ -1,6 +1,6 @@
 /*
  * How a worker's packets travel: by shared memory to a process on this host, or else by UDP. Sending is thread-safe.
- * Functions marked "receiver" need the worker's lock.
+ * Functions marked "receiver" need the worker's lock, or for a packet that link_receive_shard delivers that shard's.
  *
  * While faults and capture are off, only the links themselves make system calls or read a clock. So a simulator can
  * call links_init, links_add with a link of its own (ops.h), and link_add_address.
@@ -18,6 +18,9 @@ enum { LINK_MAX_DESCRIPTORS = 260, LINK_MAX_ADDRESSES = LINK_MAX_DESCRIPTORS - 1
 
 typedef void link_receiver(struct links *links, struct arrival *arrival, uint64_t now);
 
+/* The same under one shard's lock, for a packet to that shard. False if it needs the worker's, and was not taken. */
+typedef bool link_shard_receiver(struct links *links, struct arrival *arrival, uint64_t now);
+
 struct local_address {
     struct gid gid;
     struct port *port;
@@ -25,6 +28,7 @@ struct local_address {
 
 struct links {
     link_receiver *receiver;
+    link_shard_receiver *shard_receiver;
     /* The last chance for link_take_recorded_ack on a channel whose peer has gone. A QP may be locked. May be NULL. */
     void (*before_disconnect)(struct links *links, const struct link_channel *channel);
     /* Both tables only grow. A count is stored with release once its entry is complete, so readers take no lock. */
@@ -125,6 +129,10 @@ enum silence_cause link_explain_silence(const struct link_route *route, const st
 
 /* Receiver. Takes a bounded number of packets from the rings and the sockets in recent use, and returns how many. */
 unsigned link_receive(struct links *links, uint64_t now);
+
+/* The same for one shard's rings, with its lock alone. It sets `needs_worker` if it has left a packet for that reason.
+ */
+unsigned link_receive_shard(struct links *links, unsigned shard, bool *needs_worker, uint64_t now);
 
 /* Receiver. Takes all that was in any ring or socket before the call. It ends even if more keeps coming. */
 unsigned link_drain(struct links *links, uint64_t now);

@@ -57,7 +57,7 @@ struct link_route {
         uint32_t prefix;
     } predicted;
 
-    /* For link_record_ack. These also need the worker's lock to change. */
+    /* For link_record_ack. These also need the lock of the QP's shard to change. */
     bool ack_is_urgent; /* nobody is sure to send it if the process dies, so it must not wait for a reply */
     struct ack_record *broker_record;
     struct {
@@ -158,6 +158,7 @@ struct link_ops {
     bool (*peek)(struct link *link, struct link_cursor *cursor);
     bool (*parse)(const struct link_cursor *cursor, uint8_t opcode, struct short_arrival *arrival);
     void (*consume)(struct link_cursor *cursor);
+    unsigned (*receive_shard)(struct link *link, unsigned shard, bool *needs_worker, uint64_t now);
 
     /*
      * For the fault stage, which records a packet between these two calls. The first says whether the packet is sure to

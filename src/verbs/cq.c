@@ -39,6 +39,7 @@ static void inherit_cq(struct object *object)
     lock_reset(&cq->batch_lock);
     cq->event_slot = NULL;
     cq->events_taken = 0;
+    cq_leave_shards(cq);
     cq->async_events.acknowledged = cq->async_events.delivered;
     cq->completion_events.acknowledged = cq->completion_events.delivered;
 }
@@ -266,6 +267,7 @@ int device_destroy_cq(struct ibv_cq *ibv)
     event_source_retire(&context->async, &cq->async_events, !context->closing);
     if (ibv->channel)
         event_source_retire(&channel_of(ibv->channel)->events, &cq->completion_events, !context->closing);
+    cq_close_event_slot(cq);
 
     CONTROL_SCOPE();
     if (ibv->channel)

@@ -40,7 +40,7 @@ struct cq {
     bool ignores_overrun;
     uint8_t tx_queue;
     struct event_slot *event_slot; /* NULL, or as cq_events.h; the worker's lock is needed too to change it */
-    _Atomic unsigned events_taken; /* counts only as far as matters there */
+    _Atomic unsigned events_taken; /* stops counting once the CQ shares its state */
 
     /* These change under the control lock. */
     _Atomic unsigned shards; /* a mask of those that its QPs have been in; never empty */
@@ -96,7 +96,7 @@ void cq_fill_fields(const struct cq *cq, struct ibv_wc *wc, const struct cq_entr
 
 unsigned cq_choose_shard(const struct cq *receive_cq, const struct cq *send_cq);
 void cq_join_shard(struct cq *cq, unsigned shard);
-void cq_leave_shards(const struct cq *cq);
+void cq_leave_shards(struct cq *cq);
 
 /* cq_purge.c */
 

@@ -4,8 +4,8 @@
 #include "verbs/adapter.h"
 
 /*
- * A sender cannot know that its packet will find no receive, so its notice may bring an event with no completion. Only
- * a CQ that is sure to gain takes that risk, and after such an event it starts counting again.
+ * A sender cannot know that its packet will find no receive, or has just been taken, so its notice may bring an event
+ * with no completion. Only a CQ that is sure to gain takes that risk, and after such an event it starts counting again.
  */
 enum { EVENTS_BEFORE_SHARING = 16 };
 
@@ -81,19 +81,21 @@ void cq_note_event(struct cq *cq)
 
 /* The program has been told of an event, and may block if it gets none. The manual page allows one with no completion.
  */
-static void raise_if_claimed(struct cq *cq)
+static bool raise_if_claimed(struct cq *cq)
 {
     lock_take(&cq->lock);
-    if (event_slot_is_claimed(cq->event_slot)) {
+    bool is_claimed = event_slot_is_claimed(cq->event_slot);
+    if (is_claimed) {
         cq->events_taken = 0;
         cq->armed = ARMED_NOT;
         take_claim(cq);
     }
     lock_give(&cq->lock);
+    return is_claimed;
 }
 
-/* Needs the worker's lock, which keeps the CQs. */
-static void answer_notice(struct event_slots *slots, struct event_queue *events)
+/* Returns whether an event has been queued. Needs the worker's lock, which keeps the CQs. */
+static bool answer_notice(struct event_slots *slots, struct event_queue *events)
 {
     struct event_slot *repeated = NULL;
 
@@ -101,31 +103,33 @@ static void answer_notice(struct event_slots *slots, struct event_queue *events)
         struct cq *cq = slot->owner;
         if (!cq || events_of(cq) != events)
             continue;
-        if (!event_is_queued(events))
-            raise_if_claimed(cq);
+        if (event_is_queued(events) || raise_if_claimed(cq))
+            return true;
         repeated = slot->repeated ? slot : repeated;
     }
-    if (repeated && !event_is_queued(events)) {
-        repeated->repeated--;
-        event_add(events, &((struct cq *)repeated->owner)->completion_events, 0);
-    }
+    if (event_is_queued(events))
+        return true;
+    if (!repeated)
+        return false;
+    repeated->repeated--;
+    return event_add(events, &((struct cq *)repeated->owner)->completion_events, 0);
 }
 
-void channel_find_event(struct event_queue *events)
+bool channel_find_event(struct event_queue *events)
 {
     DEFER_SIGNALS_SCOPE();
     struct worker *worker = adapter_worker();
 
     if (!CONTAINER_OF(events, struct channel, events)->has_event_slots)
-        return;
+        return false;
     worker_catch_up(worker);
     if (event_is_queued(events))
-        return;
+        return true;
     worker_lock(worker);
     worker_drain(worker);
-    if (!event_is_queued(events))
-        answer_notice(&worker->links.event_slots, events);
+    bool is_found = answer_notice(&worker->links.event_slots, events);
     worker_unlock(worker);
+    return is_found;
 }
 
 void cq_close_event_slot(struct cq *cq)

@@ -18,7 +18,7 @@ bool cq_arm_event_slot(struct cq *cq);
 void cq_note_event(struct cq *cq);
 
 /* As event_queue.find_event, for a completion channel. */
-void channel_find_event(struct event_queue *events);
+bool channel_find_event(struct event_queue *events);
 
-/* Comes before the CQ's events are retired. */
+/* Comes before the CQ's events are retired, and again after, since the last of them may have opened a slot. */
 void cq_close_event_slot(struct cq *cq);

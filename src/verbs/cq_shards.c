@@ -43,8 +43,10 @@ void cq_join_shard(struct cq *cq, unsigned shard)
     cq->shards |= 1U << shard;
 }
 
-void cq_leave_shards(const struct cq *cq)
+void cq_leave_shards(struct cq *cq)
 {
     if (cq->has_shard)
         cqs_in_shard[cq->shard]--;
+    cq->has_shard = false;
+    cq->shards = 1;
 }

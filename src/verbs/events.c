@@ -142,9 +142,10 @@ void *event_get(struct event_queue *queue, uint8_t *type)
         if (read(queue->socket.program_fd, &(char){0}, 1) != 1)
             return NULL;
         lock_queue(queue);
-        if (!queue->sources.first && queue->find_event) {
+        /* Another reader may take the event that was found, and leave us its own to find. */
+        for (bool may_find = queue->find_event; may_find && !queue->sources.first;) {
             unlock_queue(queue);
-            queue->find_event(queue);
+            may_find = queue->find_event(queue);
             lock_queue(queue);
         }
         send_unsent_notice(queue);

@@ -22,8 +22,9 @@ struct event_queue {
     struct event_socket socket;
     uint32_t unsent_notices;
     bool ended, fails_when_empty;
-    /* May be NULL. Called without the lock when a notice has been read and no event is queued; it may add one. */
-    void (*find_event)(struct event_queue *queue);
+    /* May be NULL. Called without the lock when a notice has been read and no event is queued; it may add one. False if
+     * there is surely none. */
+    bool (*find_event)(struct event_queue *queue);
 };
 
 /* Returns 0 or an errno. */

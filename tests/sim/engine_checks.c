@@ -105,7 +105,7 @@ void engine_check_idle(struct process *process)
         if (node->process == process)
             check_idle_qp(&node->eqp);
     REQUIRE(tid->granted == 0 && tid->sources == 0, "TID RDMA still holds resources");
-    REQUIRE(scheduler_is_empty(&worker->scheduler) && !worker->scheduler.busy.first, "the scheduler is not empty");
+    REQUIRE(!worker_has_waiting_qps(worker) && !worker->scheduler.busy.first, "the scheduler is not empty");
     EACH_SHARD (i, worker->shards_in_use)
         REQUIRE(!worker->shards[i].ready.first, "a QP is still on the ready list");
     REQUIRE(!worker->timers.heap.count, "a timer is still armed");

@@ -239,18 +239,37 @@ static bool parse(const struct link_cursor *cursor, uint8_t opcode, struct short
                            : short_parse_request(packet, opcode, transfer->bytes, transfer->size);
 }
 
-static void consume(struct link_cursor *cursor)
+static void finish_taking(struct link_cursor *cursor, enum engine_case way)
 {
     struct transfer *transfer = cursor->at;
     struct channel *channel = transfer->channel;
-    struct engine_qp *eqp = worker_find_qp(&channel->receiver->worker, get_be32(transfer->bytes + 4));
+    struct engine_qp *eqp = worker_find_qp(&channel->receiver->worker, get_be32(transfer->bytes + 4) & QPN_MASK);
 
-    world.cases[CASE_PREDICTED_RECEIVE]++;
+    world.cases[way]++;
     cursor->taken++;
     model_watch(&node_of(&eqp->qp)->peer->flow);
     channel_consume(transfer);
     channel_update_receiver(channel);
     channel->receiver->background.idle_since = world.now;
+}
+
+static void consume(struct link_cursor *cursor)
+{
+    finish_taking(cursor, CASE_PREDICTED_RECEIVE);
+}
+
+static unsigned receive_shard(struct link *link, unsigned shard, bool *needs_worker, uint64_t now)
+{
+    struct link_cursor cursor = {.shard = shard};
+
+    while (!*needs_worker && peek(link, &cursor)) {
+        struct arrival arrival = {.port = &process_of_link(link)->port, .known_opcode = true};
+        transfer_parse(cursor.at, &arrival);
+        *needs_worker = !link->links->shard_receiver(link->links, &arrival, now);
+        if (!*needs_worker)
+            finish_taking(&cursor, CASE_SHARD_RECEIVE);
+    }
+    return cursor.taken;
 }
 
 static bool is_polled(struct link *link, uint64_t now)
@@ -267,8 +286,9 @@ static bool is_polled(struct link *link, uint64_t now)
     .find_channel = find_channel, .capacity = capacity, .send = send_run, .explain_silence = explain_silence,          \
     .receive = receive
 
-static const struct link_ops shared_ops = {COMMON_OPS,   .shared = true, .send_predicted = send_predicted,
-                                           .peek = peek, .parse = parse, .consume = consume};
+static const struct link_ops shared_ops = {
+    COMMON_OPS,     .shared = true,     .send_predicted = send_predicted, .peek = peek,
+    .parse = parse, .consume = consume, .receive_shard = receive_shard};
 static const struct link_ops network_ops = {COMMON_OPS, .flush = flush, .is_polled = is_polled};
 
 void link_attach(struct process *process)

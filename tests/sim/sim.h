@@ -176,6 +176,7 @@ struct process {
     X(BATCH_LEFT, "batches_left_behind")                                                                               \
     X(PREDICTED_SEND, "predicted_sends")                                                                               \
     X(PREDICTED_RECEIVE, "predicted_receives")                                                                         \
+    X(SHARD_RECEIVE, "receives_in_a_shard")                                                                            \
     X(HELD_PACKET, "held_packets")                                                                                     \
     X(LINK_FULL, "full_links")                                                                                         \
     X(SHARED_QUEUE, "waits_behind_another_qp")

@@ -1,4 +1,5 @@
-/* The receiving end of the shared-memory link. All of it needs the worker's lock, or for a cursor its shard's. */
+/* The receiving end of the shared-memory link. All of it needs the worker's lock, or where it is for one shard that
+ * shard's. */
 #include <errno.h>
 #include <limits.h>
 #include <stdlib.h>
@@ -20,7 +21,7 @@ static void discard(struct shm_inbound *inbound)
     shared_file_unmap(inbound->segment, sizeof *inbound->segment);
     free(inbound->offered);
     for (unsigned i = 0; i < SHARDS; i++)
-        list_remove(&shm->readers[i], &inbound->readers[i].node);
+        list_remove(&shm->shards[i].readers, &inbound->readers[i].node);
     list_remove(&shm->inbound, &inbound->node);
     free(inbound);
 }
@@ -123,52 +124,75 @@ bool shm_decode(struct arrival *arrival, const uint8_t *record, uint32_t size)
     return true;
 }
 
-static void take_record(struct shm_inbound *inbound, const uint8_t *record, uint32_t size, uint64_t now)
+/* How a ring is read. */
+struct reading {
+    unsigned most_records;
+    uint64_t most_bytes, now;
+    bool *needs_worker; /* NULL if the worker's lock is held */
+};
+
+/* These two are false if the packet needs the worker's lock, which is not held. */
+static bool take_packet(struct shm_inbound *inbound, unsigned shard, const uint8_t *bytes, uint32_t size,
+                        const struct reading *reading)
 {
     struct links *links = inbound->shm->link.links;
     struct arrival arrival;
 
-    if (!inbound->source.port)
-        inbound->source.port = link_find_port(links, &inbound->source.path.destination);
-    if (!inbound->source.port)
-        return;
     arrival.path = inbound->source.path;
     arrival.port = inbound->source.port;
-    if (size >= sizeof(struct shm_prefix))
-        inbound->shm->interest = shm_interest(*(const volatile struct shm_prefix *)record);
-    if (size > sizeof(struct shm_prefix) + ACK_SIZE &&
-        record[offsetof(struct shm_prefix, service_level)] & SHM_WITH_ACK) {
-        size -= ACK_SIZE;
-        uint8_t ack[sizeof(struct shm_prefix) + ACK_SIZE];
-        memcpy(ack, record, sizeof(struct shm_prefix));
-        memcpy(ack + sizeof(struct shm_prefix), record + size, ACK_SIZE);
-        if (shm_decode(&arrival, ack, sizeof ack))
-            links->receiver(links, &arrival, now);
-    }
-    bool valid = shm_decode(&arrival, record, size);
+    bool valid = shm_decode(&arrival, bytes, size) && qpn_shard(packet_qpn(&arrival.packet)) == shard;
+    if (reading->needs_worker)
+        return valid && !arrival.damaged && links->shard_receiver(links, &arrival, reading->now);
     if (valid && !arrival.damaged) {
-        links->receiver(links, &arrival, now);
-        return;
+        links->receiver(links, &arrival, reading->now);
+        return true;
     }
     if (valid)
         recorder_arrived(links, &arrival);
     port_count(arrival.port, valid ? COUNTER_BAD_ICRC : COUNTER_DROPPED_PACKETS, 1);
+    return true;
 }
 
-static unsigned read_ring(struct shm_inbound *inbound, struct ring_reader *reader, unsigned most_records,
-                          uint64_t most_bytes, uint64_t now)
+/* An ACK that comes with a request may be taken twice, which does no harm. */
+static bool take_record(struct shm_inbound *inbound, unsigned shard, const uint8_t *record, uint32_t size,
+                        const struct reading *reading)
 {
+    struct shm_prefix prefix = *(const volatile struct shm_prefix *)record;
+
+    if (!inbound->source.port)
+        return !reading->needs_worker;
+    inbound->shm->shards[shard].interest = shm_interest(prefix);
+    if (size > sizeof prefix + ACK_SIZE && prefix.service_level & SHM_WITH_ACK) {
+        uint8_t ack[sizeof prefix + ACK_SIZE];
+        size -= ACK_SIZE;
+        memcpy(ack, &prefix, sizeof prefix);
+        memcpy(ack + sizeof prefix, record + size, ACK_SIZE);
+        if (!take_packet(inbound, shard, ack, sizeof ack, reading))
+            return false;
+    }
+    return take_packet(inbound, shard, record, size, reading);
+}
+
+static unsigned read_ring(struct shm_inbound *inbound, unsigned shard, const struct reading *reading)
+{
+    struct ring_reader *reader = &inbound->readers[shard].ring;
     uint64_t bytes = 0;
     unsigned taken = 0;
 
-    for (uint32_t size; taken < most_records && bytes < most_bytes; taken++, bytes += ring_footprint(size)) {
+    for (uint32_t size; taken < reading->most_records && bytes < reading->most_bytes; taken++) {
         const uint8_t *record = ring_peek(reader, &size);
         if (!record)
             break;
-        inbound->shm->reading = inbound;
-        take_record(inbound, record, size, now);
-        inbound->shm->reading = NULL;
+        inbound->shm->shards[shard].reading = inbound;
+        bool is_taken = take_record(inbound, shard, record, size, reading);
+        inbound->shm->shards[shard].reading = NULL;
+        if (!is_taken) {
+            assert(reading->needs_worker);
+            *reading->needs_worker = true;
+            break;
+        }
         ring_consume(reader);
+        bytes += ring_footprint(size);
     }
     return taken;
 }
@@ -189,10 +213,12 @@ static unsigned read_rings(struct link *link, unsigned most_records, uint64_t mo
             unsigned shard = (unsigned)__builtin_ctz(rings);
             struct ring_reader *reader = &inbound->readers[shard].ring;
             if (!inbound->readers[shard].node.linked)
-                list_append(&shm_of(link)->readers[shard], &inbound->readers[shard].node);
+                list_append(&shm_of(link)->shards[shard].readers, &inbound->readers[shard].node);
             if (!ring_has_next(reader))
                 continue;
-            unsigned taken = read_ring(inbound, reader, most_records, most_bytes, now);
+            if (!inbound->source.port)
+                inbound->source.port = link_find_port(link->links, &inbound->source.path.destination);
+            unsigned taken = read_ring(inbound, shard, &(struct reading){most_records, most_bytes, now, NULL});
             total += taken;
             is_broken |= reader->broken;
             has_more |= taken && ring_has_next(reader);
@@ -206,6 +232,15 @@ static unsigned read_rings(struct link *link, unsigned most_records, uint64_t mo
 unsigned shm_receive(struct link *link, uint64_t now)
 {
     return read_rings(link, TURN_RECORDS, TURN_SIZE, now);
+}
+
+unsigned shm_receive_shard(struct link *link, unsigned shard, bool *needs_worker, uint64_t now)
+{
+    unsigned taken = 0;
+
+    LIST_EACH (struct shm_reader, reader, &shm_of(link)->shards[shard].readers, node)
+        taken += read_ring(reader->inbound, shard, &(struct reading){TURN_RECORDS, TURN_SIZE, now, needs_worker});
+    return taken;
 }
 
 unsigned shm_drain(struct link *link, uint64_t now)
@@ -253,7 +288,7 @@ static void next_reader(struct link_cursor *cursor)
 ALWAYS_INLINE bool shm_peek(struct link *link, struct link_cursor *cursor)
 {
     if (!cursor->at)
-        cursor->at = shm_of(link)->readers[cursor->shard].first;
+        cursor->at = shm_of(link)->shards[cursor->shard].readers.first;
     else if (unlikely(cursor->taken == TURN_RECORDS))
         next_reader(cursor);
     for (; cursor->at; next_reader(cursor)) {
@@ -296,7 +331,7 @@ static _Atomic uint32_t *delivered_entry(const struct shm_inbound *inbound, cons
 
 bool shm_prepare_ack(struct link *link, struct link_route *route, const struct qp *qp)
 {
-    const struct shm_inbound *inbound = shm_of(link)->reading;
+    const struct shm_inbound *inbound = shm_of(link)->shards[qpn_shard(qp->number)].reading;
 
     /* This maps the page, and changes nothing. */
     if (inbound)
@@ -318,11 +353,11 @@ static ALWAYS_INLINE void record_delivery(const struct shm_inbound *inbound, str
 bool shm_record_ack(struct link *link, struct link_route *route, const struct qp *qp, uint32_t psn,
                     const struct packet *extension_ack)
 {
-    const struct shm_link *shm = shm_of(link);
+    const struct shm_shard *shard = &shm_of(link)->shards[qpn_shard(qp->number)];
 
-    if (!shm->reading || extension_ack)
+    if (!shard->reading || extension_ack)
         return false;
-    record_delivery(shm->reading, route, qp, psn, shm->interest);
+    record_delivery(shard->reading, route, qp, psn, shard->interest);
     return true;
 }
 

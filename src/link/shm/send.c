@@ -120,7 +120,7 @@ static int write_record(struct shm_sender *sender, struct shm_writer *writer, st
     ring_commit(&writer->ring, record, size);
     route->position = writer->ring.position;
     if (reader_sleeps(writer))
-        shm_wake_reader(sender, writer->segment, news_of(route, run, carries_ack));
+        shm_wake_reader(sender, writer, news_of(route, run, carries_ack));
     if (carries_ack || opcode_has(run->opcode, IS_RESPONSE))
         route->ack_interest = ACK_UNWATCHED;
     return 1;
@@ -245,7 +245,7 @@ ALWAYS_INLINE bool shm_send_predicted(struct link_channel *channel, struct link_
         ring_commit(ring, record, size);
         route->position = ring->position;
         if (unlikely(reader_sleeps(writer)))
-            shm_wake_reader(sender, writer->segment, news_of_short(route, packet));
+            shm_wake_reader(sender, writer, news_of_short(route, packet));
         if (packet->has_ack)
             route->ack_interest = ACK_UNWATCHED;
     }

@@ -7,13 +7,10 @@ enum { CAPACITY = 4 << 20 };
 
 struct shm_link *shm_new(uint8_t slot, control_handler *serve_offer)
 {
-    struct shm_link *shm = calloc(1, sizeof *shm);
+    struct shm_link *shm = aligned_alloc(_Alignof(struct shm_link), sizeof *shm);
 
-    if (shm) {
-        shm->slot = slot;
-        shm->epoch = 1;
-        shm->serve_offer = serve_offer;
-    }
+    if (shm)
+        *shm = (struct shm_link){.slot = slot, .epoch = 1, .serve_offer = serve_offer};
     return shm;
 }
 
@@ -51,6 +48,7 @@ const struct link_ops shm_ops = {
     .tidy = shm_tidy,
     .explain_silence = shm_explain_silence,
     .receive = shm_receive,
+    .receive_shard = shm_receive_shard,
     .drain = shm_drain,
     .pause = shm_pause,
     .prepare_ack = shm_prepare_ack,

@@ -117,7 +117,15 @@ struct shm_inbound {
     uint32_t *offered; /* NULL, or the generation of each event slot that the writer has been offered */
 };
 
+/* Its shard's lock covers it. */
+struct shm_shard {
+    _Alignas(128) struct list readers;
+    struct shm_inbound *reading; /* whose record is being delivered, or NULL */
+    enum ack_interest interest;  /* of that record */
+};
+
 struct shm_link {
+    struct shm_shard shards[SHARDS];
     struct link link;
     uint8_t slot;
 
@@ -132,11 +140,9 @@ struct shm_link {
     /* The receiver's. */
     control_handler *serve_offer;
     bool refuses_offers;
-    struct list inbound, readers[SHARDS];
+    struct list inbound;
     uint64_t inbound_ids;
-    struct shm_inbound *reading; /* whose record is being delivered, or NULL */
-    enum ack_interest interest;  /* of that record */
-    unsigned notice_fds;         /* of all the senders' `events` */
+    unsigned notice_fds; /* of all the senders' `events` */
     uint64_t tidied_at;
 };
 
@@ -201,7 +207,7 @@ struct shm_news {
 };
 
 /* For a reader that sleeps. Needs the writer's lock. */
-NOINLINE void shm_wake_reader(struct shm_sender *sender, struct shm_segment *segment, struct shm_news news);
+NOINLINE void shm_wake_reader(struct shm_sender *sender, const struct shm_writer *writer, struct shm_news news);
 void shm_offer_events(struct link *link, uint32_t qp_number, struct event_slot *const slots[2]);
 /* These two need the worker's lock. The first takes over `fd`, which may be -1. */
 void shm_take_event_offer(struct shm_sender *sender, const struct shm_event_offer *offer, int fd);
@@ -213,6 +219,7 @@ void shm_serve(struct link *link, int connection, const void *body, size_t size,
 /* Takes rings again, if a shortage has stopped that. Needs the control lock. */
 void shm_resume_offers(struct shm_link *shm);
 unsigned shm_receive(struct link *link, uint64_t now);
+unsigned shm_receive_shard(struct link *link, unsigned shard, bool *needs_worker, uint64_t now);
 unsigned shm_drain(struct link *link, uint64_t now);
 bool shm_peek(struct link *link, struct link_cursor *cursor);
 bool shm_parse(const struct link_cursor *cursor, uint8_t opcode, struct short_arrival *arrival);

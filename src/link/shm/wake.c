@@ -13,28 +13,40 @@ enum { MAX_NOTICE_FDS = 64 };
 
 enum { RECEIVE_CQ, SEND_CQ };
 
-static bool notify(struct shm_sender *sender, uint32_t dest_qp, unsigned queue, bool solicited)
+static bool notify(const struct shm_peer_events *events, uint8_t index, bool solicited)
 {
-    bool is_told = false;
-
-    lock_take(&sender->events_lock);
-    const struct shm_peer_events *events = sender->events;
-    uint8_t index = events ? events->table->qps[dest_qp % EVENT_TABLE_QPS][queue] : 0;
-    if (index && events->slots[index].generation)
-        is_told = event_slot_notify(&events->table->slots[index].word, events->slots[index].generation,
-                                    events->slots[index].fd, solicited);
-    lock_give(&sender->events_lock);
-    return is_told;
+    return index && events->slots[index].generation &&
+           event_slot_notify(&events->table->slots[index].word, events->slots[index].generation,
+                             events->slots[index].fd, solicited);
 }
 
-void shm_wake_reader(struct shm_sender *sender, struct shm_segment *segment, struct shm_news news)
+/* Returns whether the program has been told of all that gives it a completion. */
+static bool notify_program(const struct shm_peer_events *events, struct shm_news news)
 {
-    bool can_wait = !news.has_other;
+    const _Atomic uint8_t *slots = events->table->qps[news.dest_qp % EVENT_TABLE_QPS];
+    uint8_t receive_slot = slots[RECEIVE_CQ], send_slot = slots[SEND_CQ];
+    bool ack_completes = news.has_ack && news.interest & ACK_COMPLETES;
 
-    if (news.has_ack && news.interest != ACK_UNWATCHED)
-        can_wait &= news.interest & ACK_COMPLETES && notify(sender, news.dest_qp, SEND_CQ, false);
-    if (news.completes)
-        can_wait &= notify(sender, news.dest_qp, RECEIVE_CQ, news.solicited);
+    /* A second claim on one CQ could be of the arming that follows the first's event. */
+    if (ack_completes && news.completes && send_slot == receive_slot)
+        return notify(events, receive_slot, news.solicited);
+    bool is_told = !ack_completes || notify(events, send_slot, false);
+    return (!news.completes || notify(events, receive_slot, news.solicited)) && is_told;
+}
+
+void shm_wake_reader(struct shm_sender *sender, const struct shm_writer *writer, struct shm_news news)
+{
+    struct shm_segment *segment = writer->segment;
+    bool can_wait = !news.has_other && (!news.has_ack || news.interest != ACK_AWAITED);
+
+    /* The program may have taken the record while this thread was not running, and armed its CQ again. */
+    if (!ring_is_unread(&writer->ring, writer->ring.position))
+        return;
+    if (news.completes || (news.has_ack && news.interest & ACK_COMPLETES)) {
+        lock_take(&sender->events_lock);
+        can_wait &= sender->events && notify_program(sender->events, news);
+        lock_give(&sender->events_lock);
+    }
     /* A reader that has set this anew since our fence has also looked at the ring again. */
     if ((can_wait && segment->reader_asleep == SHM_ASLEEP_BRIEFLY) ||
         !atomic_exchange(&segment->reader_asleep, SHM_AWAKE))
@@ -54,7 +66,7 @@ static void offer(struct shm_inbound *inbound, uint32_t index, uint32_t generati
 
 void shm_offer_events(struct link *link, uint32_t qp_number, struct event_slot *const slots[2])
 {
-    struct shm_inbound *inbound = shm_of(link)->reading;
+    struct shm_inbound *inbound = shm_of(link)->shards[qpn_shard(qp_number)].reading;
     const struct event_slots *own = &link->links->event_slots;
     int saved_errno = errno;
 

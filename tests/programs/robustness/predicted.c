@@ -133,7 +133,7 @@ CASE(a_warm_connection_waits_for_a_late_receive)
     exchange(&from, &to, SHORT_SIZE, 6);
 }
 
-/* Mostly short messages, which need only a shard, and among them some that need the whole worker. */
+/* Mostly short messages, and among them some for the general path. */
 static void *exchange_many(void *argument)
 {
     struct end *ends = argument;
