@@ -155,10 +155,13 @@ static NOINLINE bool run_shard(struct worker *worker, unsigned index, uint64_t a
     return poll_shard(worker, index, ack_delay, round);
 }
 
-/* A program may be waiting for a QP of another CQ, so a poll also serves the shards that no other thread polls. */
-static bool run_other_shards(struct worker *worker, unsigned own, const struct caller *caller, struct round *round)
+/*
+ * A program may be waiting for a QP of another CQ, so a poll also serves the shards that no other thread polls. Returns
+ * those, and its own but the first.
+ */
+static unsigned claim_shards(struct worker *worker, unsigned own, const struct caller *caller)
 {
-    bool is_done = true;
+    unsigned served = 0;
 
     EACH_SHARD (i, atomic_load_explicit(&worker->shards_in_use, memory_order_relaxed)) {
         const struct caller *poller = atomic_load_explicit(&worker->pollers[i], memory_order_relaxed);
@@ -166,9 +169,17 @@ static bool run_other_shards(struct worker *worker, unsigned own, const struct c
             atomic_store_explicit(&worker->pollers[i], caller, memory_order_relaxed);
         else if (poller && poller != caller)
             continue;
-        if (i != (unsigned)__builtin_ctz(own))
-            is_done &= run_shard(worker, i, ACK_DELAY, round);
+        served |= 1U << i;
     }
+    return served & ~(own & -own);
+}
+
+static bool run_shards(struct worker *worker, unsigned shards, struct round *round)
+{
+    bool is_done = true;
+
+    EACH_SHARD (i, shards)
+        is_done &= run_shard(worker, i, ACK_DELAY, round);
     return is_done;
 }
 
@@ -177,10 +188,11 @@ static NOINLINE void finish_poll(struct worker *worker, unsigned shards, const _
                                  struct caller *caller, struct round round)
 {
     struct idle_input input = {.event = IDLE_POLL, .now = worker->ops->recent(worker), .round = round};
+    unsigned others = claim_shards(worker, shards, caller);
 
     link_flush(&worker->links);
     bool wants_round = caller->wants_round || needs_rounds(worker) || input.now >= worker->timers.earliest ||
-                       !run_other_shards(worker, shards, caller, &input.round);
+                       !run_shards(worker, others, &input.round);
     bool runs = wants_round && worker_try_lock(worker);
     if (runs)
         round_add(&input.round, worker_run(worker, input.now, background_stands_by(worker) ? ACK_DELAY : 0));
@@ -200,8 +212,9 @@ static NOINLINE void finish_poll(struct worker *worker, unsigned shards, const _
         background_wake_for_work(worker);
     if (runs)
         worker_release(worker);
-    /* A wait this long may be for a shard whose own poller has stopped. */
-    caller->wants_round = decision.action != IDLE_CONTINUE;
+    /* A long wait may be for a shard whose own poller has stopped. And only a round lets shards take turns at a link.
+     */
+    caller->wants_round = decision.action != IDLE_CONTINUE || shards_have_waiting_qps(worker, others);
     if (decision.action != IDLE_CONTINUE)
         give_up_core(worker, caller, &decision, input.now, completions);
 }
@@ -225,7 +238,7 @@ static ALWAYS_INLINE bool poll_queue(struct worker *worker, unsigned shards, con
         return true;
     }
     guard_thread();
-    if (!poll_shard(worker, first, ACK_DELAY, &round)) {
+    if (unlikely(caller->wants_round) || !poll_shard(worker, first, ACK_DELAY, &round)) {
         caller->wants_round = true;
     } else if (has_any(completions) && background_has_enough_hits(worker) && !round_leaves_work(&round) &&
                !needs_rounds(worker) && ++caller->short_polls % SHORT_POLLS) {

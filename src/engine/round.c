@@ -21,6 +21,23 @@ static void run_scheduler(struct scheduler *scheduler, struct round *round, uint
         round_note_unsent(round, scheduler_run(scheduler, now));
 }
 
+/* Shards may wait for room in the same ring, so they take turns to be first. */
+static void finish_shards(struct worker *worker, uint64_t now)
+{
+    unsigned first = worker->first_shard, in_use = worker->shards_in_use;
+    bool has_sent = false;
+
+    EACH_SHARD (place, (in_use << SHARDS | in_use) >> first & ((1U << SHARDS) - 1)) {
+        unsigned index = (first + place) % SHARDS;
+        struct shard *shard = &worker->shards[index];
+        run_scheduler(&shard->scheduler, &shard->round, now);
+        round_add(&worker->round, shard->round);
+        if (shard->round.queues_moved && !has_sent)
+            worker->first_shard = (index + 1) % SHARDS;
+        has_sent |= shard->round.queues_moved;
+    }
+}
+
 static void start_round(struct worker *worker)
 {
     worker->round = EMPTY_ROUND;
@@ -39,10 +56,7 @@ static struct round finish_round(struct worker *worker, uint64_t now, uint64_t a
     if (timers_are_due(worker, now))
         timers_run(worker, now);
     run_scheduler(&worker->scheduler, round, now);
-    EACH_SHARD (i, worker->shards_in_use) {
-        run_scheduler(&worker->shards[i].scheduler, round, now);
-        round_add(round, worker->shards[i].round);
-    }
+    finish_shards(worker, now);
     link_flush(&worker->links);
     if (round->packets)
         background_end_naps(worker);

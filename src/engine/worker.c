@@ -135,12 +135,17 @@ void worker_release(struct worker *worker)
     release_shards(worker, later_shards(worker));
 }
 
-bool worker_has_waiting_qps(const struct worker *worker)
+bool shards_have_waiting_qps(const struct worker *worker, unsigned shards)
 {
-    EACH_SHARD (i, worker->shards_in_use)
+    EACH_SHARD (i, shards)
         if (!scheduler_is_empty(&worker->shards[i].scheduler))
             return true;
-    return !scheduler_is_empty(&worker->scheduler);
+    return false;
+}
+
+bool worker_has_waiting_qps(const struct worker *worker)
+{
+    return !scheduler_is_empty(&worker->scheduler) || shards_have_waiting_qps(worker, worker->shards_in_use);
 }
 
 void worker_unlock(struct worker *worker)

@@ -85,6 +85,7 @@ struct worker {
 
     /* The lock covers these. */
     _Alignas(128) struct round round; /* the one in progress */
+    unsigned first_shard;             /* to have its scheduler run in the next */
     struct list holders;              /* QPs whose packets wait for a receive */
     size_t held_bytes;
     struct list last_acks; /* QPs that have yet to be given one (last_ack.h) */
@@ -141,7 +142,8 @@ void worker_unlock_and_wake(struct worker *worker);
 /* Needs the lock. Returns the shard for a new QP, which is the first if the one that is wanted has too many. */
 struct shard *worker_use_shard(struct worker *worker, unsigned wanted);
 
-/* Whether any QP waits its turn to send. */
+/* Whether any QP waits its turn to send; for the first, in these shards' own schedulers. */
+bool shards_have_waiting_qps(const struct worker *worker, unsigned shards);
 bool worker_has_waiting_qps(const struct worker *worker);
 
 /* Whether senders on this host may wake the program themselves. */

@@ -1,6 +1,7 @@
 /* Direct calls, because memory hooks such as UCX's take locks of their own and may call back into verbs. */
 #include "link/shared_file.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <sys/mman.h>
 
@@ -39,6 +40,15 @@ void *shared_file_map(int fd, size_t size)
         return memory;
     shared_file_unmap(memory, size);
     return NULL;
+}
+
+void *shared_file_grow(void *memory, size_t size, size_t new_size)
+{
+    int saved_errno = errno;
+    void *grown = (void *)syscall(SYS_mremap, memory, size, new_size, MREMAP_MAYMOVE);
+
+    errno = saved_errno;
+    return grown == MAP_FAILED ? NULL : grown;
 }
 
 void shared_file_unmap(void *memory, size_t size)

@@ -24,7 +24,7 @@ PORT = 4791
 WRITE_ONLY, UD_SEND_ONLY = 0x0a, 0x64
 CONTROL_INSPECT = struct.pack("Q", 1)
 CONTROL_OFFER_RING = struct.pack("Q", 4)
-RING_FILE_SIZE = (256 << 10) + 128 + 2048 + 8 * (128 + (512 << 10))
+RING_FILE_SIZE = (320 + 8 * 576) << 10
 needs_two_users = pytest.mark.skipif(not has_other_users(), reason="this user namespace has one user")
 
 

@@ -61,7 +61,7 @@ static void set_segment(struct shm_sender *sender, struct shm_segment *segment, 
         struct shm_writer *writer = &sender->writers[i];
         lock_take(&writer->lock);
         writer->segment = segment;
-        writer->ring = (struct ring_writer){.ring = segment ? &segment->rings[i] : NULL, .salt = salt};
+        writer->ring = (struct ring_writer){.salt = salt};
         lock_give(&writer->lock);
     }
     sender->is_connected = segment;
@@ -79,7 +79,7 @@ static void disconnect(struct shm_sender *sender)
     set_segment(sender, NULL, 0);
     shm_forget_event_offers(sender);
     event_loop_close_watch(shm_loop(shm), &sender->watch);
-    shared_file_unmap(segment, sizeof *segment);
+    shm_unmap(segment, sender->maps);
     sender->failed_at = 0;
     lock_give(&shm->lock);
 }
@@ -118,7 +118,7 @@ static bool connect_segment(struct shm_link *shm, struct shm_sender *sender, con
     offer.source_lid = path->source_lid;
     offer.destination_lid = path->destination_lid;
     int file = shared_file_new("uroce-ring", sizeof(struct shm_segment));
-    struct shm_segment *segment = shared_file_map(file, sizeof *segment);
+    struct shm_segment *segment = shm_map(file, sender->maps);
     bool connected = segment &&
                      control_socket_send(sender->watch.fd, CONTROL_OFFER_RING, &offer, sizeof offer, file) == 0 &&
                      event_loop_add(shm_loop(shm), &sender->watch, EPOLLIN) == 0;
@@ -126,7 +126,7 @@ static bool connect_segment(struct shm_link *shm, struct shm_sender *sender, con
     if (connected) {
         set_segment(sender, segment, offer.salt);
     } else {
-        shared_file_unmap(segment, sizeof *segment);
+        shm_unmap(segment, sender->maps);
         event_loop_close_watch(shm_loop(shm), &sender->watch);
     }
     return connected;

@@ -6,7 +6,6 @@
 
 #include "base/list.h"
 #include "fabric/local.h"
-#include "link/shared_file.h"
 #include "link/shm/shm.h"
 #include "os/descriptor.h"
 
@@ -18,7 +17,7 @@ static void discard(struct shm_inbound *inbound)
     struct shm_link *shm = inbound->shm;
 
     event_loop_close_watch(shm_loop(shm), &inbound->watch);
-    shared_file_unmap(inbound->segment, sizeof *inbound->segment);
+    shm_unmap(inbound->segment, inbound->maps);
     free(inbound->offered);
     for (unsigned i = 0; i < SHARDS; i++)
         list_remove(&shm->shards[i].readers, &inbound->readers[i].node);
@@ -65,7 +64,7 @@ static bool add_inbound(struct shm_link *shm, int connection, const struct shm_o
         descriptor_close(connection);
         return false;
     }
-    *inbound = (struct shm_inbound){.segment = shared_file_map(file, sizeof(struct shm_segment)),
+    *inbound = (struct shm_inbound){.salt = offer->salt,
                                     .source = {.id = ++shm->inbound_ids,
                                                .path = {.source = offer->source,
                                                         .destination = offer->destination,
@@ -73,13 +72,11 @@ static bool add_inbound(struct shm_link *shm, int connection, const struct shm_o
                                                         .destination_lid = offer->destination_lid}},
                                     .shm = shm,
                                     .watch = {connection, read_wake_up}};
+    inbound->segment = shm_map(file, inbound->maps);
     if (!inbound->segment || event_loop_add(shm_loop(shm), &inbound->watch, EPOLLIN)) {
         discard(inbound);
         return false;
     }
-    for (unsigned i = 0; i < SHARDS; i++)
-        inbound->readers[i] =
-            (struct shm_reader){.ring = ring_reader_of(&inbound->segment->rings[i], offer->salt), .inbound = inbound};
     list_append(&shm->inbound, &inbound->node);
     return true;
 }
@@ -203,6 +200,23 @@ static unsigned rings_in_use(const struct shm_inbound *inbound)
     return atomic_load_explicit(&inbound->segment->rings_in_use, memory_order_relaxed) % (1U << SHARDS);
 }
 
+/* After a failure the writer must be hung up on, so that it uses UDP. */
+static bool open_reader(struct shm_inbound *inbound, unsigned shard)
+{
+    struct shm_reader *reader = &inbound->readers[shard];
+
+    if (!shm_map_whole_ring(&inbound->maps[shard]))
+        return false;
+    *reader = (struct shm_reader){.ring = ring_reader_of(inbound->maps[shard].ring, inbound->salt), .inbound = inbound};
+    list_append(&inbound->shm->shards[shard].readers, &reader->node);
+    return true;
+}
+
+static bool may_have_record(const struct shm_reader *reader)
+{
+    return !reader->node.linked || ring_has_next(&reader->ring);
+}
+
 static unsigned read_rings(struct link *link, unsigned most_records, uint64_t most_bytes, uint64_t now)
 {
     unsigned total = 0;
@@ -212,8 +226,10 @@ static unsigned read_rings(struct link *link, unsigned most_records, uint64_t mo
         for (unsigned rings = rings_in_use(inbound); rings; rings &= rings - 1) {
             unsigned shard = (unsigned)__builtin_ctz(rings);
             struct ring_reader *reader = &inbound->readers[shard].ring;
-            if (!inbound->readers[shard].node.linked)
-                list_append(&shm_of(link)->shards[shard].readers, &inbound->readers[shard].node);
+            if (!inbound->readers[shard].node.linked && !open_reader(inbound, shard)) {
+                is_broken = true;
+                continue;
+            }
             if (!ring_has_next(reader))
                 continue;
             if (!inbound->source.port)
@@ -395,7 +411,7 @@ int shm_prepare_sleep(struct link *link, struct pollfd *fds, bool listening, uin
     atomic_thread_fence(memory_order_seq_cst);
     LIST_EACH (struct shm_inbound, inbound, &shm_of(link)->inbound, node)
         for (unsigned rings = rings_in_use(inbound); rings; rings &= rings - 1)
-            if (ring_has_next(&inbound->readers[__builtin_ctz(rings)].ring))
+            if (may_have_record(&inbound->readers[__builtin_ctz(rings)]))
                 return -1;
     return 0;
 }

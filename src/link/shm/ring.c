@@ -93,7 +93,7 @@ bool ring_make_room(struct ring_writer *writer, uint32_t size)
 bool ring_is_unread(const struct ring_writer *writer, uint64_t position)
 {
     /* A position that has not been written yet is one of an earlier ring, whose reader has gone. */
-    return position <= writer->position && read_consumed(writer) < position;
+    return writer->ring && position <= writer->position && read_consumed(writer) < position;
 }
 
 void ring_restart(struct ring_writer *writer)

@@ -49,13 +49,22 @@ static struct shm_prefix prefix_of(const struct path *path, uint32_t mtu)
                                .service_level = path->service_level | (path->global ? SHM_GLOBAL : 0)};
 }
 
-/* The part of reserving that short packets leave to the general path. The writer is connected. */
+/* False if the sender is not connected, or has no room to map the ring. */
+static bool open_ring(struct shm_sender *sender, struct shm_writer *writer)
+{
+    ptrdiff_t shard = writer - sender->writers;
+
+    if (!writer->ring.ring && writer->segment && shm_map_whole_ring(&sender->maps[shard])) {
+        writer->ring.ring = sender->maps[shard].ring;
+        writer->segment->rings_in_use |= 1U << shard;
+    }
+    return writer->ring.ring;
+}
+
 static struct ring_record *reserve(struct shm_sender *sender, struct shm_writer *writer, uint32_t size)
 {
     struct shm_link *shm = shm_of(sender->channel.link);
 
-    if (!writer->ring.position)
-        writer->segment->rings_in_use |= 1U << (writer - sender->writers);
     struct ring_record *record = ring_reserve(&writer->ring, size);
     if (writer->ring.touched > SHM_QUIET_BYTES && !shm->has_long_ring)
         shm->has_long_ring = true;
@@ -176,7 +185,7 @@ int shm_send(struct link_channel *channel, struct link_route *route, const struc
 
     route->shard = (uint8_t)qpn_shard(packet_qpn(run));
     struct shm_writer *writer = lock_writer(sender, route->shard);
-    if (writer->segment)
+    if (open_ring(sender, writer))
         taken = is_paused(writer, run) ? 0 : write_run(sender, writer, route, path, run, payload);
     lock_give(&writer->lock);
     if (opcode_is_unreliable(run->opcode) && has_been_full_too_long(sender, taken == 0))
@@ -186,7 +195,7 @@ int shm_send(struct link_channel *channel, struct link_route *route, const struc
 
 static NOINLINE struct ring_record *reserve_slowly(struct shm_sender *sender, struct shm_writer *writer, uint32_t size)
 {
-    return writer->segment ? reserve(sender, writer, size) : NULL;
+    return open_ring(sender, writer) ? reserve(sender, writer, size) : NULL;
 }
 
 void shm_prepare_predicted(struct link_channel *channel, struct link_route *route, const struct qp *qp)
@@ -258,8 +267,9 @@ bool shm_admit_staged(struct link_channel *channel, const struct packet *packet)
 {
     struct shm_sender *sender = shm_sender_of(channel);
     struct shm_writer *writer = lock_writer(sender, qpn_shard(packet_qpn(packet)));
-    bool admits = !writer->segment || (!is_paused(writer, packet) &&
-                                       reserve(sender, writer, sizeof(struct shm_prefix) + MAX_HEADER_SIZE + MAX_MTU));
+    bool admits =
+        !open_ring(sender, writer) ||
+        (!is_paused(writer, packet) && reserve(sender, writer, sizeof(struct shm_prefix) + MAX_HEADER_SIZE + MAX_MTU));
 
     lock_give(&writer->lock);
     return admits;

@@ -10,7 +10,7 @@
 #include "link/shm/ring.h"
 #include "link/shm/streaming.h"
 
-enum { SHM_MAX_LOCAL_ADDRESSES = 64, SHM_PAUSED_QPS = 512, SHM_WRITER_QPS = 1 << 16 };
+enum { SHM_MAX_LOCAL_ADDRESSES = 64, SHM_PAUSED_QPS = 512, SHM_WRITER_QPS = 1 << 16, LARGEST_PAGE = 64 << 10 };
 
 /* A change to this, to a record or to either offer needs a new version in fabric/control_socket.c. */
 struct shm_segment {
@@ -25,7 +25,15 @@ struct shm_segment {
     _Atomic uint32_t rings_in_use;
     /* The reader's: the numbers of its QPs that want no unreliable packets for now, each at its remainder. */
     _Alignas(128) _Atomic uint32_t paused[SHM_PAUSED_QPS];
-    struct ring rings[SHARDS]; /* by the shard of the destination QP */
+    struct shm_ring_place {
+        _Alignas(LARGEST_PAGE) struct ring ring;
+    } places[SHARDS]; /* by the shard of the destination QP */
+};
+
+/* Most processes use only the first ring, so each of the others has one page of address space until it is used. */
+struct shm_ring_map {
+    struct ring *ring;
+    size_t size;
 };
 
 enum shm_sleep {
@@ -85,6 +93,7 @@ enum { SHM_STAGED_POSITIONS = 128 };
 
 struct shm_sender {
     struct shm_writer writers[SHARDS];
+    struct shm_ring_map maps[SHARDS]; /* each under its writer's lock */
     struct link_channel channel;
     _Atomic bool is_connected;
     _Atomic uint64_t full_since; /* 0 unless the last unreliable packet found no room */
@@ -109,6 +118,8 @@ struct shm_reader {
 struct shm_inbound {
     struct shm_reader readers[SHARDS];
     struct shm_segment *segment;
+    struct shm_ring_map maps[SHARDS];
+    uint64_t salt;
 
     struct short_source source; /* its port is that of the destination address */
     struct shm_link *shm;
@@ -174,6 +185,14 @@ extern const struct link_ops shm_ops;
 
 /* NULL if there is no memory. */
 struct shm_link *shm_new(uint8_t slot, control_handler *serve_offer);
+
+/* segment.c */
+
+/* NULL unless the file is a segment, and there is room. */
+struct shm_segment *shm_map(int fd, struct shm_ring_map rings[SHARDS]);
+bool shm_map_whole_ring(struct shm_ring_map *map);
+/* Does nothing to NULL. */
+void shm_unmap(struct shm_segment *segment, const struct shm_ring_map rings[SHARDS]);
 
 /* connect.c */
 

@@ -224,10 +224,17 @@ static unsigned seed;
 /* Changes single bytes, mostly where the ring's positions and the heads of its records lie, and at last all. */
 static void scribble(uint8_t *ring, size_t size)
 {
-    enum { FLAGS_LINE = (256 << 10) / 64, HEADER_LINES = 36, RING_LINES = (512 << 10) / 64 };
+    enum {
+        FLAGS_LINE = (256 << 10) / 64,
+        HEADER_LINES = 34,
+        RING_LINE = (320 << 10) / 64,
+        RING_LINES = (512 << 10) / 64
+    };
 
     for (int i = 0; i < 200000; i++) {
-        size_t line = FLAGS_LINE + (size_t)rand_r(&seed) % (i % 100 ? RING_LINES : HEADER_LINES);
+        size_t line = RING_LINE + (size_t)rand_r(&seed) % (i % 1000 ? RING_LINES : 4);
+        if (i % 500 == 1)
+            line = FLAGS_LINE + (size_t)rand_r(&seed) % HEADER_LINES;
         ring[line * 64 + (size_t)rand_r(&seed) % 48] = (uint8_t)rand_r(&seed);
     }
     memset(ring, 0xff, size);
@@ -249,7 +256,7 @@ static void scribble_on_rings(int peer)
     while (count < LENGTH_OF(rings) && fgets(line, sizeof line, maps)) {
         char *rest;
         uintptr_t start = strtoull(line, &rest, 16), size = strtoull(rest + 1, NULL, 16) - start;
-        if (strstr(line, "uroce-ring"))
+        if (strstr(line, "uroce-ring") && strstr(line, " 00000000 "))
             rings[count++] = (struct iovec){mremap((void *)start, 0, size, MREMAP_MAYMOVE), size};
     }
     CHECK_EQUAL(count, getenv("UROCE_WIRE") ? 0 : 2);

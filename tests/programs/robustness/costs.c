@@ -126,7 +126,7 @@ CASE(rings_grow_with_peer_processes_and_not_with_qps)
     int peer = start_child(&first, be_target_of_many);
     size_t one_peer = ring_bytes_with_another_qp(peer);
 
-    CHECK(one_peer > 0 && one_peer < 10 << 20);
+    CHECK(one_peer > 0 && one_peer < 2 << 20);
     for (int i = 1; i < MANY_QPS; i++)
         CHECK_EQUAL(ring_bytes_with_another_qp(peer), one_peer);
     CHECK_EQUAL(ring_bytes_with_another_qp(start_child(&second, sleep_as_target)), 2 * one_peer);
