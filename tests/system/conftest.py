@@ -193,3 +193,13 @@ def newer_rdma_core(build, stage):
     shutil.copytree(build / "newer-rdma-core/lib", stage / "newer", symlinks=True)
     subprocess.run(["chmod", "-R", "a+rX", stage / "newer"], check=True)
     return {"LD_LIBRARY_PATH": str(stage / "newer")}
+
+
+@pytest.fixture(scope="session")
+def old_release(build, stage):
+    if not (build / "old-release/lib/uroce/liburoce.so").exists():
+        pytest.skip("`make test` builds the old release only where git history has it")
+    for name in ("bin", "lib"):
+        shutil.copytree(build / "old-release" / name, stage / "old" / name)
+    subprocess.run(["chmod", "-R", "a+rX", stage / "old"], check=True)
+    return stage / "old"

@@ -7,7 +7,7 @@ from harness import Pair
 from harness.counters import counters
 from harness.host import STOCK_BUFFER
 from harness.tap import Tap
-from test_old_release import old_release, running  # noqa: F401
+from test_old_release import running
 
 WIRE = "--wire --log info"
 CREDIT_REQUEST, CREDIT = 0xc2, 0xc3
@@ -83,7 +83,7 @@ def test_lost_credit_does_not_stop_the_sender(veth):
     assert requests and counters(client)["sent_bytes"] == 300 * 16384
 
 
-def test_old_release_drops_requests_without_a_word(veth, old_release):  # noqa: F811
+def test_old_release_drops_requests_without_a_word(veth, old_release):
     (server, _), requests, answers = write_stream(Pair(running(old_release, veth.server), veth.client), 100)
     assert 0 < len(requests) < 30 and not answers
     assert counters(server)["rcvd_dropped_pkts"] and "warning" not in server.stderr

@@ -2,9 +2,7 @@
 import copy
 import json
 import os
-import shutil
 import signal
-import subprocess
 import time
 from pathlib import Path
 
@@ -23,16 +21,6 @@ from test_transfer import ALL_MODES, RELIABLE
 
 FAULTS = "drop:nth=2,dup:nth=3,corrupt:nth=4,delay=1ms:nth=6"
 COMMENTS = [None, "fault: drop", None, "fault: dup", "fault: corrupt", None, "fault: delay 1000 us"]
-
-
-@pytest.fixture(scope="session")
-def old_release(build, stage):
-    if not (build / "old-release/lib/uroce/liburoce.so").exists():
-        pytest.skip("`make test` builds the old release only where git history has it")
-    for name in ("bin", "lib"):
-        shutil.copytree(build / "old-release" / name, stage / "old" / name)
-    subprocess.run(["chmod", "-R", "a+rX", stage / "old"], check=True)
-    return stage / "old"
 
 
 def running(release, host):
