@@ -18,7 +18,7 @@ PURE = re.compile(r"""(__)?(mem(chr|cmp|cpy|move|set)|bcmp|str(n?len|n?cmp|r?chr
     | malloc|calloc|realloc|reallocarray|aligned_alloc|free|qsort|bsearch|libdeflate_crc32
     | inet_ntop|__sigsetjmp|siglongjmp|__longjmp_chk|abort
     | __assert_fail|__stack_chk_\w+|__errno_location|_GLOBAL_OFFSET_TABLE_
-    | __popcount\w+|__aarch64_\w+|__cpu_(model|features2|indicator_init)""", re.VERBOSE)
+    | __(start|stop)_uroce_short_copy|__popcount\w+|__aarch64_\w+|__cpu_(model|features2|indicator_init)""", re.VERBOSE)
 # A macro counts too, because an #include can name one.
 INCLUDE = re.compile(r'^\s*#\s*(?:include\w*|define\s+\w+)\s*["<](.+?)[">]', re.MULTILINE)
 WRITABLE = re.compile(r"\.bss|\.data(?!\.rel\.ro)|\*COM\*")

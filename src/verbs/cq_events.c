@@ -27,7 +27,7 @@ static bool take_claim(struct cq *cq)
     if (word.state != EVENT_CLAIMED)
         return false;
     /* Under the CQ's lock, so that whoever has read the notice finds either the claim or the event. */
-    event_add(events_of(cq), &cq->completion_events, 0);
+    event_queue_add(events_of(cq), &cq->completion_events, 0);
     if (word.unsent)
         background_check_notices(adapter_worker());
     return true;
@@ -112,7 +112,7 @@ static bool answer_notice(struct event_slots *slots, struct event_queue *events)
     if (!repeated)
         return false;
     repeated->repeated--;
-    return event_add(events, &((struct cq *)repeated->owner)->completion_events, 0);
+    return event_queue_add(events, &((struct cq *)repeated->owner)->completion_events, 0);
 }
 
 bool channel_find_event(struct event_queue *events)

@@ -95,7 +95,7 @@ static void notify(struct event_queue *queue)
         notify_full_socket(queue);
 }
 
-bool event_add(struct event_queue *queue, struct event_source *source, uint8_t type)
+bool event_queue_add(struct event_queue *queue, struct event_source *source, uint8_t type)
 {
     lock_queue(queue);
     bool is_taken = !queue->ended;
@@ -111,7 +111,7 @@ bool event_add(struct event_queue *queue, struct event_source *source, uint8_t t
 void event_raise(struct event_queue *queue, struct event_source *source, uint8_t type)
 {
     /* Outside the lock, which the woken thread wants at once. */
-    if (event_add(queue, source, type))
+    if (event_queue_add(queue, source, type))
         notify(queue);
 }
 

@@ -36,7 +36,7 @@ void event_queue_renew(struct event_queue *queue);
 
 void event_raise(struct event_queue *queue, struct event_source *source, uint8_t type);
 /* The same for an event whose notice is sent by another. False if the queue has ended. */
-bool event_add(struct event_queue *queue, struct event_source *source, uint8_t type);
+bool event_queue_add(struct event_queue *queue, struct event_source *source, uint8_t type);
 bool event_is_queued(struct event_queue *queue);
 
 /* Takes no more events. With `fails_when_empty`, the descriptor stays readable and event_get then fails with EIO. */

@@ -61,7 +61,8 @@ struct sleeper sleeper_start(void)
     struct end *end = &sleeper.end;
 
     sleeper.peer = start_child(&sleeper.child, follow_orders);
-    end->cq = MUST(ibv_create_cq(adapter.context, DEPTH, NULL, MUST(ibv_create_comp_channel(adapter.context)), 0));
+    struct ibv_comp_channel *channel = MUST(ibv_create_comp_channel(adapter.context));
+    end->cq = MUST(ibv_create_cq(adapter.context, DEPTH, NULL, channel, 0));
     end->mr = region_new(adapter.pd, REGION_SIZE, FULL_ACCESS);
     end->qp = qp_new(adapter.pd, IBV_QPT_RC, end->cq, DEPTH);
     peer_connect(sleeper.peer, &adapter, end->qp);
