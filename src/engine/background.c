@@ -115,8 +115,7 @@ void background_take_over(struct worker *worker, struct round round)
 
 void background_note_event(struct worker *worker)
 {
-    if (!LOAD(took_event))
-        worker->background.took_event = true;
+    raise_flag(&worker->background.took_event);
 }
 
 /* The thread stores `has_lease` and then loads `must_check`, so that one of us sees the other. */

@@ -24,6 +24,13 @@ void background_end_sleep(struct worker *worker);
 
 /* The rest is for any thread. */
 
+/* Most calls find the flag set, and so leave its cache line shared. */
+static inline void raise_flag(_Atomic bool *flag)
+{
+    if (!atomic_load_explicit(flag, memory_order_relaxed))
+        atomic_store_explicit(flag, true, memory_order_relaxed);
+}
+
 /* Whether the thread will wake on its own timer, so that an ACK may wait. Stable under any shard's lock. */
 static inline bool background_stands_by(const struct worker *worker)
 {

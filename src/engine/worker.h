@@ -192,7 +192,12 @@ void worker_drain(struct worker *worker);
 /* Sends deferred ACKs and batched packets. It may have interrupted a lock's holder, so it gives up at `limit`. */
 void worker_flush(struct worker *worker, const struct timespec *limit);
 
-/* caller.c */
+/* post.c, which also has engine_qp_post_and_unlock */
+
+/* Sends the batch that this thread has left behind, if it has waited long enough. */
+void worker_flush_old_batch(struct worker *worker, const struct caller *caller);
+
+/* poll.c */
 
 /*
  * A poll of a completion queue with this count, whose QPs are in this mask of shards: makes progress if it is empty,

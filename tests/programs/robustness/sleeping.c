@@ -152,3 +152,57 @@ CASE(destroying_a_cq_withdraws_an_event_that_its_sender_announced)
     CHECK_OK(ibv_destroy_comp_channel(channel));
     sleeper_stop(&sleeper);
 }
+
+enum { SHARING_CQS = 4, SHARING_ROUNDS = 500 };
+
+static struct end sharing[SHARING_CQS][2];
+static atomic_uint events_left = SHARING_CQS * SHARING_ROUNDS;
+
+static void arm_and_send(struct end pair[2])
+{
+    CHECK_OK(end_receive(&pair[1], 1, ORDER_SIZE));
+    CHECK_OK(ibv_req_notify_cq(pair[1].cq, false));
+    CHECK_OK(end_post(&pair[0], IBV_WR_SEND, 1, ORDER_SIZE));
+}
+
+/* Each CQ is armed only by the thread that took its last event, so a lost event ends its traffic. */
+static void *take_shared_events(void *channel)
+{
+    static atomic_uint rounds[SHARING_CQS];
+
+    for (unsigned left; (left = events_left);) {
+        struct ibv_cq *cq;
+        void *context;
+        if (!atomic_compare_exchange_weak(&events_left, &left, left - 1))
+            continue;
+        CHECK_OK(ibv_get_cq_event(channel, &cq, &context));
+        ibv_ack_cq_events(cq, 1);
+        size_t index = (uintptr_t)context;
+        EXPECT_COMPLETION(cq, 1, IBV_WC_SUCCESS);
+        EXPECT_COMPLETION(sharing[index][0].cq, 1, IBV_WC_SUCCESS);
+        if (++rounds[index] < SHARING_ROUNDS)
+            arm_and_send(sharing[index]);
+    }
+    return NULL;
+}
+
+CASE(threads_that_share_a_channel_get_one_event_for_each_arming)
+{
+    struct ibv_comp_channel *channel = MUST(ibv_create_comp_channel(adapter.context));
+    pthread_t threads[SHARING_CQS];
+
+    for (size_t i = 0; i < SHARING_CQS; i++) {
+        struct end *pair = sharing[i];
+        pair[0] = end_new(IBV_QPT_RC);
+        pair[1].cq = MUST(ibv_create_cq(adapter.context, DEPTH, (void *)i, channel, 0));
+        pair[1].mr = region_new(adapter.pd, REGION_SIZE, FULL_ACCESS);
+        pair[1].qp = qp_new(adapter.pd, IBV_QPT_RC, pair[1].cq, DEPTH);
+        ends_connect(&pair[0], &pair[1]);
+        arm_and_send(pair);
+    }
+    for (size_t i = 0; i < SHARING_CQS; i++)
+        CHECK_OK(pthread_create(&threads[i], NULL, take_shared_events, channel));
+    for (size_t i = 0; i < SHARING_CQS; i++)
+        CHECK_OK(pthread_join(threads[i], NULL));
+    CHECK(!readable_within(channel->fd, 0));
+}
