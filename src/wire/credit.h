@@ -11,6 +11,7 @@ struct credit_message {
     uint32_t position; /* how much the requester had sent */
     uint32_t time;     /* the requester's clock, in microseconds */
     uint32_t window;   /* in an answer: how much may follow `position` */
+    bool paused;       /* in an answer: `qp` is to get nothing for now */
 };
 
 static inline bool opcode_is_credit(uint8_t opcode)

@@ -154,7 +154,25 @@ static void long_path_keeps_the_pace(void **state)
 
 static uint32_t grant(uint8_t slot, uint32_t qp)
 {
-    return credit_grant(&grants, &peer, &(struct credit_message){.slot = slot, .qp = qp}, WINDOW, use.now);
+    struct credit_message message = {.slot = slot, .qp = qp};
+
+    credit_grant(&grants, &peer, &message, WINDOW, use.now);
+    return message.window;
+}
+
+/* Asks about a QP, and passes the receiver's answer through its bytes. */
+static void exchange(uint32_t qp, bool is_blocked)
+{
+    uint8_t bytes[CREDIT_SIZE];
+
+    use.qp = qp;
+    assert_true(ask(is_blocked));
+    request.slot = SLOT;
+    credit_grant(&grants, &peer, &request, WINDOW, use.now);
+    credit_message_build(bytes, &request);
+    assert_true(credit_message_parse(
+        &request, &(struct packet){.opcode = OPCODE_CREDIT, .payload = bytes, .length = sizeof bytes}));
+    credit_accept(&accounts, &peer, &request, use.now);
 }
 
 static void senders_share_the_room(void **state)
@@ -167,13 +185,22 @@ static void senders_share_the_room(void **state)
     assert_int_equal(grant(2, QP), WINDOW);
 }
 
-static void paused_qp_stops_only_its_own_senders(void **state)
+static void paused_qp_stops_only_its_own_datagrams(void **state)
 {
+    use.is_local = true;
     credit_pause(&grants, QP, true);
-    assert_int_equal(grant(1, QP), 0);
-    assert_int_not_equal(grant(2, QP + 1), 0);
+    exchange(QP, true);
+    assert_int_equal(take(1), 0);
+    use.qp = QP + 1;
+    assert_int_equal(take(PLENTY), 30);
+    exchange(QP + 1, false);
+    use.qp = QP;
+    assert_int_equal(take(1), 0);
+
+    /* It gets to ask although the other's request has only just gone. */
     credit_pause(&grants, QP, false);
-    assert_int_not_equal(grant(1, QP), 0);
+    exchange(QP, true);
+    assert_int_equal(take(PLENTY), 30);
 }
 
 int main(void)
@@ -187,6 +214,6 @@ int main(void)
                                        cmocka_unit_test_setup(other_host_is_paced_until_it_has_answered, reset),
                                        cmocka_unit_test_setup(long_path_keeps_the_pace, reset),
                                        cmocka_unit_test_setup(senders_share_the_room, reset),
-                                       cmocka_unit_test_setup(paused_qp_stops_only_its_own_senders, reset)};
+                                       cmocka_unit_test_setup(paused_qp_stops_only_its_own_datagrams, reset)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

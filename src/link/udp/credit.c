@@ -44,6 +44,11 @@ static uint32_t microseconds(uint64_t time)
     return (uint32_t)(time / MICROSECONDS(1));
 }
 
+static uint64_t pause_bit(uint32_t qp)
+{
+    return 1ULL << qp % 64;
+}
+
 /* A datagram may overdraw the window, so that the smallest window still lets the largest one through. */
 static uint32_t datagrams_allowed(const struct credit_account *account, uint32_t charge)
 {
@@ -60,7 +65,8 @@ int credit_take(struct credit_accounts *accounts, const struct credit_use *use, 
         return NO_CREDIT;
     lock_take(&accounts->lock);
     if (is_for(account, use->address, qpn_slot(use->qp))) {
-        count = use->now < account->window_until ? MIN(count, datagrams_allowed(account, use->charge)) : 0;
+        bool is_open = use->now < account->window_until && !(account->paused & pause_bit(use->qp));
+        count = is_open ? MIN(count, datagrams_allowed(account, use->charge)) : 0;
         account->sent += count * use->charge;
         taken = (int)count;
     }
@@ -87,6 +93,7 @@ static void open_account(struct credit_account *account, uint64_t now)
 {
     account->asked = account->answered = ++account->sent;
     account->window = 0;
+    account->paused = 0;
     account->ask_again_at = 0;
     account->ask_interval = MIN_ASK_INTERVAL;
     keep_valid(account, now + CREDIT_WAIT);
@@ -106,12 +113,17 @@ static bool claim(struct credit_accounts *accounts, struct credit_account *accou
     return true;
 }
 
-static bool is_request_due(struct credit_account *account, bool is_blocked, uint64_t now)
+static bool is_request_due(struct credit_account *account, uint32_t qp, bool is_blocked, uint64_t now)
 {
     if (is_blocked && account->answers && !is_valid(account, now))
         open_account(account, now);
     if (is_blocked && now >= account->ask_again_at) {
         account->ask_interval = MIN(account->ask_interval * 2, MAX_ASK_INTERVAL);
+        return true;
+    }
+    /* The requests of a stream to another QP keep putting off `ask_again_at`. */
+    if (is_blocked && account->answers && account->paused & pause_bit(qp) && now >= account->ask_paused_at) {
+        account->ask_paused_at = now + MIN_ASK_INTERVAL;
         return true;
     }
     return is_valid(account, now) && account->sent - account->asked > account->window / REQUESTS_PER_WINDOW;
@@ -124,7 +136,7 @@ bool credit_ask(struct credit_accounts *accounts, const struct credit_use *use, 
 
     lock_take(&accounts->lock);
     bool is_known = is_for(account, use->address, qpn_slot(use->qp)) || (is_blocked && claim(accounts, account, use));
-    bool is_due = is_known && is_request_due(account, is_blocked, use->now);
+    bool is_due = is_known && is_request_due(account, use->qp, is_blocked, use->now);
     if (is_due) {
         /* The receiver has the whole wait to answer its first request, however old the credit is. */
         if (account->answers && is_valid(account, use->now))
@@ -154,6 +166,8 @@ static void take_answer(struct credit_account *account, const struct credit_mess
     account->window_until = now + WINDOW_TIME - MIN(round_trip * MICROSECONDS(1), WINDOW_TIME / 4 * 3);
     account->answered = answer->position;
     account->window = MIN(answer->window, MAX_CREDIT_WINDOW);
+    account->paused =
+        answer->paused ? account->paused | pause_bit(answer->qp) : account->paused & ~pause_bit(answer->qp);
     account->ask_interval = MIN_ASK_INTERVAL;
     account->ask_again_at = now + MIN_ASK_INTERVAL;
 }
@@ -170,8 +184,8 @@ void credit_accept(struct credit_accounts *accounts, const struct gid *source, c
     lock_give(&accounts->lock);
 }
 
-uint32_t credit_grant(struct credit_grants *grants, const struct gid *source, const struct credit_message *request,
-                      uint32_t room, uint64_t now)
+void credit_grant(struct credit_grants *grants, const struct gid *source, struct credit_message *request, uint32_t room,
+                  uint64_t now)
 {
     struct credit_grant *own = NULL, *oldest = grants->list;
     uint32_t senders = 1, taken = 0;
@@ -189,11 +203,9 @@ uint32_t credit_grant(struct credit_grants *grants, const struct gid *source, co
     }
     /* A newcomer gets one datagram at a time, until the others have asked again and been cut to their shares. */
     room = MIN(room, MAX_CREDIT_WINDOW);
-    uint32_t window = MAX(MIN(room / senders, room - MIN(taken, room)), 1U);
-    if (grants->paused[qp / 64] >> qp % 64 & 1)
-        window = 0;
-    *(own ?: oldest) = (struct credit_grant){*source, request->slot, window, now + SHARE_TIME};
-    return window;
+    request->window = MAX(MIN(room / senders, room - MIN(taken, room)), 1U);
+    request->paused = grants->paused[qp / 64] & pause_bit(qp);
+    *(own ?: oldest) = (struct credit_grant){*source, request->slot, request->window, now + SHARE_TIME};
 }
 
 void credit_pause(struct credit_grants *grants, uint32_t qp_number, bool paused)
@@ -201,7 +213,7 @@ void credit_pause(struct credit_grants *grants, uint32_t qp_number, bool paused)
     uint16_t qp = (uint16_t)qp_number;
 
     if (paused)
-        grants->paused[qp / 64] |= 1ULL << qp % 64;
+        grants->paused[qp / 64] |= pause_bit(qp);
     else
-        grants->paused[qp / 64] &= ~(1ULL << qp % 64);
+        grants->paused[qp / 64] &= ~pause_bit(qp);
 }

@@ -20,11 +20,12 @@ struct credit_account {
     _Atomic uint64_t valid_until; /* written under the lock; read without it, so that light traffic takes none */
     struct gid address;
     uint8_t slot;
-    bool answers;                   /* it has since the latest request, or is on this host and has not been asked */
+    bool answers;                   /* an answer has come since the latest request; at first, it is on this host */
     uint32_t sent, asked, answered; /* positions, which wrap */
     uint32_t window;
     uint32_t round_trip; /* the least seen, in microseconds */
     uint64_t window_until, ask_again_at, ask_interval;
+    uint64_t paused, ask_paused_at; /* a bit for each remainder of a QP number, and when one may ask again */
 };
 
 /* The sending side. Zero to begin with, but for `secret`. Any thread may use it. */
@@ -70,7 +71,7 @@ struct credit_grants {
     uint64_t paused[(1 << 16) / 64]; /* by the low bits of the QP number */
 };
 
-/* The window to answer a request with: its sender's share of `room`, or 0 while the QP that it names is paused. */
-uint32_t credit_grant(struct credit_grants *grants, const struct gid *source, const struct credit_message *request,
-                      uint32_t room, uint64_t now);
+/* Turns a request into its answer, which has the sender's share of `room` and says whether the named QP is paused. */
+void credit_grant(struct credit_grants *grants, const struct gid *source, struct credit_message *request, uint32_t room,
+                  uint64_t now);
 void credit_pause(struct credit_grants *grants, uint32_t qp_number, bool paused);

@@ -1,5 +1,4 @@
-/* Keeps UC and UD from overflowing a receiver's socket: by its credit if it gives any, and otherwise by a fixed pace.
- */
+/* Keeps UC and UD from overflowing a receiver's socket: by its credit if it gives any, or else by a fixed pace. */
 #include "link/udp/udp.h"
 #include "os/clock.h"
 #include "os/settings.h"
@@ -7,7 +6,7 @@
 /* Without credit, a socket buffer is sent no faster than a receiver's usual pause. */
 #define BUFFER_TIME MILLISECONDS(16)
 
-/* The parts of a buffer that may go at once. A receiver keeps the second free, for a sender that has yet to ask. */
+/* Half a buffer may go at once, or a quarter from a sender that will ask for credit. Receivers keep that much free. */
 enum { BURST_PART = 2, BURST_PART_BEFORE_ASKING = 4 };
 
 /* Threads that race here only make the rate a little inexact. */
@@ -94,7 +93,7 @@ static void answer(struct udp_socket *socket, const struct path *from, struct cr
     back.source_lid = from->destination_lid;
     back.destination_lid = from->source_lid;
     back.hop_limit = ANSWER_HOP_LIMIT;
-    message->window = credit_grant(&udp_of(socket->channel.link)->grants, &from->source, message, room, now);
+    credit_grant(&udp_of(socket->channel.link)->grants, &from->source, message, room, now);
     send_message(socket, 0, &back, OPCODE_CREDIT, message->slot, message);
 }
 
