@@ -367,9 +367,9 @@ static bool spend_retry(struct qp *qp, uint64_t now)
         requester->exhausted_at = now;
     }
     if (has_spent_retries(qp)) {
-        if (answer_may_be_queued(qp, now))
-            return true;
         if (qp->attr.path_mig_state != IBV_MIG_ARMED) {
+            if (answer_may_be_queued(qp, now))
+                return true;
             give_up(qp, now);
             return false;
         }
