@@ -200,13 +200,15 @@ static unsigned rings_in_use(const struct shm_inbound *inbound)
     return atomic_load_explicit(&inbound->segment->rings_in_use, memory_order_relaxed) % (1U << SHARDS);
 }
 
-/* After a failure the writer must be hung up on, so that it uses UDP. */
+/* A failure hangs up on the writer. Its next offer needs more room still, so it ends up on UDP. */
 static bool open_reader(struct shm_inbound *inbound, unsigned shard)
 {
     struct shm_reader *reader = &inbound->readers[shard];
 
-    if (!shm_map_whole_ring(&inbound->maps[shard]))
+    if (!shm_map_whole_ring(&inbound->maps[shard])) {
+        event_loop_close_watch(shm_loop(inbound->shm), &inbound->watch);
         return false;
+    }
     *reader = (struct shm_reader){.ring = ring_reader_of(inbound->maps[shard].ring, inbound->salt), .inbound = inbound};
     list_append(&inbound->shm->shards[shard].readers, &reader->node);
     return true;
@@ -226,11 +228,7 @@ static unsigned read_rings(struct link *link, unsigned most_records, uint64_t mo
         for (unsigned rings = rings_in_use(inbound); rings; rings &= rings - 1) {
             unsigned shard = (unsigned)__builtin_ctz(rings);
             struct ring_reader *reader = &inbound->readers[shard].ring;
-            if (!inbound->readers[shard].node.linked && !open_reader(inbound, shard)) {
-                is_broken = true;
-                continue;
-            }
-            if (!ring_has_next(reader))
+            if ((!inbound->readers[shard].node.linked && !open_reader(inbound, shard)) || !ring_has_next(reader))
                 continue;
             if (!inbound->source.port)
                 inbound->source.port = link_find_port(link->links, &inbound->source.path.destination);

@@ -162,6 +162,38 @@ CASE(a_target_that_has_run_out_of_descriptors_still_answers)
     peer_join(child);
 }
 
+/* The second CQ has a shard of its own, whose ring is mapped when it is first used. */
+static void be_target_without_address_space(int peer)
+{
+    enum { LESS_THAN_A_RING = 256 << 10 };
+    char pages[32] = "";
+
+    end_across(peer);
+    struct end second = end_across(peer);
+    peer_barrier(peer);
+    CHECK(read(open("/proc/self/statm", O_RDONLY), pages, sizeof pages - 1) > 0);
+    rlim_t limit = strtoull(pages, NULL, 10) * (rlim_t)getpagesize() + LESS_THAN_A_RING;
+    CHECK_OK(setrlimit(RLIMIT_AS, &(struct rlimit){limit, RLIM_INFINITY}));
+    peer_barrier(peer);
+    peer_barrier(peer);
+    CHECK_OK(setrlimit(RLIMIT_AS, &(struct rlimit){RLIM_INFINITY, RLIM_INFINITY}));
+    CHECK_PATTERN(second.mr->addr, MESSAGE_SIZE, 1);
+}
+
+CASE(a_target_with_no_room_for_another_ring_still_answers)
+{
+    pid_t child;
+    int peer = start_child(&child, be_target_without_address_space);
+    struct end first = end_across(peer), second = end_across(peer);
+    use_target(&first);
+    peer_barrier(peer);
+    peer_barrier(peer);
+    use_target(&second);
+    use_target(&first);
+    peer_barrier(peer);
+    peer_join(child);
+}
+
 static enum { BY_EXIT, BY_IMMEDIATE_EXIT, BY_EXEC, BY_EXIT_IN_HANDLER, WAYS_TO_LEAVE } way_to_leave;
 
 static void *flood_with_reads(void *end)
