@@ -91,7 +91,7 @@ static NOINLINE bool run_shard(struct worker *worker, unsigned index, uint64_t a
 
 /*
  * A program may be waiting for a QP of another CQ, so a poll also serves the shards that no other thread polls. Returns
- * those, and its own but the first.
+ * those and `own`, without the lowest of `own`, which the caller has just polled.
  */
 static unsigned claim_shards(struct worker *worker, unsigned own, const struct caller *caller)
 {
@@ -130,7 +130,9 @@ static NOINLINE void finish_poll(struct worker *worker, unsigned shards, const _
     bool runs = wants_round && worker_try_lock(worker);
     if (runs)
         round_add(&input.round, worker_run(worker, input.now, background_stands_by(worker) ? ACK_DELAY : 0));
-    else if (input.round.packets)
+    else if (wants_round)
+        run_shards(worker, shards | others, &input.round);
+    if (!runs && input.round.packets)
         background_end_naps(worker);
 
     /* Before the release, which may hand our core to a background thread that would think the polling had stopped. */

@@ -219,7 +219,7 @@ void engine_qp_count(struct qp *qp, enum counter counter, uint32_t amount)
 
     if (counter == COUNTER_RNR_NAKS_RECEIVED)
         report(eqp, (struct engine_event){.type = ENGINE_RNR_NAK});
-    else if (counter == COUNTER_PROBES)
+    else if (counter == COUNTER_PROBES && !eqp->shard->runs_alone) /* a query to the peer needs the worker's lock */
         report(eqp, (struct engine_event){.type = ENGINE_PROBE});
 }
 

@@ -85,9 +85,9 @@ struct round shard_run(struct worker *worker, unsigned index, uint64_t ack_delay
     shard->round = EMPTY_ROUND;
     shard->runs_alone = true;
     shard->round.packets = link_receive_shard(&worker->links, index, needs_worker, now);
-    shard->runs_alone = false;
     ready_run(shard, now, ack_delay);
     run_scheduler(&shard->scheduler, &shard->round, now);
+    shard->runs_alone = false;
     link_flush(&worker->links);
     return shard->round;
 }

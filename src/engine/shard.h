@@ -1,9 +1,9 @@
 /*
  * A worker's QPs are divided into shards, and a QP's number says which is its own (qpn_shard). Shared memory has a ring
  * for each, and the windows and queues of its peers are for one shard each. So a shard's lock alone is the right to
- * take its QPs' packets from shared memory, and threads that poll different shards share no lock and no cache line.
- * UDP, timers and the rare packets that touch more need the worker's lock, which is the locks of all the shards in use,
- * in order.
+ * take its QPs' packets from shared memory. Threads that poll different shards meet only at an SRQ, when they move a
+ * timer, or when they send to QPs in one shard of a peer. UDP, expired timers and the rare packets that touch more need
+ * the worker's lock, which is the locks of all the shards in use, in order.
  */
 #pragma once
 

@@ -142,7 +142,7 @@ void worker_unlock_and_wake(struct worker *worker);
 /* Needs the lock. Returns the shard for a new QP, which is the first if the one that is wanted has too many. */
 struct shard *worker_use_shard(struct worker *worker, unsigned wanted);
 
-/* Whether any QP waits its turn to send; for the first, in these shards' own schedulers. */
+/* Whether a QP waits its turn to send: in the schedulers of these shards, or in any of the worker's. */
 bool shards_have_waiting_qps(const struct worker *worker, unsigned shards);
 bool worker_has_waiting_qps(const struct worker *worker);
 

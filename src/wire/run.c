@@ -13,7 +13,7 @@ bool run_is_open(const struct packet *run)
         return false;
     if (!opcode_has(run->opcode, HAS_PAYLOAD) || opcode_has(run->opcode, ENDS_MESSAGE))
         return false;
-    /* A run has the first three for its last packet alone, and congestion marks are counted one by one. */
+    /* A run's KDETH header, AckReq and solicited bit are its last packet's. Congestion marks count one by one. */
     if (opcode_has(run->opcode, HAS_KDETH) && !run->kdeth.suppress_header)
         return false;
     return !run->ack_request && !run->solicited && !run->fecn && !run->becn;
