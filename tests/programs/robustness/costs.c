@@ -120,16 +120,22 @@ static size_t ring_bytes_with_another_qp(int peer)
     return ring_bytes();
 }
 
+/* Each QP here has a CQ of its own, so the first few bring one shard after another into use. */
 CASE(rings_grow_with_peer_processes_and_not_with_qps)
 {
+    enum { SHARDS = 8 };
     pid_t first, second;
     int peer = start_child(&first, be_target_of_many);
-    size_t one_peer = ring_bytes_with_another_qp(peer);
+    size_t one_ring = ring_bytes_with_another_qp(peer), all_rings = 0;
 
-    CHECK(one_peer > 0 && one_peer < 2 << 20);
-    for (int i = 1; i < MANY_QPS; i++)
-        CHECK_EQUAL(ring_bytes_with_another_qp(peer), one_peer);
-    CHECK_EQUAL(ring_bytes_with_another_qp(start_child(&second, sleep_as_target)), 2 * one_peer);
+    CHECK(one_ring > 0 && one_ring < 2 << 20);
+    for (int i = 1; i < SHARDS; i++)
+        all_rings = ring_bytes_with_another_qp(peer);
+    CHECK(all_rings < SHARDS * one_ring);
+    for (int i = SHARDS; i < MANY_QPS; i++)
+        CHECK_EQUAL(ring_bytes_with_another_qp(peer), all_rings);
+    size_t second_peer = ring_bytes_with_another_qp(start_child(&second, sleep_as_target)) - all_rings;
+    CHECK(second_peer > 0 && second_peer < 2 * one_ring);
     kill_child(first);
     kill_child(second);
     for (double deadline = now() + TIMEOUT_SECONDS; ring_bytes(); usleep(1000))
