@@ -45,7 +45,8 @@ find_library(DEFLATE_LIBRARY libdeflate.a REQUIRED)
 # The data path crosses many small files, so the library is optimised as a whole. The objects also keep ordinary code,
 # which everything else links.
 if(CMAKE_C_COMPILER_ID STREQUAL GNU AND CMAKE_BUILD_TYPE MATCHES Rel AND NOT UROCE_SANITIZE)
-    set(whole_program -O3 -flto=auto -ffat-lto-objects)
+    # Packing neighbouring fields into vectors takes more instructions than storing them one by one.
+    set(whole_program -O3 -fno-tree-slp-vectorize -flto=auto -ffat-lto-objects)
     string(APPEND CMAKE_EXE_LINKER_FLAGS " -fno-lto")
 endif()
 

@@ -61,9 +61,9 @@ static bool needs_rounds(const struct worker *worker)
 }
 
 /* Takes a shard's packets if its lock is free, and adds to the round. False if the worker's round is needed. */
-static ALWAYS_INLINE bool poll_shard(struct worker *worker, unsigned index, uint64_t ack_delay, struct round *round)
+static ALWAYS_INLINE bool poll_shard(struct worker *worker, struct shard *shard, uint64_t ack_delay,
+                                     struct round *round)
 {
-    struct shard *shard = &worker->shards[index];
     unsigned packets = round->packets;
 
     if (atomic_load_explicit(&worker->lock_waiters, memory_order_relaxed) || !lock_try_nested(&shard->lock))
@@ -71,10 +71,12 @@ static ALWAYS_INLINE bool poll_shard(struct worker *worker, unsigned index, uint
     bool is_done = worker->config.predicts && !stage_is_on(&worker->links);
     if (likely(is_done)) {
         /* What an earlier poll has left in the ready list waits for a reply, and may have waited long enough. */
-        bool has_work = shard->ready.first || !scheduler_is_empty(&shard->scheduler);
-        if (unlikely(!predicted_receive(worker, index, ack_delay, round) || has_work)) {
+        const struct list_node *was_ready = shard->ready.first;
+        if (unlikely(!predicted_receive(worker, shard, ack_delay, round) || was_ready ||
+                     !scheduler_is_empty(&shard->scheduler))) {
             bool needs_worker = false;
-            round_add(round, shard_run(worker, index, background_stands_by(worker) ? ack_delay : 0, &needs_worker));
+            round_add(round,
+                      shard_run(worker, shard->index, background_stands_by(worker) ? ack_delay : 0, &needs_worker));
             is_done = !needs_worker;
         }
         shard->was_idle = round->packets == packets;
@@ -86,7 +88,7 @@ static ALWAYS_INLINE bool poll_shard(struct worker *worker, unsigned index, uint
 /* One copy of that, for the callers that are in no hurry. */
 static NOINLINE bool run_shard(struct worker *worker, unsigned index, uint64_t ack_delay, struct round *round)
 {
-    return poll_shard(worker, index, ack_delay, round);
+    return poll_shard(worker, &worker->shards[index], ack_delay, round);
 }
 
 /*
@@ -124,6 +126,7 @@ static NOINLINE void finish_poll(struct worker *worker, unsigned shards, const _
     struct idle_input input = {.event = IDLE_POLL, .now = worker->ops->recent(worker), .round = round};
     unsigned others = claim_shards(worker, shards, caller);
 
+    caller->posts_in_burst = 0;
     link_flush(&worker->links);
     bool wants_round = caller->wants_round || needs_rounds(worker) || input.now >= worker->timers.earliest ||
                        !run_shards(worker, others, &input.round);
@@ -157,23 +160,24 @@ static NOINLINE void finish_poll(struct worker *worker, unsigned shards, const _
 static ALWAYS_INLINE bool poll_queue(struct worker *worker, unsigned shards, const _Atomic uint32_t *completions,
                                      struct caller *caller)
 {
-    unsigned first = (unsigned)__builtin_ctz(shards);
-    struct round round = EMPTY_ROUND;
-
-    caller->posts_in_burst = 0;
     if (has_any(completions)) {
         if (atomic_load_explicit(&worker->needs_rounds, memory_order_relaxed))
             worker_flush_old_batch(worker, caller);
         return true;
     }
+    struct shard *first = &worker->shards[__builtin_ctz(shards)];
+    struct round round = EMPTY_ROUND;
+
+    /* Otherwise GCC works the address out again at each use. */
+    __asm__("" : "+r"(first));
     guard_thread();
     if (unlikely(caller->wants_round) || !poll_shard(worker, first, ACK_DELAY, &round)) {
         caller->wants_round = true;
     } else if (has_any(completions) && background_has_enough_hits(worker) && !round_leaves_work(&round) &&
                !needs_rounds(worker) && ++caller->short_polls % SHORT_POLLS) {
         /* The idle policy would decide nothing for such a poll, and would note only this. */
-        atomic_store_explicit(&worker->shards[first].polled, true, memory_order_relaxed);
-        atomic_store_explicit(&worker->shards[first].last_poll_empty, false, memory_order_relaxed);
+        atomic_store_explicit(&first->polled, true, memory_order_relaxed);
+        atomic_store_explicit(&first->last_poll_empty, false, memory_order_relaxed);
         caller->idle.idle_since = 0;
         return true;
     }

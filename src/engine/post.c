@@ -31,8 +31,9 @@ static NOINLINE void send_and_unlock(struct engine_qp *eqp, uint32_t count, stru
     struct worker *worker = eqp->worker;
     struct qp *qp = &eqp->qp;
     uint64_t now = worker->ops->recent(worker);
-    bool was_busy = qp->sq.posted - qp->sq.oldest > count || qp->service == SERVICE_UD;
 
+    qp_flush_if_failed(qp);
+    bool was_busy = qp->sq.posted - qp->sq.oldest > count || qp->service == SERVICE_UD;
     if (!link_has_unflushed(&worker->links))
         caller->batch_started = now;
     enum unsent unsent = qp->responder.acks_owed ? ready_send_reply(eqp, now) : scheduler_request(eqp, now);
@@ -56,7 +57,7 @@ ALWAYS_INLINE void engine_qp_post_and_unlock(struct engine_qp *eqp, uint32_t cou
     raise_flag(&eqp->worker->background.posted);
     write_turns_note_post(eqp);
     qp_post_sends(&eqp->qp, count);
-    if (!qp_has_requests(&eqp->qp) || !predicted_send(eqp)) {
+    if (!predicted_send(eqp)) {
         send_and_unlock(eqp, count, caller);
         return;
     }
@@ -64,8 +65,9 @@ ALWAYS_INLINE void engine_qp_post_and_unlock(struct engine_qp *eqp, uint32_t cou
     lock_give(&eqp->lock);
 }
 
-NOINLINE void worker_flush_old_batch(struct worker *worker, const struct caller *caller)
+NOINLINE void worker_flush_old_batch(struct worker *worker, struct caller *caller)
 {
+    caller->posts_in_burst = 0;
     if (link_has_unflushed(&worker->links) && worker->ops->recent(worker) >= caller->batch_started + MAX_BATCH_DELAY)
         link_flush(&worker->links);
 }

@@ -57,13 +57,14 @@ static NOINLINE void arm_for_timer_start(struct engine_qp *eqp)
     eqp->timers_start_at = eqp->armed_for;
 }
 
-static ALWAYS_INLINE bool send_with_opcode(struct engine_qp *eqp, unsigned wr_opcode)
+static ALWAYS_INLINE bool send_with_opcode(struct engine_qp *eqp, struct send_wqe *wqe, unsigned wr_opcode,
+                                           bool has_ack)
 {
     struct qp *qp = &eqp->qp;
-    struct short_packet packet = {.has_request = true, .has_ack = qp->responder.acks_owed};
+    struct short_packet packet = {.has_request = true, .has_ack = has_ack};
     struct key *key;
 
-    if ((packet.has_ack && !qp_predict_ack(qp, &packet)) || !qp_predict_request(qp, wr_opcode, &packet, &key))
+    if ((packet.has_ack && !qp_predict_ack(qp, &packet)) || !qp_predict_request(qp, wqe, wr_opcode, &packet, &key))
         return false;
     bool is_sent = emit(eqp, &packet);
     if (key)
@@ -77,7 +78,7 @@ static ALWAYS_INLINE bool send_with_opcode(struct engine_qp *eqp, unsigned wr_op
     eqp->counters[COUNTER_SENT_PACKETS]++;
     eqp->counters[COUNTER_SENT_BYTES] += packet.length;
     eqp->counters[COUNTER_SHARED_MEMORY_BYTES] += packet.length;
-    qp_sent_predicted(qp, &packet);
+    qp_sent_predicted(qp, wqe, &packet);
     if (!qp_has_timers(qp)) {
         if (unlikely(eqp->armed_for != eqp->timers_start_at))
             arm_for_timer_start(eqp);
@@ -89,11 +90,14 @@ static ALWAYS_INLINE bool send_with_opcode(struct engine_qp *eqp, unsigned wr_op
 /* The common opcodes each get code of their own. */
 static ALWAYS_INLINE bool send_request(struct engine_qp *eqp)
 {
-    unsigned wr_opcode = qp_next_request(&eqp->qp)->opcode;
+    struct send_wqe *wqe = qp_next_request(&eqp->qp);
+    bool has_ack = eqp->qp.responder.acks_owed;
 
-    if (wr_opcode == IBV_WR_SEND)
-        return send_with_opcode(eqp, IBV_WR_SEND);
-    return wr_opcode == IBV_WR_RDMA_WRITE ? send_with_opcode(eqp, IBV_WR_RDMA_WRITE) : send_with_opcode(eqp, wr_opcode);
+    if (wqe->opcode == IBV_WR_SEND)
+        return has_ack ? send_with_opcode(eqp, wqe, IBV_WR_SEND, true) : send_with_opcode(eqp, wqe, IBV_WR_SEND, false);
+    if (wqe->opcode == IBV_WR_RDMA_WRITE)
+        return send_with_opcode(eqp, wqe, IBV_WR_RDMA_WRITE, has_ack);
+    return send_with_opcode(eqp, wqe, wqe->opcode, has_ack);
 }
 
 ALWAYS_INLINE bool predicted_send(struct engine_qp *eqp)
@@ -241,11 +245,10 @@ static ALWAYS_INLINE bool take_next(struct walk *walk, bool is_shm, struct shard
 }
 
 /* False if it has left anything to do. */
-static ALWAYS_INLINE bool take_packets(struct worker *worker, struct link *link, bool is_shm, unsigned shard_index,
+static ALWAYS_INLINE bool take_packets(struct worker *worker, struct link *link, bool is_shm, struct shard *shard,
                                        uint64_t ack_delay, struct round *round)
 {
-    struct shard *shard = &worker->shards[shard_index];
-    struct walk walk = {worker, link, {.shard = shard_index}, NULL, ack_delay, round, false};
+    struct walk walk = {worker, link, {.shard = shard->index}, NULL, ack_delay, round, false};
     bool is_done = true;
 
     for (;;) {
@@ -274,22 +277,22 @@ static ALWAYS_INLINE bool take_packets(struct worker *worker, struct link *link,
     return is_done && !walk.runs_ready_list;
 }
 
-static NOINLINE bool take_packets_of_other_link(struct worker *worker, struct link *link, unsigned shard_index,
+static NOINLINE bool take_packets_of_other_link(struct worker *worker, struct link *link, struct shard *shard,
                                                 uint64_t ack_delay, struct round *round)
 {
-    return take_packets(worker, link, false, shard_index, ack_delay, round);
+    return take_packets(worker, link, false, shard, ack_delay, round);
 }
 
-ALWAYS_INLINE bool predicted_receive(struct worker *worker, unsigned shard_index, uint64_t ack_delay,
+ALWAYS_INLINE bool predicted_receive(struct worker *worker, struct shard *shard, uint64_t ack_delay,
                                      struct round *round)
 {
     struct link *link = worker->links.list[0];
 
     /* Shared memory's operations are called directly, so that they become part of the caller. */
     if (likely(link->ops == &shm_ops))
-        return take_packets(worker, link, true, shard_index, ack_delay, round);
+        return take_packets(worker, link, true, shard, ack_delay, round);
     struct round other = EMPTY_ROUND;
-    bool is_done = take_packets_of_other_link(worker, link, shard_index, ack_delay, &other);
+    bool is_done = take_packets_of_other_link(worker, link, shard, ack_delay, &other);
     round_add(round, other);
     return is_done;
 }

@@ -16,4 +16,4 @@ bool predicted_send(struct engine_qp *eqp);
  * Takes a locked shard's short packets, and adds to the round. An ACK may wait `ack_delay` during a stand-by. Signals
  * must be deferred. False if it has left work for shard_run.
  */
-bool predicted_receive(struct worker *worker, unsigned shard_index, uint64_t ack_delay, struct round *round);
+bool predicted_receive(struct worker *worker, struct shard *shard, uint64_t ack_delay, struct round *round);

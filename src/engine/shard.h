@@ -14,6 +14,7 @@ enum { RECENT_QPS = 64 };
 
 struct shard {
     _Alignas(128) struct lock lock;
+    unsigned index;
     struct list ready;  /* QPs that have received something, and may have something to send */
     struct round round; /* its QPs' part of the one in progress */
     bool was_idle;      /* its last poll took no packet */

@@ -170,6 +170,7 @@ struct shard *worker_use_shard(struct worker *worker, unsigned wanted)
     assert(worker_is_locked(worker));
     if (!(worker->shards_in_use >> index & 1)) {
         lock_take(&worker->shards[index].lock);
+        worker->shards[index].index = index;
         worker->shards_in_use |= 1U << index;
     }
     return &worker->shards[index];

@@ -194,8 +194,8 @@ void worker_flush(struct worker *worker, const struct timespec *limit);
 
 /* post.c, which also has engine_qp_post_and_unlock */
 
-/* Sends the batch that this thread has left behind, if it has waited long enough. */
-void worker_flush_old_batch(struct worker *worker, const struct caller *caller);
+/* Ends this thread's burst, and sends the batch that it has left behind if that has waited long enough. */
+void worker_flush_old_batch(struct worker *worker, struct caller *caller);
 
 /* poll.c */
 

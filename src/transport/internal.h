@@ -143,6 +143,7 @@ static inline bool report_send(struct qp *qp, const struct send_wqe *wqe, enum i
                                            .opcode = wr_table[wqe->opcode].completion,
                                            .byte_len = wqe->length,
                                            .qp_num = qp->number},
+                                    .sq = &qp->sq,
                                     .released = qp->sq.oldest};
     return deliver_completion(qp, &completion);
 }

@@ -18,10 +18,10 @@ static ALWAYS_INLINE void *pin_sge(struct qp *qp, struct key_cache *cache, const
     return *key ? key_memory(*key, sge->addr) : NULL;
 }
 
-ALWAYS_INLINE bool qp_predict_request(struct qp *qp, unsigned wr_opcode, struct short_packet *packet, struct key **key)
+ALWAYS_INLINE bool qp_predict_request(struct qp *qp, const struct send_wqe *wqe, unsigned wr_opcode,
+                                      struct short_packet *packet, struct key **key)
 {
     const struct requester *requester = &qp->requester;
-    const struct send_wqe *wqe = qp_next_request(qp);
 
     /* Until the peer has answered, it may be rxe. */
     if (!is_undisturbed(qp) || qp->sq.cursor != qp->sq.fresh || !requester->rxe.ruled_out)
@@ -45,9 +45,12 @@ ALWAYS_INLINE bool qp_predict_request(struct qp *qp, unsigned wr_opcode, struct 
     packet->dest_qp = qp->attr.dest_qp_num;
     packet->psn = requester->next & PSN_MASK;
     packet->length = wqe->length;
-    packet->immediate = wqe->immediate;
-    packet->address = wqe->remote.address;
-    packet->rkey = wqe->remote.rkey;
+    if (short_has_immediate(packet->opcode))
+        packet->immediate = wqe->immediate;
+    if (short_is_write(packet->opcode)) {
+        packet->address = wqe->remote.address;
+        packet->rkey = wqe->remote.rkey;
+    }
     packet->payload = (const uint8_t *)wqe->sges;
     *key = NULL;
     if (wqe->flags & IBV_SEND_INLINE || !wqe->length)
@@ -58,10 +61,9 @@ ALWAYS_INLINE bool qp_predict_request(struct qp *qp, unsigned wr_opcode, struct 
     return *key;
 }
 
-ALWAYS_INLINE void qp_sent_predicted(struct qp *qp, const struct short_packet *packet)
+ALWAYS_INLINE void qp_sent_predicted(struct qp *qp, struct send_wqe *wqe, const struct short_packet *packet)
 {
     struct requester *requester = &qp->requester;
-    struct send_wqe *wqe = qp_next_request(qp);
 
     wqe->first_psn = requester->next;
     wqe->end_psn = requester->highest = requester->assigned = ++requester->next;

@@ -20,10 +20,11 @@ static inline struct send_wqe *qp_next_request(const struct qp *qp)
  * Describes the next request, whose opcode this is, if it may go at once. Its payload may fault, and stays pinned by
  * `*key` unless that is NULL. The caller unpins it.
  */
-bool qp_predict_request(struct qp *qp, unsigned wr_opcode, struct short_packet *packet, struct key **key);
+bool qp_predict_request(struct qp *qp, const struct send_wqe *wqe, unsigned wr_opcode, struct short_packet *packet,
+                        struct key **key);
 
 /* That request has left. If no timer runs, the host must then call qp_defer_timers. */
-void qp_sent_predicted(struct qp *qp, const struct short_packet *packet);
+void qp_sent_predicted(struct qp *qp, struct send_wqe *wqe, const struct short_packet *packet);
 
 static inline bool qp_has_timers(const struct qp *qp)
 {

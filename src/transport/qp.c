@@ -31,6 +31,10 @@ ALWAYS_INLINE void qp_post_sends(struct qp *qp, uint32_t count)
 {
     qp->sq.posted += count;
     assert(qp->sq.posted - qp->sq.oldest <= qp->sq.ring.max_wr);
+}
+
+void qp_flush_if_failed(struct qp *qp)
+{
     if (qp->state == IBV_QPS_ERR || qp->state == IBV_QPS_SQE)
         flush_sends(qp);
 }

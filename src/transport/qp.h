@@ -17,8 +17,9 @@ enum { MAX_RD_ATOMIC = 16 };
 
 struct completion {
     struct ibv_wc wc;
-    uint32_t released;   /* of a send: polling it frees the slots before this index */
-    uint32_t srq_number; /* of an XRC receive */
+    struct send_queue *sq; /* of a send, or NULL */
+    uint32_t released;     /* polling it frees that queue's slots before this index */
+    uint32_t srq_number;   /* of an XRC receive */
     bool is_receive, solicited;
 };
 
@@ -214,6 +215,8 @@ bool qp_supports(const struct qp *qp, unsigned wr_opcode);
 
 /* Posts the first `count` of send_queue_vacancy's slots, which the host has filled. */
 void qp_post_sends(struct qp *qp, uint32_t count);
+/* Must follow that, unless header prediction has sent them all. */
+void qp_flush_if_failed(struct qp *qp);
 
 /* Returns 0 or an errno. */
 int qp_post_receive(struct qp *qp, const struct ibv_recv_wr *wr);

@@ -35,13 +35,12 @@ __attribute__((noinline)) static void observe_push(struct cq *cq, struct cq_entr
         list_append(&cq->late_bytes, &late->node);
 }
 
-static ALWAYS_INLINE struct cq_entry *fill_entry(struct cq *cq, uint32_t count, const struct completion *completion,
-                                                 struct engine_qp *eqp)
+static ALWAYS_INLINE struct cq_entry *fill_entry(struct cq *cq, uint32_t count, const struct completion *completion)
 {
     struct cq_entry *entry = &cq->entries[(cq->first + count) & cq->mask];
 
     entry->wc = completion->wc;
-    entry->sq = completion->is_receive ? NULL : &eqp->qp.sq;
+    entry->sq = completion->sq;
     entry->released = completion->released;
     return entry;
 }
@@ -55,7 +54,7 @@ static NOINLINE bool push_and_unlock(struct cq *cq, const struct completion *com
     bool overruns = !fits && !cq->overrun && !cq->ignores_overrun;
     bool notifies = fits && take_notification(cq, completion);
     if (fits) {
-        struct cq_entry *entry = fill_entry(cq, count, completion, eqp);
+        struct cq_entry *entry = fill_entry(cq, count, completion);
         entry->time = cq->timestamps ? clock_now() : 0;
         if (cq->observed)
             observe_push(cq, entry, completion, notifies);
@@ -86,7 +85,7 @@ ALWAYS_INLINE bool cq_push(struct cq *cq, const struct completion *completion, s
     uint32_t count = atomic_load_explicit(&cq->count, memory_order_relaxed);
     if (unlikely(count >= cq->capacity || cq->purged || cq->needs_care))
         return push_and_unlock(cq, completion, eqp);
-    fill_entry(cq, count, completion, eqp);
+    fill_entry(cq, count, completion);
     atomic_store_explicit(&cq->count, count + 1, memory_order_relaxed);
     lock_give_nested(&cq->lock);
     return true;
@@ -107,10 +106,8 @@ static void check_send_completion(uint32_t qp_number)
     lock_give(&vqp->engine.lock);
 }
 
-static void remove_first(struct cq *cq, uint32_t taken)
+static void remove_first(struct cq *cq, uint32_t taken, uint32_t count)
 {
-    uint32_t count = atomic_load_explicit(&cq->count, memory_order_relaxed);
-
     /* Starting over keeps a huge, mostly empty queue in a few pages. */
     cq->first = taken == count ? 0 : cq->first + taken;
     atomic_store_explicit(&cq->count, count - taken, memory_order_relaxed);
@@ -145,7 +142,7 @@ static NOINLINE void explain_errors(const struct ibv_wc *wc, uint32_t count)
 static uint32_t take_some_observed(struct cq *cq, uint32_t wanted, struct ibv_wc *wc, uint64_t *time, uint64_t *sends)
 {
     cq_lock(cq);
-    uint32_t taken = MIN(atomic_load_explicit(&cq->count, memory_order_relaxed), wanted);
+    uint32_t count = atomic_load_explicit(&cq->count, memory_order_relaxed), taken = MIN(count, wanted);
     for (uint32_t i = 0; i < taken; i++) {
         const struct cq_entry *entry = &cq->entries[(cq->first + i) & cq->mask];
         if (entry->has_late_bytes)
@@ -156,7 +153,7 @@ static uint32_t take_some_observed(struct cq *cq, uint32_t wanted, struct ibv_wc
         *sends |= (uint64_t)(entry->sq != NULL) << i;
         release_slots(entry);
     }
-    remove_first(cq, taken);
+    remove_first(cq, taken, count);
     if (cq->unpolled)
         unpolled_note_poll(cq);
     lock_give(&cq->lock);
@@ -191,7 +188,12 @@ static ALWAYS_INLINE uint32_t take_plain(struct cq *cq, uint32_t wanted, struct 
     lock_take_nested(&cq->lock);
     if (unlikely(cq->purged))
         cq_sweep(cq, 0);
-    uint32_t taken = MIN(atomic_load_explicit(&cq->count, memory_order_relaxed), wanted);
+    uint32_t count = atomic_load_explicit(&cq->count, memory_order_relaxed);
+    if (unlikely(!count)) {
+        lock_give_nested(&cq->lock);
+        return 0;
+    }
+    uint32_t taken = MIN(count, wanted);
     for (uint32_t i = 0; i < taken; i++) {
         const struct cq_entry *entry = &cq->entries[(cq->first + i) & cq->mask];
         statuses |= entry->wc.status;
@@ -200,7 +202,7 @@ static ALWAYS_INLINE uint32_t take_plain(struct cq *cq, uint32_t wanted, struct 
             *time = entry->time;
         release_slots(entry);
     }
-    remove_first(cq, taken);
+    remove_first(cq, taken, count);
     lock_give_nested(&cq->lock);
     if (unlikely(statuses != IBV_WC_SUCCESS))
         explain_errors(wc, taken);

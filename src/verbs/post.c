@@ -299,13 +299,11 @@ static int post_receives_in_reset(struct qp *qp, struct ibv_recv_wr **wr)
     return error;
 }
 
-static NOINLINE int post_any_receives(struct ibv_qp *qp, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad_wr)
+static NOINLINE int post_receives_and_unlock(struct verbs_qp *vqp, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad_wr)
 {
-    struct verbs_qp *vqp = verbs_qp_resolve(qp);
     const struct ibv_recv_wr *first = wr;
     int error = vqp->inherited && wr ? EINVAL : 0;
 
-    lock_take(&vqp->engine.lock);
     int injected = faults_strike(vqp->engine.worker, FAULT_FAIL) && wr ? fault_in_post_recv(vqp) : 0;
     error = injected ?: error;
     while (wr && !error && !(error = qp_post_receive(&vqp->engine.qp, wr)))
@@ -322,17 +320,24 @@ static NOINLINE int post_any_receives(struct ibv_qp *qp, struct ibv_recv_wr *wr,
     return error;
 }
 
+static NOINLINE int lock_and_post_receives(struct ibv_qp *qp, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad_wr)
+{
+    struct verbs_qp *vqp = verbs_qp_resolve(qp);
+
+    lock_take_nested(&vqp->engine.lock);
+    return post_receives_and_unlock(vqp, wr, bad_wr);
+}
+
+/* Its rare cases are tail calls, so that it has few registers to save. */
 int post_receive(struct ibv_qp *qp, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad_wr)
 {
     struct verbs_qp *vqp = verbs_qp_of(qp);
 
-    if (likely(is_plain(qp)) && likely(wr) && !wr->next && wr->num_sge == 1) {
-        lock_take(&vqp->engine.lock);
-        if (likely(qp_post_plain_receive(&vqp->engine.qp, wr))) {
-            lock_give(&vqp->engine.lock);
-            return 0;
-        }
-        lock_give(&vqp->engine.lock);
-    }
-    return post_any_receives(qp, wr, bad_wr);
+    defer_signals(); /* until the lock is given */
+    if (unlikely(!is_plain(qp) || !wr || wr->next || wr->num_sge != 1 || !lock_try_nested(&vqp->engine.lock)))
+        return lock_and_post_receives(qp, wr, bad_wr);
+    if (unlikely(!qp_post_plain_receive(&vqp->engine.qp, wr)))
+        return post_receives_and_unlock(vqp, wr, bad_wr);
+    lock_give(&vqp->engine.lock);
+    return 0;
 }

@@ -325,7 +325,7 @@ static bool send_predicted(struct side *side)
     struct key *key;
 
     if (!qp_has_requests(qp) || side->newest - side->oldest == QUEUE_SIZE ||
-        !qp_predict_request(qp, qp_next_request(qp)->opcode, &packet, &key))
+        !qp_predict_request(qp, qp_next_request(qp), qp_next_request(qp)->opcode, &packet, &key))
         return false;
     if (packet.length)
         require_readable(side, &(struct span_part){(uint8_t *)packet.payload, packet.length, key});
@@ -338,7 +338,7 @@ static bool send_predicted(struct side *side)
         key_unpin(key);
     flight->size = (uint32_t)(payload - flight->bytes) + packet.length;
     side->newest++;
-    qp_sent_predicted(qp, &packet);
+    qp_sent_predicted(qp, qp_next_request(qp), &packet);
     if (!qp_has_timers(qp))
         qp_defer_timers(qp, now + MILLISECONDS(8));
     return true;

@@ -227,6 +227,7 @@ bool endpoint_post(struct endpoint *endpoint, const struct send_wqe *request, co
             wqe->sges[wqe->sge_count++] = sges[i];
     }
     qp_post_sends(&endpoint->qp, 1);
+    qp_flush_if_failed(&endpoint->qp);
     return true;
 }
 

@@ -13,8 +13,8 @@ static uint64_t end_of_lap(uint64_t position)
 static void leave_gap(struct ring_writer *writer, uint64_t end)
 {
     assert(writer->position < end && end <= end_of_lap(writer->position));
-    ring_commit(writer, ring_record_at(writer->ring, writer->position),
-                RING_GAP | (uint32_t)(end - writer->position - offsetof(struct ring_record, bytes)));
+    ring_commit_with(writer, ring_record_at(writer->ring, writer->position),
+                     (uint32_t)(end - writer->position - offsetof(struct ring_record, bytes)), RING_GAP);
 }
 
 static void end_lap_early(struct ring_writer *writer)

@@ -74,16 +74,23 @@ static inline struct ring_record *ring_reserve(struct ring_writer *writer, uint3
     return ring_record_at(writer->ring, writer->position);
 }
 
-static inline void ring_commit(struct ring_writer *writer, struct ring_record *record, uint32_t size)
+/* `flags` is 0 or RING_GAP. */
+static inline void ring_commit_with(struct ring_writer *writer, struct ring_record *record, uint32_t size,
+                                    uint32_t flags)
 {
     enum { PREFETCH_DISTANCE = 4 * RING_ALIGNMENT };
     uint64_t position = writer->position;
 
-    writer->position = position + ring_footprint(size & ~RING_GAP);
-    atomic_store_explicit(&record->size, size, memory_order_relaxed);
+    writer->position = position + ring_footprint(size);
+    atomic_store_explicit(&record->size, size | flags, memory_order_relaxed);
     atomic_store_explicit(&record->stamp, position + writer->salt, memory_order_release);
     /* The reader has had these lines since the last lap. Getting them back early spares a later record a wait. */
-    __builtin_prefetch((uint8_t *)record + ring_footprint(size & ~RING_GAP) + PREFETCH_DISTANCE, 1);
+    __builtin_prefetch((uint8_t *)record + ring_footprint(size) + PREFETCH_DISTANCE, 1);
+}
+
+static inline void ring_commit(struct ring_writer *writer, struct ring_record *record, uint32_t size)
+{
+    ring_commit_with(writer, record, size, 0);
 }
 
 /* Whether the reader has yet to reach `position`. */

@@ -209,11 +209,13 @@ void shm_prepare_predicted(struct link_channel *channel, struct link_route *rout
 static ALWAYS_INLINE bool build_short(struct ring_record *record, uint32_t prefix, const struct short_packet *packet)
 {
     enum { SERVICE_LEVEL_SHIFT = 8 * offsetof(struct shm_prefix, service_level) };
+    static const uint32_t interests[] = {[ACK_UNWATCHED] = SHM_ACK_UNWATCHED,
+                                         [ACK_AWAITED] = 0,
+                                         [ACK_COMPLETES] = SHM_ACK_COMPLETES << SERVICE_LEVEL_SHIFT};
     uint8_t *at = record->bytes + sizeof(struct shm_prefix);
 
     if (packet->has_request) {
-        if (packet->interest != ACK_AWAITED)
-            prefix |= packet->interest == ACK_UNWATCHED ? SHM_ACK_UNWATCHED : SHM_ACK_COMPLETES << SERVICE_LEVEL_SHIFT;
+        prefix |= interests[packet->interest];
         if (packet->has_ack)
             prefix |= SHM_WITH_ACK << SERVICE_LEVEL_SHIFT;
         at = short_build_request(at, packet);
