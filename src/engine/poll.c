@@ -12,7 +12,7 @@
 enum { SHORT_ROUND = 4 };
 
 /* One poll in this many looks at the clock and the other shards, even if each finds a completion at once. */
-enum { SHORT_POLLS = 32 };
+enum { SHORT_POLLS = 64 };
 
 /* Long enough for a peer that has to be woken. The count ends a wait in the simulator, whose clock stands still. */
 #define MAX_WRITE_WAIT MICROSECONDS(50)

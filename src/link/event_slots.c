@@ -4,8 +4,9 @@
 #include "os/descriptor.h"
 #include "os/event_socket.h"
 
-/* Longer than a sender is usually kept from running. */
-#define CHECK_INTERVAL MILLISECONDS(10)
+/* Far longer than a busy machine keeps a sender from running, since a notice that is sent twice gives an empty event.
+ */
+#define CHECK_INTERVAL MILLISECONDS(500)
 
 static union event_word load(const _Atomic uint64_t *word)
 {
@@ -58,13 +59,20 @@ static void note_sent(_Atomic uint64_t *shared, uint32_t generation)
 }
 
 /* Returns whether a notice is still on its way. */
-static bool check(struct event_slot *slot)
+static bool check(const struct event_slots *slots, struct event_slot *slot)
 {
     union event_word word = load(slot->word), seen = {slot->seen};
 
     slot->seen = word.whole;
-    if (!word.unsent || !seen.unsent || word.claims != seen.claims)
+    if (!word.unsent || !seen.unsent || word.events != seen.events)
         return word.unsent;
+    /* Most senders that stop do so on their return from sending. Then the notice waits, or has been used. */
+    if (word.state == EVENT_CLAIMED || event_socket_has_notice(slot->notice_fd))
+        return true;
+    if (!slots->has_queued_event(slot->owner)) {
+        note_sent(slot->word, slot->generation);
+        return true;
+    }
     /* With a full socket, the next check tries again. */
     if (event_socket_notify(slot->notice_fd)) {
         note_sent(slot->word, slot->generation);
@@ -81,7 +89,7 @@ uint64_t event_slots_check(struct event_slots *slots, uint64_t now)
         slots->checked_at = now;
         slots->must_check = false;
         for (struct event_slot *slot = slots->slots; slot < slots->slots + EVENT_SLOTS; slot++)
-            if (slot->owner && check(slot))
+            if (slot->owner && check(slots, slot))
                 slots->must_check = true;
     }
     return slots->must_check ? slots->checked_at + CHECK_INTERVAL : NEVER;
@@ -106,6 +114,7 @@ union event_word event_slot_take(struct event_slot *slot, enum event_state next)
     do {
         taken = word;
         taken.state = next;
+        taken.events++;
     } while (!atomic_compare_exchange_weak(slot->word, &word.whole, taken.whole));
     return word;
 }
@@ -115,19 +124,14 @@ bool event_slot_is_claimed(const struct event_slot *slot)
     return load(slot->word).state == EVENT_CLAIMED;
 }
 
-bool event_slot_notify(_Atomic uint64_t *shared, uint32_t generation, int notice_fd, bool solicited)
+bool event_slot_claim(_Atomic uint64_t *shared, union event_word seen, int notice_fd)
 {
-    union event_word word = load(shared), claimed = word;
+    union event_word claimed = seen;
 
-    if (word.generation != generation)
-        return false;
-    if (word.state != EVENT_ON_ANY && (word.state != EVENT_ON_SOLICITED || !solicited))
-        return word.state == EVENT_DISARMED || word.state == EVENT_CLAIMED;
     claimed.state = EVENT_CLAIMED;
-    claimed.claims++;
     claimed.unsent++;
-    if (!atomic_compare_exchange_strong(shared, &word.whole, claimed.whole) || !event_socket_notify(notice_fd))
+    if (!atomic_compare_exchange_strong(shared, &seen.whole, claimed.whole) || !event_socket_notify(notice_fd))
         return false;
-    note_sent(shared, generation);
+    note_sent(shared, claimed.generation);
     return true;
 }

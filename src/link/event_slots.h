@@ -28,7 +28,7 @@ union event_word {
     uint64_t whole;
     struct {
         uint32_t generation; /* tells the slot's CQ from its earlier ones */
-        uint16_t claims;     /* wraps */
+        uint16_t events;     /* steps with each, which tells one arming from the next */
         uint8_t unsent;      /* claims whose notices are not known to have left */
         uint8_t state;
     };
@@ -57,6 +57,7 @@ struct event_slot {
 struct event_slots {
     struct event_table *table; /* NULL until the first slot is opened */
     int table_fd;
+    bool (*has_queued_event)(void *owner); /* on the owner's channel; set before the first slot is opened */
     uint32_t generations;
     _Atomic bool has_lease;  /* the background thread will wake by itself soon */
     _Atomic bool must_check; /* an event waits for a notice that has not left */
@@ -81,8 +82,19 @@ void event_slot_arm(struct event_slot *slot, enum event_state state);
 union event_word event_slot_take(struct event_slot *slot, enum event_state next);
 bool event_slot_is_claimed(const struct event_slot *slot);
 
-/*
- * The sender's side, for a packet that will give the slot's CQ a completion. Sends the notice if that raises the event.
- * Returns whether the program has been told, now or before.
+/* The sender's side, for a packet that will give the slot's CQ a completion. */
+
+static inline bool event_word_is_armed(union event_word word, bool solicited)
+{
+    return word.state == EVENT_ON_ANY || (word.state == EVENT_ON_SOLICITED && solicited);
+}
+
+/* Whether the program will look at the ring without another notice. */
+static inline bool event_word_is_told(union event_word word)
+{
+    return word.state == EVENT_DISARMED || word.state == EVENT_CLAIMED;
+}
+
+/* Claims the arming that was `seen`, and sends its notice. False if that arming is over, or the notice cannot be sent.
  */
-bool event_slot_notify(_Atomic uint64_t *word, uint32_t generation, int notice_fd, bool solicited);
+bool event_slot_claim(_Atomic uint64_t *word, union event_word seen, int notice_fd);

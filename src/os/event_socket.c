@@ -1,6 +1,8 @@
 #include "os/event_socket.h"
 
 #include <errno.h>
+#include <linux/sockios.h>
+#include <sys/ioctl.h>
 #include <sys/stat.h>
 
 #include "os/descriptor.h"
@@ -56,6 +58,13 @@ bool event_socket_notify(int own_fd)
     bool sent = send_without_waiting(own_fd, "", 1);
     errno = saved_errno;
     return sent;
+}
+
+/* A local datagram is charged to its sender until it has been read. */
+bool event_socket_has_notice(int own_fd)
+{
+    int charged = 0;
+    return syscall(SYS_ioctl, own_fd, SIOCOUTQ, &charged) == 0 && charged > 0;
 }
 
 bool event_socket_take(int program_fd)

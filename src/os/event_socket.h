@@ -25,5 +25,7 @@ ino_t event_socket_inode(int fd);
 /* Adds a notice, which is one byte to a reader. Never waits; false if there is no room. Keeps errno. */
 bool event_socket_notify(int own_fd);
 
+bool event_socket_has_notice(int own_fd);
+
 /* Takes a notice from the program's end, if there is one. Never waits. Keeps errno. */
 bool event_socket_take(int program_fd);

@@ -4,8 +4,8 @@
 #include "verbs/adapter.h"
 
 /*
- * A sender cannot know that its packet will find no receive, or has just been taken, so its notice may bring an event
- * with no completion. Only a CQ that is sure to gain takes that risk, and after such an event it starts counting again.
+ * A sender cannot know that its packet will find no receive, or will be dropped, so its notice may bring an event with
+ * no completion. Only a CQ that is sure to gain takes that risk, and after such an event it starts counting again.
  */
 enum { EVENTS_BEFORE_SHARING = 16 };
 
@@ -52,12 +52,18 @@ bool cq_arm_event_slot(struct cq *cq)
     return true;
 }
 
+static bool has_queued_event(void *cq)
+{
+    return event_is_queued(events_of(cq));
+}
+
 static void open_slot(struct cq *cq)
 {
     struct worker *worker = adapter_worker();
 
     worker_lock(worker);
     if (!cq->event_slot && worker_may_share_events(worker)) {
+        worker->links.event_slots.has_queued_event = has_queued_event;
         struct event_slot *slot = event_slot_open(&worker->links.event_slots, events_of(cq)->socket.own_fd, cq);
         lock_take(&cq->lock);
         cq->event_slot = slot;

@@ -1,4 +1,5 @@
 """Debian's verbs programs, unmodified, on one host and between two."""
+import os
 import re
 
 import pytest
@@ -71,6 +72,13 @@ def test_perftest_at_all_sizes(local, program):
     "ib_send_bw -c XRC", "ib_write_bw -c XRC", "ib_read_bw -c XRC", "ib_atomic_bw -c XRC", "ib_send_lat -c XRC"])
 def test_perftest_with_options(local, command):
     _, client = perftest(local, f"{command} -n 200")
+    assert measured_sizes(client)
+
+
+@pytest.mark.parametrize("launcher", ["", "taskset -c {core} "], ids=["anywhere", "one_core"])
+def test_every_event_comes_with_its_completion(local, launcher):
+    """This program polls once for each event, and fails or hangs if it finds nothing."""
+    _, client = perftest(local, launcher.format(core=min(os.sched_getaffinity(0))) + "ib_send_lat -e -n 30000")
     assert measured_sizes(client)
 
 

@@ -13,6 +13,7 @@
 static struct event_slots slots;
 static struct event_socket channel;
 static struct event_slot *slot;
+static bool is_event_queued;
 
 static int open_slot(void **state)
 {
@@ -26,9 +27,19 @@ static int close_slot(void **state)
     return 0;
 }
 
-static bool notify(bool solicited)
+static union event_word look(void)
 {
-    return event_slot_notify(slot->word, slot->generation, channel.own_fd, solicited);
+    return (union event_word){*slot->word};
+}
+
+static bool claim(union event_word seen)
+{
+    return event_slot_claim(slot->word, seen, channel.own_fd);
+}
+
+static bool has_queued_event(void *owner)
+{
+    return is_event_queued;
 }
 
 static unsigned take_notices(void)
@@ -40,21 +51,31 @@ static unsigned take_notices(void)
     return count;
 }
 
-static void only_the_first_packet_that_raises_the_event_sends_a_notice(void **state)
+static void an_arming_is_claimed_once(void **state)
 {
-    assert_false(notify(true));
+    assert_false(event_word_is_armed(look(), true) || event_word_is_told(look()));
     event_slot_arm(slot, EVENT_ON_SOLICITED);
-    assert_false(notify(false));
-    assert_int_equal(take_notices(), 0);
-    assert_true(notify(true));
+    union event_word seen = look();
+    assert_false(event_word_is_armed(seen, false) || event_word_is_told(seen));
+    assert_true(event_word_is_armed(seen, true) && claim(seen));
     event_slot_arm(slot, EVENT_ON_ANY);
-    assert_true(notify(true));
+    assert_false(claim(seen));
+    assert_true(event_word_is_told(look()));
     assert_int_equal(take_notices(), 1);
 
     union event_word word = event_slot_take(slot, EVENT_DISARMED);
     assert_int_equal(word.state, EVENT_CLAIMED);
     assert_int_equal(word.unsent, 0);
-    assert_true(notify(true));
+    assert_true(event_word_is_told(look()));
+}
+
+static void a_late_sender_cannot_claim_the_next_arming(void **state)
+{
+    event_slot_arm(slot, EVENT_ON_ANY);
+    union event_word seen = look();
+    event_slot_take(slot, EVENT_DISARMED);
+    event_slot_arm(slot, EVENT_ON_ANY);
+    assert_false(claim(seen));
     assert_int_equal(take_notices(), 0);
 }
 
@@ -62,34 +83,64 @@ static void a_sender_cannot_claim_the_next_cq_in_a_slot(void **state)
 {
     struct event_slot old = *slot;
 
+    event_slot_arm(slot, EVENT_ON_ANY);
+    union event_word seen = look();
     event_slot_close(slot);
     assert_int_equal(open_slot(state), 0);
     assert_ptr_equal(slot->word, old.word);
     event_slot_arm(slot, EVENT_ON_ANY);
-    assert_false(event_slot_notify(old.word, old.generation, channel.own_fd, true));
+    assert_false(claim(seen));
     assert_false(event_slot_is_claimed(slot));
+}
+
+/* The event is queued, and its sender has not said that the notice has left. */
+static void stop_after_claim(void)
+{
+    event_slot_arm(slot, EVENT_ON_ANY);
+    assert_false(event_slot_claim(slot->word, look(), -1));
+    assert_int_equal(event_slot_take(slot, EVENT_DISARMED).unsent, 1);
+    slots.has_queued_event = has_queued_event;
+    slots.must_check = is_event_queued = true;
+}
+
+/* Returns whether the checks have ended. */
+static bool check_for(uint64_t time)
+{
+    static uint64_t now = MILLISECONDS(1000);
+    uint64_t next = now;
+
+    for (now += time; next < now;)
+        next = event_slots_check(&slots, next);
+    return next == NEVER;
 }
 
 static void the_receiver_sends_the_notice_of_a_sender_that_stopped(void **state)
 {
-    uint64_t now = MILLISECONDS(1000);
-
-    event_slot_arm(slot, EVENT_ON_ANY);
-    assert_false(event_slot_notify(slot->word, slot->generation, -1, false));
-    assert_int_equal(event_slot_take(slot, EVENT_DISARMED).unsent, 1);
-    slots.must_check = true;
-    now = event_slots_check(&slots, now);
+    stop_after_claim();
+    assert_false(check_for(MILLISECONDS(400)));
     assert_int_equal(take_notices(), 0);
-    for (; now != NEVER; now = event_slots_check(&slots, now))
-        assert_in_range(now, 0, MILLISECONDS(1050));
+    assert_true(check_for(MILLISECONDS(1000)));
     assert_int_equal(take_notices(), 1);
     assert_int_equal(slot->repeated, 1);
+}
+
+static void a_notice_that_left_before_its_sender_stopped_is_not_repeated(void **state)
+{
+    stop_after_claim();
+    assert_true(event_socket_notify(channel.own_fd));
+    assert_false(check_for(MILLISECONDS(5000)));
+    assert_int_equal(take_notices(), 1);
+    is_event_queued = false;
+    assert_true(check_for(MILLISECONDS(5000)));
+    assert_int_equal(take_notices(), 0);
 }
 
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test_setup_teardown(only_the_first_packet_that_raises_the_event_sends_a_notice, open_slot,
+        cmocka_unit_test_setup_teardown(an_arming_is_claimed_once, open_slot, close_slot),
+        cmocka_unit_test_setup_teardown(a_late_sender_cannot_claim_the_next_arming, open_slot, close_slot),
+        cmocka_unit_test_setup_teardown(a_notice_that_left_before_its_sender_stopped_is_not_repeated, open_slot,
                                         close_slot),
         cmocka_unit_test_setup_teardown(a_sender_cannot_claim_the_next_cq_in_a_slot, open_slot, close_slot),
         cmocka_unit_test_setup_teardown(the_receiver_sends_the_notice_of_a_sender_that_stopped, open_slot, close_slot),

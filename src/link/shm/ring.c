@@ -112,7 +112,7 @@ const uint8_t *ring_peek_past_gaps(struct ring_reader *reader, uint32_t *size)
         const struct ring_record *record = reader->record;
         uint32_t word = atomic_load_explicit(&record->size, memory_order_relaxed);
         *size = word & ~RING_GAP;
-        reader->next_position = reader->position + ring_footprint(*size);
+        ring_note_peek(reader, *size);
         reader->broken = reader->next_position > end_of_lap(reader->position);
         if (reader->broken)
             break;

@@ -24,6 +24,8 @@ enum { RING_SHORT_LAP = 16 << 10, RING_SMALL_RECORD = 4096 + 128 };
 struct ring {
     /* The reader's: everything before this position may be overwritten. */
     _Alignas(128) _Atomic uint64_t consumed;
+    /* Also the reader's: the end of the record that it has last peeked at, stored before it acts on that. */
+    _Atomic uint64_t peeked;
     _Alignas(128) uint8_t bytes[RING_SIZE];
 };
 
@@ -96,6 +98,12 @@ static inline void ring_commit(struct ring_writer *writer, struct ring_record *r
 /* Whether the reader has yet to reach `position`. */
 bool ring_is_unread(const struct ring_writer *writer, uint64_t position);
 
+/* Whether the reader has not even begun on the newest record. */
+static inline bool ring_is_newest_unseen(const struct ring_writer *writer)
+{
+    return atomic_load(&writer->ring->peeked) < writer->position;
+}
+
 /* For a ring that has been read to its end, and whose pages are about to be given back: keeps small records to a few.
  */
 void ring_restart(struct ring_writer *writer);
@@ -120,6 +128,12 @@ static inline bool ring_has_next(const struct ring_reader *reader)
     return atomic_load_explicit(&reader->record->stamp, memory_order_acquire) == reader->stamp;
 }
 
+static inline void ring_note_peek(struct ring_reader *reader, uint32_t size)
+{
+    reader->next_position = reader->position + ring_footprint(size);
+    atomic_store_explicit(&reader->ring->peeked, reader->next_position, memory_order_relaxed);
+}
+
 /* The slow part of ring_peek. */
 NOINLINE const uint8_t *ring_peek_past_gaps(struct ring_reader *reader, uint32_t *size);
 
@@ -135,7 +149,7 @@ static ALWAYS_INLINE const uint8_t *ring_peek(struct ring_reader *reader, uint32
         *size = found_size;
         return bytes;
     }
-    reader->next_position = reader->position + ring_footprint(*size);
+    ring_note_peek(reader, *size);
     return reader->record->bytes;
 }
 

@@ -13,25 +13,40 @@ enum { MAX_NOTICE_FDS = 64 };
 
 enum { RECEIVE_CQ, SEND_CQ };
 
-static bool notify(const struct shm_peer_events *events, uint8_t index, bool solicited)
-{
-    return index && events->slots[index].generation &&
-           event_slot_notify(&events->table->slots[index].word, events->slots[index].generation,
-                             events->slots[index].fd, solicited);
-}
+/* A CQ to which the newest record will give a completion. */
+struct target {
+    uint8_t slot; /* 0 if it has none */
+    bool solicited;
+    union event_word seen;
+};
 
 /* Returns whether the program has been told of all that gives it a completion. */
-static bool notify_program(const struct shm_peer_events *events, struct shm_news news)
+static bool notify_program(const struct shm_peer_events *events, const struct ring_writer *ring, struct shm_news news)
 {
     const _Atomic uint8_t *slots = events->table->qps[news.dest_qp % EVENT_TABLE_QPS];
-    uint8_t receive_slot = slots[RECEIVE_CQ], send_slot = slots[SEND_CQ];
-    bool ack_completes = news.has_ack && news.interest & ACK_COMPLETES;
+    struct target targets[2];
+    unsigned count = 0;
 
-    /* A second claim on one CQ could be of the arming that follows the first's event. */
-    if (ack_completes && news.completes && send_slot == receive_slot)
-        return notify(events, receive_slot, news.solicited);
-    bool is_told = !ack_completes || notify(events, send_slot, false);
-    return (!news.completes || notify(events, receive_slot, news.solicited)) && is_told;
+    if (news.completes)
+        targets[count++] = (struct target){slots[RECEIVE_CQ], news.solicited, {0}};
+    if (news.has_ack && news.interest & ACK_COMPLETES && (!count || slots[SEND_CQ] != targets[0].slot))
+        targets[count++] = (struct target){slots[SEND_CQ], false, {0}};
+    for (unsigned i = 0; i < count; i++)
+        targets[i].seen.whole = events->table->slots[targets[i].slot].word;
+
+    /* Only an arming that was seen before the reader began on the record is sure to get its completion. */
+    bool may_claim = ring_is_newest_unseen(ring), is_told = true;
+    for (const struct target *target = targets; target < targets + count; target++) {
+        uint32_t generation = events->slots[target->slot].generation;
+        if (!generation || target->seen.generation != generation)
+            is_told = false;
+        else if (event_word_is_armed(target->seen, target->solicited))
+            is_told &= may_claim && event_slot_claim(&events->table->slots[target->slot].word, target->seen,
+                                                     events->slots[target->slot].fd);
+        else
+            is_told &= event_word_is_told(target->seen);
+    }
+    return is_told;
 }
 
 void shm_wake_reader(struct shm_sender *sender, const struct shm_writer *writer, struct shm_news news)
@@ -39,17 +54,14 @@ void shm_wake_reader(struct shm_sender *sender, const struct shm_writer *writer,
     struct shm_segment *segment = writer->segment;
     bool can_wait = !news.has_other && (!news.has_ack || news.interest != ACK_AWAITED);
 
-    /* The program may have taken the record while this thread was not running, and armed its CQ again. */
-    if (!ring_is_unread(&writer->ring, writer->ring.position))
-        return;
     if (news.completes || (news.has_ack && news.interest & ACK_COMPLETES)) {
         lock_take(&sender->events_lock);
-        can_wait &= sender->events && notify_program(sender->events, news);
+        can_wait &= sender->events && notify_program(sender->events, &writer->ring, news);
         lock_give(&sender->events_lock);
     }
     /* A reader that has set this anew since our fence has also looked at the ring again. */
     if ((can_wait && segment->reader_asleep == SHM_ASLEEP_BRIEFLY) ||
-        !atomic_exchange(&segment->reader_asleep, SHM_AWAKE))
+        !ring_is_unread(&writer->ring, writer->ring.position) || !atomic_exchange(&segment->reader_asleep, SHM_AWAKE))
         return;
     int saved_errno = errno;
     syscall(SYS_sendto, sender->watch.fd, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL, NULL, 0);
