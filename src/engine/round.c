@@ -1,6 +1,7 @@
 #include "engine/background.h"
 #include "engine/hold.h"
 #include "engine/last_ack.h"
+#include "engine/predicted.h"
 #include "engine/ready.h"
 #include "engine/scheduler.h"
 #include "engine/timers.h"
@@ -66,12 +67,24 @@ static struct round finish_round(struct worker *worker, uint64_t now, uint64_t a
     return *round;
 }
 
+/* This is what serves a program that makes no calls, such as the target of a stream of WRITEs. */
+static void receive_predicted(struct worker *worker, uint64_t ack_delay)
+{
+    EACH_SHARD (i, worker->shards_in_use) {
+        struct shard *shard = &worker->shards[i];
+        shard->was_idle = false;
+        predicted_receive(worker, shard, ack_delay, &worker->round);
+    }
+}
+
 struct round worker_run(struct worker *worker, uint64_t now, uint64_t ack_delay)
 {
     assert(worker_is_locked(worker));
     start_round(worker);
     if (worker->holders.first)
         hold_run(worker, now);
+    if (worker->config.predicts && !stage_is_on(&worker->links))
+        receive_predicted(worker, ack_delay);
     worker->round.packets += link_receive(&worker->links, now);
     return finish_round(worker, now, ack_delay);
 }
