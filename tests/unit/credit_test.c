@@ -198,9 +198,27 @@ static void paused_qp_stops_only_its_own_datagrams(void **state)
     assert_int_equal(take(1), 0);
 
     /* It gets to ask although the other's request has only just gone. */
+    use.now += MILLISECONDS(1);
+    use.qp = QP + 1;
+    assert_int_equal(take(PLENTY), 30);
+    exchange(QP + 1, false);
     credit_pause(&grants, QP, false);
     exchange(QP, true);
     assert_int_equal(take(PLENTY), 30);
+}
+
+static void each_paused_qp_gets_to_ask(void **state)
+{
+    use.is_local = true;
+    for (uint32_t qp = QP; qp <= QP + 1; qp++, use.now += MILLISECONDS(1)) {
+        credit_pause(&grants, qp, true);
+        exchange(qp, true);
+    }
+    credit_pause(&grants, QP + 1, false);
+    use.qp = QP;
+    assert_true(ask(true));
+    exchange(QP + 1, true);
+    assert_int_equal(take(1), 1);
 }
 
 int main(void)
@@ -213,6 +231,7 @@ int main(void)
                                        cmocka_unit_test_setup(silent_peer_is_paced_and_seldom_asked, reset),
                                        cmocka_unit_test_setup(other_host_is_paced_until_it_has_answered, reset),
                                        cmocka_unit_test_setup(long_path_keeps_the_pace, reset),
+                                       cmocka_unit_test_setup(each_paused_qp_gets_to_ask, reset),
                                        cmocka_unit_test_setup(senders_share_the_room, reset),
                                        cmocka_unit_test_setup(paused_qp_stops_only_its_own_datagrams, reset)};
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -117,13 +117,17 @@ static bool is_request_due(struct credit_account *account, uint32_t qp, bool is_
 {
     if (is_blocked && account->answers && !is_valid(account, now))
         open_account(account, now);
-    if (is_blocked && now >= account->ask_again_at) {
-        account->ask_interval = MIN(account->ask_interval * 2, MAX_ASK_INTERVAL);
+    /* Each paused QP asks for itself, since other QPs' requests keep putting off `ask_again_at`. */
+    if (account->answers && now >= account->ask_paused_at) {
+        account->paused_to_ask = account->paused;
+        account->ask_paused_at = now + MIN_ASK_INTERVAL;
+    }
+    if (is_blocked && account->paused_to_ask & pause_bit(qp)) {
+        account->paused_to_ask &= ~pause_bit(qp);
         return true;
     }
-    /* The requests of a stream to another QP keep putting off `ask_again_at`. */
-    if (is_blocked && account->answers && account->paused & pause_bit(qp) && now >= account->ask_paused_at) {
-        account->ask_paused_at = now + MIN_ASK_INTERVAL;
+    if (is_blocked && now >= account->ask_again_at) {
+        account->ask_interval = MIN(account->ask_interval * 2, MAX_ASK_INTERVAL);
         return true;
     }
     return is_valid(account, now) && account->sent - account->asked > account->window / REQUESTS_PER_WINDOW;

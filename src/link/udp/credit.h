@@ -20,12 +20,13 @@ struct credit_account {
     _Atomic uint64_t valid_until; /* written under the lock; read without it, so that light traffic takes none */
     struct gid address;
     uint8_t slot;
-    bool answers;                   /* an answer has come since the latest request; at first, it is on this host */
+    bool answers;                   /* it has answered since the latest request. Starts true on this host */
     uint32_t sent, asked, answered; /* positions, which wrap */
     uint32_t window;
     uint32_t round_trip; /* the least seen, in microseconds */
     uint64_t window_until, ask_again_at, ask_interval;
-    uint64_t paused, ask_paused_at; /* a bit for each remainder of a QP number, and when one may ask again */
+    uint64_t paused, paused_to_ask; /* a bit for each QP number modulo 64 */
+    uint64_t ask_paused_at;         /* when the second is next filled from the first */
 };
 
 /* The sending side. Zero to begin with, but for `secret`. Any thread may use it. */

@@ -6,7 +6,7 @@
 /* Without credit, a socket buffer is sent no faster than a receiver's usual pause. */
 #define BUFFER_TIME MILLISECONDS(16)
 
-/* Half a buffer may go at once, or a quarter from a sender that will ask for credit. Receivers keep that much free. */
+/* Half a buffer may go at once, or a quarter from a sender that will ask for credit. Receivers keep a quarter free. */
 enum { BURST_PART = 2, BURST_PART_BEFORE_ASKING = 4 };
 
 /* Threads that race here only make the rate a little inexact. */
