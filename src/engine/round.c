@@ -67,7 +67,7 @@ static struct round finish_round(struct worker *worker, uint64_t now, uint64_t a
     return *round;
 }
 
-/* This is what serves a program that makes no calls, such as the target of a stream of WRITEs. */
+/* The fast path for a program that makes no calls, such as the target of a stream of WRITEs. */
 static void receive_predicted(struct worker *worker, uint64_t ack_delay)
 {
     EACH_SHARD (i, worker->shards_in_use) {

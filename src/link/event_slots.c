@@ -58,6 +58,14 @@ static void note_sent(_Atomic uint64_t *shared, uint32_t generation)
     } while (!atomic_compare_exchange_weak(shared, &word.whole, sent.whole));
 }
 
+static bool has_claim(const struct event_slots *slots, int notice_fd)
+{
+    for (const struct event_slot *slot = slots->slots; slot < slots->slots + EVENT_SLOTS; slot++)
+        if (slot->owner && slot->notice_fd == notice_fd && event_slot_look(slot).state == EVENT_CLAIMED)
+            return true;
+    return false;
+}
+
 /* Returns whether a notice is still on its way. */
 static bool check(const struct event_slots *slots, struct event_slot *slot)
 {
@@ -66,8 +74,11 @@ static bool check(const struct event_slots *slots, struct event_slot *slot)
     slot->seen = word.whole;
     if (!word.unsent || !seen.unsent || word.events != seen.events)
         return word.unsent;
-    /* Most senders that stop do so on their return from sending. Then the notice waits, or has been used. */
-    if (word.state == EVENT_CLAIMED || event_socket_has_notice(slot->notice_fd))
+    /*
+     * The sender may have stopped just after sending. A notice serves any event of its channel, so one is missing only
+     * if an event waits and no notice does. Nothing can be told while a claimed event has yet to be queued.
+     */
+    if (has_claim(slots, slot->notice_fd) || event_socket_has_notice(slot->notice_fd))
         return true;
     if (!slots->has_queued_event(slot->owner)) {
         note_sent(slot->word, slot->generation);
@@ -117,11 +128,6 @@ union event_word event_slot_take(struct event_slot *slot, enum event_state next)
         taken.events++;
     } while (!atomic_compare_exchange_weak(slot->word, &word.whole, taken.whole));
     return word;
-}
-
-bool event_slot_is_claimed(const struct event_slot *slot)
-{
-    return load(slot->word).state == EVENT_CLAIMED;
 }
 
 bool event_slot_claim(_Atomic uint64_t *shared, union event_word seen, int notice_fd)

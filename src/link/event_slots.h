@@ -28,7 +28,7 @@ union event_word {
     uint64_t whole;
     struct {
         uint32_t generation; /* tells the slot's CQ from its earlier ones */
-        uint16_t events;     /* steps with each, which tells one arming from the next */
+        uint16_t events;     /* counts the CQ's events, so that one arming differs from the next */
         uint8_t unsent;      /* claims whose notices are not known to have left */
         uint8_t state;
     };
@@ -57,7 +57,7 @@ struct event_slot {
 struct event_slots {
     struct event_table *table; /* NULL until the first slot is opened */
     int table_fd;
-    bool (*has_queued_event)(void *owner); /* on the owner's channel; set before the first slot is opened */
+    bool (*has_queued_event)(void *owner); /* of any CQ on the owner's channel. Set before a slot is opened */
     uint32_t generations;
     _Atomic bool has_lease;  /* the background thread will wake by itself soon */
     _Atomic bool must_check; /* an event waits for a notice that has not left */
@@ -74,13 +74,17 @@ void event_slot_close(struct event_slot *slot);
 /* Sends the notices of senders that have stopped after a claim. Returns when to call it again, or NEVER. */
 uint64_t event_slots_check(struct event_slots *slots, uint64_t now);
 
-/* These three are serialised by the CQ's lock. */
+/* These two are serialised by the CQ's lock. */
 
 /* Leaves a claim as it is. It is a full fence, so a packet that is not seen afterwards will see the new state. */
 void event_slot_arm(struct event_slot *slot, enum event_state state);
 /* For an event. Returns the word as it was: unless that is claimed, the caller sends the notice. */
 union event_word event_slot_take(struct event_slot *slot, enum event_state next);
-bool event_slot_is_claimed(const struct event_slot *slot);
+
+static inline union event_word event_slot_look(const struct event_slot *slot)
+{
+    return (union event_word){atomic_load(slot->word)};
+}
 
 /* The sender's side, for a packet that will give the slot's CQ a completion. */
 

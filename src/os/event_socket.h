@@ -25,6 +25,7 @@ ino_t event_socket_inode(int fd);
 /* Adds a notice, which is one byte to a reader. Never waits; false if there is no room. Keeps errno. */
 bool event_socket_notify(int own_fd);
 
+/* Whether the program has yet to read one. */
 bool event_socket_has_notice(int own_fd);
 
 /* Takes a notice from the program's end, if there is one. Never waits. Keeps errno. */

@@ -55,7 +55,8 @@ int qp_post_receive(struct qp *qp, const struct ibv_recv_wr *wr)
 void qp_start_packet(const struct qp *qp, struct packet *packet, uint8_t opcode, uint64_t psn)
 {
     packet->opcode = opcode;
-    packet->solicited = packet->ack_request = packet->fecn = packet->becn = packet->signaled = false;
+    packet->solicited = packet->ack_request = packet->fecn = packet->becn = false;
+    packet->signaled = packet->resent = false;
     packet->opfn = qp->extension.ops;
     packet->migrated = qp->attr.path_mig_state == IBV_MIG_MIGRATED;
     packet->pkey = DEFAULT_PKEY;

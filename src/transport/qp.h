@@ -215,7 +215,7 @@ bool qp_supports(const struct qp *qp, unsigned wr_opcode);
 
 /* Posts the first `count` of send_queue_vacancy's slots, which the host has filled. */
 void qp_post_sends(struct qp *qp, uint32_t count);
-/* Must follow that, unless header prediction has sent them all. */
+/* Must follow qp_post_sends, unless header prediction has sent them all. */
 void qp_flush_if_failed(struct qp *qp);
 
 /* Returns 0 or an errno. */

@@ -156,6 +156,7 @@ static int emit(struct qp *qp, const struct send_wqe *wqe, uint64_t psn, uint64_
     if (wqe_is_extended(wqe))
         return qp->extension.ops->send_request(qp, wqe);
     describe(qp, wqe, &run);
+    run.resent = psn < qp->requester.highest;
     if (wqe->opcode == IBV_WR_RDMA_READ) {
         run.psn = psn & PSN_MASK;
         run.address += offset;

@@ -85,40 +85,59 @@ void cq_note_event(struct cq *cq)
     }
 }
 
-/* The program has been told of an event, and may block if it gets none. The manual page allows one with no completion.
+/*
+ * For a claim that was `seen` before the rings were drained, and whose packet has given no completion. The program has
+ * been told of an event, and may block if it gets none. The manual page allows one with no completion.
  */
-static bool raise_if_claimed(struct cq *cq)
+static void raise_if_unchanged(struct cq *cq, union event_word seen)
 {
     lock_take(&cq->lock);
-    bool is_claimed = event_slot_is_claimed(cq->event_slot);
-    if (is_claimed) {
+    if (event_slot_look(cq->event_slot).events == seen.events) {
         cq->events_taken = 0;
         cq->armed = ARMED_NOT;
         take_claim(cq);
     }
     lock_give(&cq->lock);
-    return is_claimed;
 }
 
-/* Returns whether an event has been queued. Needs the worker's lock, which keeps the CQs. */
-static bool answer_notice(struct event_slots *slots, struct event_queue *events)
+/* A CQ of this channel whose event a sender has claimed, or NULL. */
+static struct cq *find_claim(const struct event_slots *slots, const struct event_queue *events, union event_word *seen)
 {
-    struct event_slot *repeated = NULL;
+    for (const struct event_slot *slot = slots->slots; slot < slots->slots + EVENT_SLOTS; slot++) {
+        if (!slot->owner || events_of(slot->owner) != events)
+            continue;
+        *seen = event_slot_look(slot);
+        if (seen->state == EVENT_CLAIMED)
+            return slot->owner;
+    }
+    return NULL;
+}
 
+static bool raise_for_repeated_notice(struct event_slots *slots, struct event_queue *events)
+{
     for (struct event_slot *slot = slots->slots; slot < slots->slots + EVENT_SLOTS; slot++) {
         struct cq *cq = slot->owner;
-        if (!cq || events_of(cq) != events)
-            continue;
-        if (event_is_queued(events) || raise_if_claimed(cq))
-            return true;
-        repeated = slot->repeated ? slot : repeated;
+        if (cq && events_of(cq) == events && slot->repeated) {
+            slot->repeated--;
+            return event_queue_add(events, &cq->completion_events, 0);
+        }
     }
+    return false;
+}
+
+/* Returns whether an event is queued, or another look may find one. Needs the worker's lock, which keeps the CQs. */
+static bool answer_notice(struct worker *worker, struct event_queue *events)
+{
+    struct event_slots *slots = &worker->links.event_slots;
+    union event_word seen;
+    struct cq *claimed = find_claim(slots, events, &seen);
+
+    worker_drain(worker);
     if (event_is_queued(events))
         return true;
-    if (!repeated)
-        return false;
-    repeated->repeated--;
-    return event_queue_add(events, &((struct cq *)repeated->owner)->completion_events, 0);
+    if (claimed)
+        raise_if_unchanged(claimed, seen);
+    return claimed || find_claim(slots, events, &seen) || raise_for_repeated_notice(slots, events);
 }
 
 bool channel_find_event(struct event_queue *events)
@@ -132,8 +151,7 @@ bool channel_find_event(struct event_queue *events)
     if (event_is_queued(events))
         return true;
     worker_lock(worker);
-    worker_drain(worker);
-    bool is_found = answer_notice(&worker->links.event_slots, events);
+    bool is_found = answer_notice(worker, events);
     worker_unlock(worker);
     return is_found;
 }

@@ -56,7 +56,7 @@ struct packet {
     bool opfn;     /* the sender can negotiate features */
     bool rxe_icrc; /* a FLUSH to be sent with icrc_seal_like_rxe */
     uint8_t syndrome;
-    bool signaled; /* the request has a completion; not on the wire */
+    bool signaled, resent; /* of a request: it has a completion; it was sent before. Neither is on the wire */
     uint16_t pkey;
     uint16_t mtu; /* the size of a run's packets, a power of two; 0 for a lone packet */
     uint32_t dest_qp, psn, msn;

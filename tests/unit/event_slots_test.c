@@ -27,11 +27,6 @@ static int close_slot(void **state)
     return 0;
 }
 
-static union event_word look(void)
-{
-    return (union event_word){*slot->word};
-}
-
 static bool claim(union event_word seen)
 {
     return event_slot_claim(slot->word, seen, channel.own_fd);
@@ -53,26 +48,26 @@ static unsigned take_notices(void)
 
 static void an_arming_is_claimed_once(void **state)
 {
-    assert_false(event_word_is_armed(look(), true) || event_word_is_told(look()));
+    assert_false(event_word_is_armed(event_slot_look(slot), true) || event_word_is_told(event_slot_look(slot)));
     event_slot_arm(slot, EVENT_ON_SOLICITED);
-    union event_word seen = look();
+    union event_word seen = event_slot_look(slot);
     assert_false(event_word_is_armed(seen, false) || event_word_is_told(seen));
     assert_true(event_word_is_armed(seen, true) && claim(seen));
     event_slot_arm(slot, EVENT_ON_ANY);
     assert_false(claim(seen));
-    assert_true(event_word_is_told(look()));
+    assert_true(event_word_is_told(event_slot_look(slot)));
     assert_int_equal(take_notices(), 1);
 
     union event_word word = event_slot_take(slot, EVENT_DISARMED);
     assert_int_equal(word.state, EVENT_CLAIMED);
     assert_int_equal(word.unsent, 0);
-    assert_true(event_word_is_told(look()));
+    assert_true(event_word_is_told(event_slot_look(slot)));
 }
 
 static void a_late_sender_cannot_claim_the_next_arming(void **state)
 {
     event_slot_arm(slot, EVENT_ON_ANY);
-    union event_word seen = look();
+    union event_word seen = event_slot_look(slot);
     event_slot_take(slot, EVENT_DISARMED);
     event_slot_arm(slot, EVENT_ON_ANY);
     assert_false(claim(seen));
@@ -84,20 +79,20 @@ static void a_sender_cannot_claim_the_next_cq_in_a_slot(void **state)
     struct event_slot old = *slot;
 
     event_slot_arm(slot, EVENT_ON_ANY);
-    union event_word seen = look();
+    union event_word seen = event_slot_look(slot);
     event_slot_close(slot);
     assert_int_equal(open_slot(state), 0);
     assert_ptr_equal(slot->word, old.word);
     event_slot_arm(slot, EVENT_ON_ANY);
     assert_false(claim(seen));
-    assert_false(event_slot_is_claimed(slot));
+    assert_int_equal(event_slot_look(slot).state, EVENT_ON_ANY);
 }
 
 /* The event is queued, and its sender has not said that the notice has left. */
 static void stop_after_claim(void)
 {
     event_slot_arm(slot, EVENT_ON_ANY);
-    assert_false(event_slot_claim(slot->word, look(), -1));
+    assert_false(event_slot_claim(slot->word, event_slot_look(slot), -1));
     assert_int_equal(event_slot_take(slot, EVENT_DISARMED).unsent, 1);
     slots.has_queued_event = has_queued_event;
     slots.must_check = is_event_queued = true;

@@ -200,7 +200,7 @@ static unsigned rings_in_use(const struct shm_inbound *inbound)
     return atomic_load_explicit(&inbound->segment->rings_in_use, memory_order_relaxed) % (1U << SHARDS);
 }
 
-/* A failure hangs up on the writer. Its next offer needs more room still, so it ends up on UDP. */
+/* A failure hangs up on the writer. With no room for one ring we cannot map its next segment, so it will use UDP. */
 static bool open_reader(struct shm_inbound *inbound, unsigned shard)
 {
     struct shm_reader *reader = &inbound->readers[shard];

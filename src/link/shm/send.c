@@ -89,7 +89,7 @@ static struct shm_news news_of(const struct link_route *route, const struct pack
     bool is_ack = is_rc && run->opcode == OPCODE_ACKNOWLEDGE && (run->syndrome & SYNDROME_KIND_MASK) == SYNDROME_ACK;
     bool takes_receive =
         opcode_table[run->opcode].operation == OPERATION_SEND || opcode_has(run->opcode, HAS_IMMEDIATE);
-    bool completes = is_rc && takes_receive && opcode_has(run->opcode, ENDS_MESSAGE);
+    bool completes = is_rc && takes_receive && opcode_has(run->opcode, ENDS_MESSAGE) && !run->resent;
     /* Only whole messages say what they expect. */
     uint32_t ack_psn = is_ack ? run->psn : get_be32(route->ack + BTH_SIZE - 4);
     bool ends_message = route->ring_record.value == (SHM_DELIVERED | ack_psn);
