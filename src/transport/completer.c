@@ -262,6 +262,9 @@ void completer_receive(struct qp *qp, struct packet *response, uint64_t now)
         return;
     retry_answered(qp, now);
     int32_t distance = psn_distance(response->psn, (uint32_t)requester->unacknowledged);
+    /* The answer to a repeated READ comes behind these, and each probe would ask for all its data once more. */
+    if (distance && opcode_table[response->opcode].operation == OPERATION_READ_RESPONSE)
+        retry_postpone_probe(qp, now);
     if (distance < 0 && opcode_table[response->opcode].operation != OPERATION_ACKNOWLEDGE)
         distance = skip_duplicates(response, distance);
 

@@ -230,6 +230,8 @@ void retry_answered(struct qp *qp, uint64_t now);
 void retry_measure(struct qp *qp, uint64_t psn, uint64_t now);
 /* The peer has shown progress: refills the retry counts and restarts the timers. */
 void retry_progress(struct qp *qp, uint64_t now);
+/* Starts the wait for the next probe again. The QP's own timeout goes on. */
+void retry_postpone_probe(struct qp *qp, uint64_t now);
 /* Goes back to the oldest unacknowledged packet, after a loss. */
 void retry_rewind(struct qp *qp, uint64_t now);
 /* Repeats the READ request that holds the oldest gap, and no later one. */

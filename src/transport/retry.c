@@ -163,6 +163,14 @@ void retry_answered(struct qp *qp, uint64_t now)
     requester->retries = 0;
 }
 
+void retry_postpone_probe(struct qp *qp, uint64_t now)
+{
+    struct requester *requester = &qp->requester;
+
+    if (requester->probe_at != NEVER && !requester->timers_deferred)
+        start_probe_timer(qp, now);
+}
+
 void retry_measure(struct qp *qp, uint64_t psn, uint64_t now)
 {
     struct requester *requester = &qp->requester;
@@ -265,8 +273,9 @@ void retry_after_rnr(struct qp *qp, const struct packet *nak, uint64_t now)
     }
     if (requester->probes && requester->probe_end)
         note_answer_after_probe(qp, now);
-    /* The path has delivered, so QPs that wait for receives do not keep the window small. */
-    congestion_acknowledged(qp->congestion, (uint64_t)requester->charged, qp_charge_unit(qp), now);
+    /* The path has delivered, so QPs that wait for receives do not keep the window small. A late NAK shows a queue. */
+    bool is_late = now > requester->heard_at + rtt_with_short_queue(&qp->congestion->rtt);
+    congestion_acknowledged(qp->congestion, is_late ? 0 : (uint64_t)requester->charged, qp_charge_unit(qp), now);
     /* The NAK answers a run's first packet, where its last was timed. No other answer will show the queue. */
     if (requester->timed_psn > requester->unacknowledged)
         requester->timed_flaws |= SAMPLE_MAY_BE_SHORT;
