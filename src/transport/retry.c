@@ -273,11 +273,14 @@ void retry_after_rnr(struct qp *qp, const struct packet *nak, uint64_t now)
     }
     if (requester->probes && requester->probe_end)
         note_answer_after_probe(qp, now);
-    /* The path has delivered, so QPs that wait for receives do not keep the window small. A late NAK shows a queue. */
-    bool is_late = now > requester->heard_at + rtt_with_short_queue(&qp->congestion->rtt);
-    congestion_acknowledged(qp->congestion, is_late ? 0 : (uint64_t)requester->charged, qp_charge_unit(qp), now);
+    /* The path has delivered, so QPs that wait for receives do not keep the window small. Nor may they fill a queue. */
+    bool may_grow = !rtt_has_queue(&qp->congestion->rtt);
+    congestion_acknowledged(qp->congestion, may_grow ? (uint64_t)requester->charged : 0, qp_charge_unit(qp), now);
     /* The NAK answers a run's first packet, where its last was timed. No other answer will show the queue. */
     if (requester->timed_psn > requester->unacknowledged)
+        requester->timed_flaws |= SAMPLE_MAY_BE_SHORT;
+    /* One that comes sooner than any answer before is for a probe that followed the last attempt. */
+    if (requester->one_packet && now - requester->timed_at < qp->congestion->rtt.shortest)
         requester->timed_flaws |= SAMPLE_MAY_BE_SHORT;
     retry_measure(qp, requester->timed_psn, now);
     go_back(qp);

@@ -23,7 +23,8 @@ endforeach()
 foreach(seed 16532 40383 42446 46309 50329 50981 117771 120650)
     add_test(NAME sim_paths_${seed} COMMAND sim_paths ${seed} 1)
 endforeach()
-# A queue is built by the probes of a lossy READ, and by a window that grows on RNR NAKs.
-foreach(seed 69581 78285)
+# A queue is built by the probes of a lossy READ, and by a window that grows on RNR NAKs; one is wrongly
+# inferred from the NAK of a probe.
+foreach(seed 69581 78285 18433)
     add_test(NAME sim_paths_${seed} COMMAND sim_paths ${seed} 1)
 endforeach()
