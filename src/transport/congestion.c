@@ -18,6 +18,9 @@ enum {
 /* Longer than a time slice, so that some sample in it has had both ends running. */
 #define MIN_ROUND MILLISECONDS(16)
 
+/* Trimming aims a sixteenth of the round trip below the limit. */
+enum { TRIM_MARGIN = 16 };
+
 /* Of a path on which other traffic keeps a queue. Two that ask for less than half each let it drain. */
 #define FAIR_SHARE 0.45
 enum { MAX_SHARE_STEP = 3, SETTLED_ROUND_TRIPS = 12 };
@@ -70,14 +73,35 @@ static void set_window(struct congestion *congestion, uint64_t window)
     atomic_store_explicit(&congestion->window, (uint32_t)MIN(window, largest_window(congestion)), memory_order_relaxed);
 }
 
+static bool is_below_share(const struct congestion *congestion)
+{
+    return congestion->queue == QUEUE_SHARED && congestion_window(congestion) < congestion->shared_window;
+}
+
+/*
+ * A smaller window can take the queue just under the limit while other traffic still keeps most of it, and there the
+ * window hardly grows. So the limit is lower until our share has been measured and reached: halfway to where a queue of
+ * our own would have fallen.
+ */
+static bool shows_queue(const struct congestion *congestion, uint64_t round_trip)
+{
+    uint64_t allowed = rtt_with_short_queue(&congestion->rtt);
+
+    if (congestion->queue == QUEUE_TRIMMED)
+        allowed -= allowed / TRIM_MARGIN / 2;
+    else if (congestion->queue == QUEUE_HALVED || is_below_share(congestion))
+        allowed = (congestion->rtt.shortest + allowed) / 2;
+    return round_trip > allowed;
+}
+
 /* How much the window grows in a round trip. */
 static uint64_t growth(const struct congestion *congestion, uint32_t unit)
 {
     uint64_t window = congestion_window(congestion), from = congestion->lost_from, latest = congestion->latest_rtt;
     uint64_t allowed = rtt_with_short_queue(&congestion->rtt);
 
-    if (latest > allowed)
-        return congestion->queue == QUEUE_SHARED && window < congestion->shared_window ? window / (from ? 4 : 1) : 0;
+    if (shows_queue(congestion, latest))
+        return is_below_share(congestion) ? window / (from ? 4 : 1) : 0;
     /* It is slowest near the size at which packets were lost. */
     if (from)
         return MAX((window > from ? window - from : from - window) / 4, MAX(window / 64, unit));
@@ -86,7 +110,7 @@ static uint64_t growth(const struct congestion *congestion, uint32_t unit)
     /* A queue shows only a round trip later, when the window has grown twice more. */
     if (!rtt_is_long(&congestion->rtt) || window < CAUTIOUS_WINDOW)
         return window;
-    return window * 3 / 8 * (allowed - latest) / (allowed - congestion->rtt.shortest);
+    return MAX(window * 3 / 8 * (allowed - latest) / (allowed - congestion->rtt.shortest), unit);
 }
 
 static void restart_round(struct congestion *congestion, uint64_t now)
@@ -107,10 +131,11 @@ void congestion_acknowledged(struct congestion *congestion, uint64_t bytes, uint
     congestion->most_in_flight = MAX(congestion->most_in_flight, in_flight);
     if (window / 2 > congestion->most_in_flight || window == largest_window(congestion))
         return;
+    bool is_reaching_share = is_below_share(congestion) && shows_queue(congestion, congestion->latest_rtt);
     uint64_t more = DIV_ROUND_UP(MIN(bytes, window) * growth(congestion, unit), window);
     set_window(congestion, window + more);
     /* The next test needs a round trip that was measured with the whole of this window. */
-    if (more && congestion->queue == QUEUE_SHARED && congestion->latest_rtt > rtt_with_short_queue(&congestion->rtt))
+    if (more && is_reaching_share)
         restart_round(congestion, now);
 }
 
@@ -172,13 +197,13 @@ static void share_queue(struct congestion *congestion, uint32_t round_trip, uint
 static void answer_queue(struct congestion *congestion, uint32_t round_trip, uint32_t floor, uint64_t now)
 {
     uint64_t window = congestion_window(congestion);
+    uint64_t fitting = window * rtt_with_short_queue(&congestion->rtt) / round_trip;
 
     switch (congestion->queue) {
     case QUEUE_NONE:
         congestion->queue = QUEUE_TRIMMED;
         congestion->lost_from = 0;
-        reduce(congestion, MAX(window * rtt_with_short_queue(&congestion->rtt) / round_trip / 16 * 15, window / 2),
-               floor, now);
+        reduce(congestion, MAX(fitting - fitting / TRIM_MARGIN, window / 2), floor, now);
         break;
     case QUEUE_HALVED:
         share_queue(congestion, round_trip, floor, now);
@@ -222,7 +247,7 @@ void congestion_measured(struct congestion *congestion, uint64_t sent_at, unsign
     uint32_t round_trip = congestion->round_shortest;
     congestion->round_at = now;
     congestion->round_shortest = sample;
-    if (round_trip <= rtt_with_short_queue(&congestion->rtt)) {
+    if (!shows_queue(congestion, round_trip)) {
         congestion->queue = QUEUE_NONE;
         return;
     }

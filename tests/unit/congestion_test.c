@@ -128,12 +128,12 @@ static void other_traffic_that_keeps_a_queue_gets_about_half(void **state)
 }
 
 /*
- * 100 Mbit/s and 200 ms, beside a nearby TCP stream that keeps 120 ms in the queue. The rest of the queue is what we
- * have sent while it stood. Returns our part of the rate.
+ * 100 Mbit/s and 200 ms, beside a nearby TCP stream that keeps `foreign` in the queue. The rest of the queue is what
+ * we have sent while it stood. Returns our part of the rate.
  */
-static double run_beside_near_stream(unsigned rounds, unsigned rounds_per_loss)
+static double run_beside_near_stream(double foreign, unsigned rounds, unsigned rounds_per_loss)
 {
-    double delay = MILLISECONDS(200), foreign = MILLISECONDS(120), queue = foreign, sent = 0, last = 0;
+    double delay = MILLISECONDS(200), queue = foreign, sent = 0, last = 0;
     uint64_t start = script.now;
 
     for (unsigned i = 1; i <= rounds; i++) {
@@ -161,15 +161,24 @@ static void start_on_long_path(void)
 static void the_share_is_measured_truly_where_the_queue_is_shorter_than_the_path(void **state)
 {
     start_on_long_path();
-    run_beside_near_stream(50, UINT32_MAX);
-    double share = run_beside_near_stream(200, UINT32_MAX);
+    run_beside_near_stream(MILLISECONDS(120), 50, UINT32_MAX);
+    double share = run_beside_near_stream(MILLISECONDS(120), 200, UINT32_MAX);
     assert_true(share > 0.4 && share < 0.6);
 }
 
 static void a_loss_every_few_seconds_does_not_keep_the_window_from_its_share(void **state)
 {
     start_on_long_path();
-    assert_true(run_beside_near_stream(80, 11) > 0.35);
+    assert_true(run_beside_near_stream(MILLISECONDS(120), 80, 11) > 0.35);
+}
+
+/* The window grows freely below 50 ms of queue, and hardly at all just below it. */
+static void other_traffic_that_keeps_a_queue_near_our_limit_does_not_starve_us(void **state)
+{
+    for (unsigned foreign = 10; foreign <= 60; foreign += 2) {
+        start_on_long_path();
+        assert_true(run_beside_near_stream(MILLISECONDS(foreign), 120, UINT32_MAX) > 0.25);
+    }
 }
 
 static void the_charge_limits_sending_and_moves_with_the_qp(void **state)
@@ -247,6 +256,7 @@ int main(void)
         SCRIPTED(other_traffic_that_keeps_a_queue_gets_about_half),
         SCRIPTED(the_share_is_measured_truly_where_the_queue_is_shorter_than_the_path),
         SCRIPTED(a_loss_every_few_seconds_does_not_keep_the_window_from_its_share),
+        SCRIPTED(other_traffic_that_keeps_a_queue_near_our_limit_does_not_starve_us),
         SCRIPTED(the_charge_limits_sending_and_moves_with_the_qp),
         SCRIPTED(a_small_buffer_is_filled_with_whole_batches_until_something_is_lost),
         SCRIPTED(each_message_leaves_room_for_its_ack),
