@@ -7,7 +7,7 @@
 /* A program that has made no call for this long is passive. */
 #define PASSIVE_AFTER MILLISECONDS(1)
 #define SPIN_TIME MICROSECONDS(50)
-#define GATHER_TIME MICROSECONDS(4)
+#define GATHER_TIME MICROSECONDS(2)
 #define MIN_SLEEP MICROSECONDS(30)
 #define MAX_LINK_WAIT MILLISECONDS(2)
 

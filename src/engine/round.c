@@ -67,14 +67,20 @@ static struct round finish_round(struct worker *worker, uint64_t now, uint64_t a
     return *round;
 }
 
-/* The fast path for a program that makes no calls, such as the target of a stream of WRITEs. */
-static void receive_predicted(struct worker *worker, uint64_t ack_delay)
+/*
+ * The fast path for a program that makes no calls, such as the target of a stream of WRITEs. Returns whether it took
+ * packets and refused none.
+ */
+static bool receive_predicted(struct worker *worker, uint64_t ack_delay)
 {
+    bool is_done = true;
+
     EACH_SHARD (i, worker->shards_in_use) {
         struct shard *shard = &worker->shards[i];
         shard->was_idle = false;
-        predicted_receive(worker, shard, ack_delay, &worker->round);
+        is_done &= predicted_receive(worker, shard, ack_delay, &worker->round);
     }
+    return is_done && worker->round.packets;
 }
 
 struct round worker_run(struct worker *worker, uint64_t now, uint64_t ack_delay)
@@ -83,8 +89,8 @@ struct round worker_run(struct worker *worker, uint64_t now, uint64_t ack_delay)
     start_round(worker);
     if (worker->holders.first)
         hold_run(worker, now);
-    if (worker->config.predicts && !stage_is_on(&worker->links))
-        receive_predicted(worker, ack_delay);
+    worker->links.rings_had_turn =
+        worker->config.predicts && !stage_is_on(&worker->links) && receive_predicted(worker, ack_delay);
     worker->round.packets += link_receive(&worker->links, now);
     return finish_round(worker, now, ack_delay);
 }

@@ -41,6 +41,8 @@ struct links {
     struct known_causes known_causes;
     struct nat_detector nat;
     struct event_slots event_slots;
+    /* Receiver. Header prediction has just given every open ring its turn, so link_receive need not. */
+    bool rings_had_turn;
 
     /* A forked child keeps part of these two. */
     struct recorder recorder;

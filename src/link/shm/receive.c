@@ -243,9 +243,10 @@ static unsigned read_rings(struct link *link, unsigned most_records, uint64_t mo
     return total;
 }
 
+/* A second turn would take much of a stream the slow way. One record is enough to open and to close rings. */
 unsigned shm_receive(struct link *link, uint64_t now)
 {
-    return read_rings(link, TURN_RECORDS, TURN_SIZE, now);
+    return read_rings(link, link->links->rings_had_turn ? 1 : TURN_RECORDS, TURN_SIZE, now);
 }
 
 unsigned shm_receive_shard(struct link *link, unsigned shard, bool *needs_worker, uint64_t now)
