@@ -9,7 +9,7 @@
 
 /* Posts this close together are a burst. Its first packets go at once, and later ones wait to share a system call. */
 #define BURST_GAP MICROSECONDS(15)
-#define MAX_BATCH_DELAY MICROSECONDS(30)
+#define MAX_BATCH_DELAY MICROSECONDS(10)
 enum { UNBATCHED_POSTS = 2 };
 
 /* After a post that has left packets in a batch. A QP with nothing else under way is waiting for this very message. */
