@@ -273,9 +273,9 @@ void retry_after_rnr(struct qp *qp, const struct packet *nak, uint64_t now)
     }
     if (requester->probes && requester->probe_end)
         note_answer_after_probe(qp, now);
-    /* The path has delivered, so QPs that wait for receives do not keep the window small. Nor may they fill a queue. */
+    /* One packet has arrived, so QPs that wait for receives do not keep the window small. Nor may they fill a queue. */
     bool may_grow = !rtt_has_queue(&qp->congestion->rtt);
-    congestion_acknowledged(qp->congestion, may_grow ? (uint64_t)requester->charged : 0, qp_charge_unit(qp), now);
+    congestion_acknowledged(qp->congestion, may_grow ? qp_charge_unit(qp) : 0, qp_charge_unit(qp), now);
     /* The NAK answers a run's first packet, where its last was timed. No other answer will show the queue. */
     if (requester->timed_psn > requester->unacknowledged)
         requester->timed_flaws |= SAMPLE_MAY_BE_SHORT;

@@ -62,6 +62,15 @@ static void a_window_that_is_not_used_does_not_grow(void **state)
     assert_int_equal(congestion_window(WINDOW), INITIAL);
 }
 
+/* The rest of the run may still be in a queue. */
+static void an_rnr_nak_grows_the_window_by_one_packet(void **state)
+{
+    post(IBV_WR_SEND, INITIAL);
+    IGNORE_SENT();
+    GIVE_ACK(0, SYNDROME_RNR | 1);
+    assert_int_equal(congestion_window(WINDOW), INITIAL + MTU);
+}
+
 static void signals_within_a_round_trip_count_once_and_have_a_floor(void **state)
 {
     congestion_measured(WINDOW, script.now - 1000, 0, MTU, script.now);
@@ -248,6 +257,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         SCRIPTED(the_window_doubles_until_a_loss_and_then_is_slowest_near_that_size),
         SCRIPTED(a_window_that_is_not_used_does_not_grow),
+        SCRIPTED(an_rnr_nak_grows_the_window_by_one_packet),
         SCRIPTED(signals_within_a_round_trip_count_once_and_have_a_floor),
         SCRIPTED(a_fixed_window_ignores_signals),
         SCRIPTED(probes_are_eager_only_after_a_recent_loss),

@@ -414,6 +414,22 @@ static void an_rnr_nak_does_not_spend_rnr_retry(void **state)
     EXPECT_TID(WRITE_REQUEST);
 }
 
+static void a_read_behind_an_rnr_nak_is_not_probed_for(void **state)
+{
+    QP->attr.rnr_retry = 7;
+    post(IBV_WR_SEND, 1);
+    post(IBV_WR_RDMA_READ, LARGE);
+    EXPECT_SOME(3);
+    GIVE_ACK(0, SYNDROME_RNR | 21);
+    wait_for(rnr_timer_decode(21) - 1);
+    EXPECT_QUIET();
+    wait_for(1);
+    EXPECT(OPCODE_SEND_ONLY, 0);
+    GIVE_ACK(0, PLAIN_ACK);
+    COMPLETES(0, SUCCESS);
+    EXPECT_GRANT(READ_REQUEST, 0);
+}
+
 static void without_a_flow_a_request_is_plain_and_the_peers_is_still_granted(void **state)
 {
     script.host.tid.max_flows = 0;
@@ -587,6 +603,7 @@ int main(void)
         AGREED(a_token_dies_with_its_qp),
         AGREED(malformed_and_misplaced_requests_are_invalid),
         AGREED(an_rnr_nak_does_not_spend_rnr_retry),
+        AGREED(a_read_behind_an_rnr_nak_is_not_probed_for),
         AGREED(without_a_flow_a_request_is_plain_and_the_peers_is_still_granted),
         AGREED(a_long_path_is_left_to_plain_rc_unless_it_loses_often),
         AGREED(a_peer_that_loses_packets_does_not_wait_for_the_budget_or_hold_it),

@@ -219,6 +219,13 @@ void grant_resync(struct qp *qp, struct sink *sink, uint32_t kdeth_psn)
         sink_acknowledge(qp, sink, kdeth_psn);
 }
 
+/* The READ's request will go again. A probe could get ahead of what comes before it, and look like a gap. */
+static bool awaits_resend(const struct qp *qp, struct sink *sink)
+{
+    return sink->direction == TID_READ && !sink_is_idle(sink) &&
+           sink_transfer(sink, sink->oldest)->wqe->first_psn >= qp->requester.next;
+}
+
 static void expire(struct qp *qp, struct sink *sink, uint64_t now)
 {
     struct rtt *rtt = &peer_of(qp)->inbound.rtt;
@@ -230,8 +237,10 @@ static void expire(struct qp *qp, struct sink *sink, uint64_t now)
     }
     if (sink->probes < UINT8_MAX)
         sink->probes++;
-    sink->owes_probe = qp->extension.owes_grants = true;
-    qp->ops->count(qp, COUNTER_TID_PROBES, 1);
+    if (!awaits_resend(qp, sink)) {
+        sink->owes_probe = qp->extension.owes_grants = true;
+        qp->ops->count(qp, COUNTER_TID_PROBES, 1);
+    }
     if (now < since + rtt_silence_limit(rtt)) {
         grant_time(qp, sink, now);
         return;
