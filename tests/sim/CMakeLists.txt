@@ -23,8 +23,10 @@ endforeach()
 foreach(seed 16532 40383 42446 46309 50329 50981 117771 120650)
     add_test(NAME sim_paths_${seed} COMMAND sim_paths ${seed} 1)
 endforeach()
+# A TID WRITE's turns are slow, and a full queue drops its probes.
+add_test(NAME sim_paths_65006 COMMAND sim_paths 65006 1)
 # A queue is built by the probes of a lossy READ, and by a window that grows on RNR NAKs; one is wrongly
 # inferred from the NAK of a probe.
-foreach(seed 69581 78285 18433)
+foreach(seed 69581 78285 87408 18433)
     add_test(NAME sim_paths_${seed} COMMAND sim_paths ${seed} 1)
 endforeach()

@@ -210,6 +210,18 @@ static void a_write_sends_what_is_granted_and_ends_on_its_tid_ack(void **state)
     EXPECT(OPCODE_SEND_ONLY, 1);
 }
 
+static void an_outage_between_two_grants_does_not_delay_later_probes(void **state)
+{
+    post(IBV_WR_RDMA_WRITE, LARGE);
+    give_grant(OPCODE_TID_WRITE_RESPONSE, peer_grant(0, 1, 0x3));
+    wait_for(MILLISECONDS(200));
+    give_grant(OPCODE_TID_WRITE_RESPONSE, peer_grant(0, 2, 0xc));
+    IGNORE_SENT();
+    wait_for(TIMEOUT);
+    EXPECT_TID(WRITE_REQUEST);
+    IGNORE_SENT();
+}
+
 static void a_refusal_stands_for_a_lost_tid_ack(void **state)
 {
     post(IBV_WR_RDMA_WRITE, LARGE);
@@ -591,6 +603,7 @@ int main(void)
         SCRIPTED(a_refusal_or_the_parameters_of_hfi1_leave_requests_plain),
         SCRIPTED(an_opfn_request_that_times_out_fails_the_wqe_behind_it),
         AGREED(a_write_sends_what_is_granted_and_ends_on_its_tid_ack),
+        AGREED(an_outage_between_two_grants_does_not_delay_later_probes),
         AGREED(a_refusal_stands_for_a_lost_tid_ack),
         AGREED(a_read_that_finds_the_link_full_owes_no_grant),
         AGREED(grants_for_what_is_not_in_the_request_get_nothing),

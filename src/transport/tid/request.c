@@ -111,6 +111,9 @@ void tid_note_progress(struct qp *qp, unsigned wr_opcode, uint32_t psn, bool fin
         return;
     if (qp->sq.oldest == qp->sq.fresh)
         tid_give_flow_back(qp);
+    /* A WRITE that waits for its turn has its probes answered, unless a queue drops them. So this was an outage. */
+    if (requester->silent && !rtt_queue_delay(&qp->congestion->rtt, now))
+        tid_of(qp)->granted_at = 0;
     requester->probe_end = 0;
     retry_progress(qp, now);
     qp_check_drained(qp);
